@@ -1,0 +1,27 @@
+#pragma once
+
+#include "base/integers.hpp"
+
+namespace turnout {
+
+/// The threads that share CPU work: TURNOUT_NUM_THREADS, or else the cores this process may use.
+[[nodiscard]] int thread_count();
+
+namespace detail {
+void run_tasks(i64 count, void (*run)(const void* task, i64 index, int thread), const void* task);
+}
+
+/// Calls `task(index, thread)` for every index in [0, count), and rethrows the first exception.
+/// `thread` is below `thread_count()` and is unique among this call's running tasks. It may be
+/// called from several threads at once, from inside a task, and after a fork.
+template <class Task>
+void parallel_for(i64 count, const Task& task) {
+  detail::run_tasks(
+      count,
+      [](const void* erased, i64 index, int thread) {
+        (*static_cast<const Task*>(erased))(index, thread);
+      },
+      &task);
+}
+
+}  // namespace turnout

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <cstddef>
+#include <string>
+
+namespace turnout::cuda {
+
+/// What a device can do. A missing feature is false or zero.
+struct Capabilities {
+  std::string name;
+  int major = 0;
+  int minor = 0;
+  int sm_count = 0;
+  int shared_bytes_per_block = 0;  ///< The opt-in limit.
+  int shared_bytes_per_sm = 0;
+  std::size_t l2_bytes = 0;
+  std::size_t memory_bytes = 0;
+  double memory_bytes_per_second = 0;  ///< From the memory clock and bus width.
+  double clock_hertz = 0;
+  bool wgmma = false;
+  bool bulk_copy = false;
+  bool clusters = false;
+  bool dependent_launch = false;
+};
+
+/// Filled once per device. Throws Unavailable without a driver or such a device.
+[[nodiscard]] const Capabilities& capabilities(int device);
+
+}  // namespace turnout::cuda

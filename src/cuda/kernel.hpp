@@ -1,0 +1,44 @@
+#pragma once
+
+#include <span>
+#include <string>
+
+#include "base/source_file.hpp"
+#include "turnout/tensor.hpp"
+
+namespace turnout::cuda {
+
+/// One `extern "C"` kernel that takes one struct by value.
+struct KernelSource {
+  std::string name;
+  std::string text;
+  std::span<const SourceFile> headers;
+  int shared_bytes = 0;  ///< The size of its shared-memory struct.
+};
+
+/// A kernel loaded on one device. It lives as long as the process.
+struct Kernel;
+
+/// Takes the kernel from memory, from the disk cache or from NVRTC. Safe across threads and during
+/// stream capture. It costs a hash of the text, so callers on a hot path keep the result.
+[[nodiscard]] const Kernel& load(int device, const KernelSource& source);
+
+/// `load` for each source, compiling in parallel.
+void preload(int device, std::span<const KernelSource> sources);
+
+/// How many clusters of the kernel fit on its device at once.
+[[nodiscard]] int resident_clusters(const Kernel& kernel, int threads, int cluster);
+
+struct LaunchShape {
+  unsigned blocks = 1;
+  unsigned threads = 1;
+  unsigned cluster = 1;
+  /// Lets the kernel start before its predecessor ends, where the device can. It must then wait for
+  /// that predecessor itself.
+  bool dependent = false;
+};
+
+/// The one launch path.
+void launch(const Kernel& kernel, const LaunchShape& shape, const void* params, Stream stream);
+
+}  // namespace turnout::cuda

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <memory>
+#include <utility>
+
+#include "format/layout.hpp"
+#include "turnout/array.hpp"
+#include "turnout/weight.hpp"
+
+namespace turnout::detail {
+
+struct WeightData {
+  Array bytes;  ///< uint8 [layout.bytes()].
+  format::Layout layout;
+  bool stacked = false;  ///< Whether the shape is [E,N,K].
+
+  [[nodiscard]] format::PackedWeight packed() const {
+    return {static_cast<const u8*>(bytes.data()), layout};
+  }
+
+  static const WeightData& of(const Weight& weight) { return *weight.data_; }
+  static Weight wrap(WeightData data) {
+    return Weight(std::make_shared<const WeightData>(std::move(data)));
+  }
+};
+
+}  // namespace turnout::detail
