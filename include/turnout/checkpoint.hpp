@@ -1,0 +1,57 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "turnout/array.hpp"
+#include "turnout/moe.hpp"
+#include "turnout/tensor.hpp"
+#include "turnout/weight.hpp"
+
+namespace turnout {
+
+struct LoadOptions {
+  Device device = {};
+  /// The format for weights that are stored unquantized. Without it they keep their type, except
+  /// that float32 rounds to bfloat16. A weight stored in another quantized format is an error.
+  std::optional<Format> quantize = std::nullopt;
+  /// As in QuantizeOptions.
+  int group_size = 0;
+};
+
+namespace detail {
+struct CheckpointData;
+}
+
+/// A Hugging Face folder: config.json, and safetensors files that are read only as far as asked.
+/// A missing, damaged or unsupported file throws ErrorCode::Checkpoint. Any number of threads may
+/// use it, and what it returns outlives it.
+class Checkpoint {
+ public:
+  explicit Checkpoint(const std::filesystem::path& folder);
+
+  /// The text of config.json, without a byte-order mark.
+  [[nodiscard]] const std::string& config() const noexcept;
+  /// In alphabetical order.
+  [[nodiscard]] std::vector<std::string> tensor_names() const;
+  /// The numbers that `moe` takes, in increasing order.
+  [[nodiscard]] std::vector<int> moe_layers() const;
+
+  /// One tensor as it is stored, on the CPU. Writing to it changes nothing else.
+  [[nodiscard]] Array tensor(std::string_view name) const;
+  /// The weight of a module such as "model.layers.0.self_attn.q_proj", without its bias.
+  [[nodiscard]] Weight weight(std::string_view module, const LoadOptions& options = {}) const;
+  /// The router and experts of one layer.
+  [[nodiscard]] MoE moe(int layer, const LoadOptions& options = {}) const;
+
+ private:
+  friend struct detail::CheckpointData;
+
+  std::shared_ptr<const detail::CheckpointData> data_;
+};
+
+}  // namespace turnout
