@@ -5,6 +5,17 @@
 
 namespace turnout::cuda {
 
+/// A compute capability, such as {9, 0} for Hopper.
+struct Architecture {
+  int major = 0;
+  int minor = 0;
+
+  /// As in "sm_90".
+  [[nodiscard]] constexpr int number() const noexcept { return major * 10 + minor; }
+};
+
+inline constexpr Architecture kOldestArchitecture{8, 0};
+
 /// What a device can do. A missing feature is false or zero.
 struct Capabilities {
   std::string name;
@@ -22,6 +33,9 @@ struct Capabilities {
   bool clusters = false;
   bool dependent_launch = false;
 };
+
+/// Zero without a driver.
+[[nodiscard]] int device_count() noexcept;
 
 /// Filled once per device. Throws Unavailable without a driver or such a device.
 [[nodiscard]] const Capabilities& capabilities(int device);

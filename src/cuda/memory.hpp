@@ -1,0 +1,38 @@
+#pragma once
+
+#include <cstddef>
+
+#include "base/integers.hpp"
+#include "turnout/tensor.hpp"
+
+// Every function leaves the caller's current context as it was, and takes zero bytes.
+namespace turnout::cuda {
+
+/// Aligned to 256 bytes, and null for zero bytes. Throws OutOfMemory. Safe during stream capture.
+[[nodiscard]] void* allocate(int device, std::size_t bytes);
+/// Waits for the device's queued work. Safe during stream capture and at process exit.
+void free(int device, void* pointer) noexcept;
+
+/// Memory that may be used by work queued on `stream` from now on. It does not wait, and a graph
+/// can capture it.
+[[nodiscard]] void* allocate_on_stream(int device, std::size_t bytes, Stream stream);
+/// Gives back memory from `allocate_on_stream` after the work already queued on `stream`.
+void free_on_stream(int device, void* pointer, Stream stream) noexcept;
+
+// These three follow the work queued on `stream`, and have finished on return. So they cannot be
+// captured: a capturing stream is refused, and its capture stays valid.
+void upload(int device, void* destination, const void* source, std::size_t bytes, Stream stream);
+void download(int device, void* destination, const void* source, std::size_t bytes, Stream stream);
+/// `stream` belongs to `source_device`.
+void copy_between(int destination_device, void* destination, int source_device, const void* source,
+                  std::size_t bytes, Stream stream);
+
+// These two are queued on `stream`.
+void copy_within(int device, void* destination, const void* source, std::size_t bytes,
+                 Stream stream);
+void fill(int device, void* destination, u8 value, std::size_t bytes, Stream stream);
+
+/// Waits for the work queued on `stream`, and throws if any of it failed.
+void synchronize(int device, Stream stream);
+
+}  // namespace turnout::cuda

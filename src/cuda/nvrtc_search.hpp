@@ -1,0 +1,12 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+namespace turnout::cuda {
+
+/// Names the folders called `nvidia` in which pip installs NVIDIA's wheels, such as
+/// `site-packages/nvidia`. Python calls it on import; it opens nothing.
+void set_wheel_folders(std::vector<std::string> folders);
+
+}  // namespace turnout::cuda
