@@ -1,0 +1,187 @@
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, TypeAlias, TypeVar, final
+
+import numpy.typing as npt
+
+__version__: str
+
+# Anything with the DLPack C exchange API or __dlpack__.
+_Tensor: TypeAlias = object
+_T = TypeVar("_T")
+# "cpu", "cuda" or "cuda:N", or anything that prints so, such as a torch.device.
+_Device: TypeAlias = object
+# A name such as "bfloat16", a torch.dtype or a NumPy dtype.
+_DType: TypeAlias = object
+# A cudaStream_t as an int, or an object with __cuda_stream__, such as a torch.cuda.Stream.
+_Stream: TypeAlias = object
+
+class CheckpointError(Exception): ...
+
+@final
+class StridedView:
+    def __init__(self, tensor: _Tensor) -> None: ...
+    @property
+    def ptr(self) -> int: ...
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def strides(self) -> tuple[int, ...]: ...
+    @property
+    def dtype(self) -> str: ...
+    @property
+    def device(self) -> str: ...
+    @property
+    def readonly(self) -> bool: ...
+    def __array__(
+        self, dtype: npt.DTypeLike | None = None, copy: bool | None = None
+    ) -> npt.NDArray[Any]: ...
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any: ...
+    def __dlpack_device__(self) -> tuple[int, int]: ...
+
+@final
+class Weight:
+    @staticmethod
+    def from_codes(
+        format: str,
+        codes: _Tensor,
+        scales: _Tensor | None = None,
+        *,
+        global_scale: _Tensor | float | None = None,
+        stream: _Stream | None = None,
+    ) -> Weight: ...
+    @staticmethod
+    def concat(parts: Sequence[Weight]) -> Weight: ...
+    @staticmethod
+    def stack(experts: Sequence[Weight]) -> Weight: ...
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def format(self) -> str: ...
+    @property
+    def group_size(self) -> int | None: ...
+    @property
+    def nbytes(self) -> int: ...
+    @property
+    def device(self) -> str: ...
+    def to(self, device: _Device) -> Weight: ...
+    def to_codes(self) -> dict[str, StridedView]: ...
+    def dequantize(self) -> StridedView: ...
+
+def quantize(
+    dense: _Tensor, format: str, *, group_size: int | None = None, stream: _Stream | None = None
+) -> Weight: ...
+def linear(
+    x: _T,
+    w: Weight,
+    bias: _Tensor | None = None,
+    *,
+    out: _T | None = None,
+    stream: _Stream | None = None,
+    workspace: _Tensor | None = None,
+) -> _T: ...
+def linear_workspace_bytes(w: Weight, max_tokens: int) -> int: ...
+def prepare_linear(w: Weight, dtype: _DType, max_tokens: int) -> None: ...
+
+_RoutingKind: TypeAlias = Literal["softmax_topk", "topk_softmax"]
+
+@final
+class Routing:
+    def __init__(
+        self, kind: _RoutingKind = "softmax_topk", *, renormalize: bool = True
+    ) -> None: ...
+    @property
+    def kind(self) -> _RoutingKind: ...
+    @property
+    def renormalize(self) -> bool: ...
+
+@final
+class MoE:
+    def __init__(
+        self,
+        router: _Tensor,
+        gate_up: Weight,
+        down: Weight,
+        top_k: int,
+        *,
+        routing: Routing | _RoutingKind | None = None,
+        stream: _Stream | None = None,
+    ) -> None: ...
+    def __call__(
+        self,
+        x: _T,
+        *,
+        out: _T | None = None,
+        stream: _Stream | None = None,
+        workspace: _Tensor | None = None,
+    ) -> _T: ...
+    def route(
+        self,
+        x: _T,
+        *,
+        out: tuple[_T, _T] | None = None,
+        stream: _Stream | None = None,
+        workspace: _Tensor | None = None,
+    ) -> tuple[_T, _T]: ...
+    def experts(
+        self,
+        x: _T,
+        ids: _Tensor,
+        weights: _Tensor,
+        *,
+        out: _T | None = None,
+        stream: _Stream | None = None,
+        workspace: _Tensor | None = None,
+    ) -> _T: ...
+    def prepare(self, dtype: _DType, max_tokens: int) -> None: ...
+    def workspace_bytes(self, max_tokens: int) -> int: ...
+    def to(self, device: _Device) -> MoE: ...
+    @property
+    def num_experts(self) -> int: ...
+    @property
+    def hidden_size(self) -> int: ...
+    @property
+    def intermediate_size(self) -> int: ...
+    @property
+    def top_k(self) -> int: ...
+    @property
+    def routing(self) -> Routing: ...
+    @property
+    def nbytes(self) -> int: ...
+    @property
+    def device(self) -> str: ...
+
+@final
+class Checkpoint:
+    def __init__(self, path: str | os.PathLike[str]) -> None: ...
+    @property
+    def config(self) -> dict[str, Any]: ...
+    def tensor(self, name: str) -> StridedView: ...
+    def weight(
+        self, name: str, *, device: _Device = "cpu", quantize: str | None = None
+    ) -> Weight: ...
+    def moe(self, layer: int, *, device: _Device = "cpu", quantize: str | None = None) -> MoE: ...
+
+# What follows is private to the package: it lets the command line use a GPU without a framework.
+
+def empty(shape: Sequence[int], dtype: _DType, device: _Device) -> StridedView:
+    """Uninitialized memory. Operators take a StridedView, and give one as their result."""
+
+def copy_to(tensor: _Tensor, device: _Device) -> StridedView:
+    """A contiguous copy, finished on return. numpy.asarray reads one that is on the CPU."""
+
+def synchronize(device: _Device) -> None:
+    """Waits for the default stream, on which operators on a StridedView run."""
+
+def time_graph(device: _Device, record: Callable[[int], object], replays: int) -> list[float]:
+    """Captures what `record(stream)` launches on that stream. Gives each replay's seconds."""
+
+def system_report() -> dict[str, Any]:
+    """What `turnout doctor --json` prints. Its "devices" is empty without a usable GPU."""

@@ -1,0 +1,30 @@
+"""Fixtures that run a test on each back end."""
+
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=40,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        if os.environ.get("TURNOUT_REQUIRE_GPU") == "1":
+            pytest.fail("TURNOUT_REQUIRE_GPU=1, but there is no GPU")
+        pytest.skip("no GPU")
+
+
+@pytest.fixture(scope="session", params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def device(request):
+    """The name of a device, as both PyTorch and Turnout spell it."""
+    return request.param
