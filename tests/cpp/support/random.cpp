@@ -1,0 +1,114 @@
+#include "support/random.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <cstddef>
+#include <cstring>
+#include <numbers>
+
+#include "support/values.hpp"
+
+namespace turnout::test {
+namespace {
+
+Dims with_columns(Dims shape, std::int64_t columns) {
+  shape[-1] = columns;
+  return shape;
+}
+
+template <class Draw>
+Array generate(DType dtype, const Dims& shape, Device device, Draw draw) {
+  std::size_t count = 1;
+  for (const std::int64_t extent : shape) count *= static_cast<std::size_t>(extent);
+  Values values(count);
+  std::ranges::generate(values, draw);
+  return make_array(dtype, shape, values, device);
+}
+
+}  // namespace
+
+int WeightKind::column_multiple() const {
+  if (format == Format::Nvfp4) return 16;
+  return format == Format::W8 && group_size != kPerRow ? group_size : 1;
+}
+
+std::string WeightKind::name() const {
+  if (format != Format::W8) return std::string(to_string(format));
+  const std::string group = group_size == kPerRow ? "row" : "g" + std::to_string(group_size);
+  return "w8_" + group + "_" + std::string(to_string(scale_dtype));
+}
+
+std::vector<WeightKind> all_weight_kinds() {
+  std::vector<WeightKind> kinds{kNvfp4, kBf16, kFp16};
+  for (const int group_size : {32, 64, 128, kPerRow}) {
+    for (const DType dtype : {DType::Float16, DType::BFloat16, DType::Float32}) {
+      kinds.push_back({Format::W8, group_size, dtype});
+    }
+  }
+  return kinds;
+}
+
+// SplitMix64.
+std::uint64_t Random::bits() {
+  std::uint64_t value = state_ += 0x9e3779b97f4a7c15U;
+  value = (value ^ value >> 30) * 0xbf58476d1ce4e5b9U;
+  value = (value ^ value >> 27) * 0x94d049bb133111ebU;
+  return value ^ value >> 31;
+}
+
+std::int64_t Random::integer(std::int64_t low, std::int64_t high) {
+  return low + static_cast<std::int64_t>(bits() % static_cast<std::uint64_t>(high - low + 1));
+}
+
+double Random::uniform(double low, double high) {
+  return low + (high - low) * static_cast<double>(bits() >> 11) * 0x1p-53;
+}
+
+double Random::normal() {
+  const std::uint64_t draw = bits();
+  double sum = 0;
+  for (int shift = 0; shift < 64; shift += 16) sum += static_cast<std::uint16_t>(draw >> shift);
+  return (sum / 0xffff - 2) * std::numbers::sqrt3;
+}
+
+Array Random::array(DType dtype, const Dims& shape, Device device, double deviation) {
+  return generate(dtype, shape, device, [&] { return normal() * deviation; });
+}
+
+PlainWeight Random::weight(const WeightKind& kind, const Dims& shape) {
+  const double deviation = 1 / std::sqrt(std::max(1.0, static_cast<double>(shape[-1])));
+  if (kind.format == Format::Nvfp4) return {kind.format, nvfp4_codes(shape, deviation)};
+  if (kind.format == Format::W8) return {kind.format, w8_codes(kind, shape, deviation)};
+  const DType dtype = kind.format == Format::BFloat16 ? DType::BFloat16 : DType::Float16;
+  return {kind.format, {array(dtype, shape, Device::cpu(), deviation)}};
+}
+
+Array Random::bytes(DType dtype, const Dims& shape) {
+  Array result(dtype, shape);
+  const auto count = static_cast<std::size_t>(result.element_count());
+  for (std::size_t done = 0; done < count; done += 8) {
+    const std::uint64_t draw = bits();
+    std::memcpy(static_cast<std::byte*>(result.data()) + done, &draw,
+                std::min(sizeof draw, count - done));
+  }
+  return result;
+}
+
+Codes Random::nvfp4_codes(const Dims& shape, double deviation) {
+  constexpr double kCodeTimesScale = 600;  // The root mean square, for scales from 32 to 448.
+  const auto scale_byte = [&] { return static_cast<double>(integer(0x60, 0x7e)); };
+  const auto global_scale = [&] { return uniform(0.5, 1.5) * deviation / kCodeTimesScale; };
+  return {bytes(DType::UInt8, with_columns(shape, shape[-1] / 2)),
+          generate(DType::Float8E4M3, with_columns(shape, shape[-1] / 16), {}, scale_byte),
+          generate(DType::Float32, shape.size() == 3 ? Dims{shape[0]} : Dims{}, {}, global_scale)};
+}
+
+Codes Random::w8_codes(const WeightKind& kind, const Dims& shape, double deviation) {
+  constexpr double kCodeDeviation = 74;
+  const std::int64_t groups = kind.group_size == kPerRow ? 1 : shape[-1] / kind.group_size;
+  const auto scale = [&] { return uniform(0.25, 1.75) * deviation / kCodeDeviation; };
+  return {bytes(DType::Int8, shape),
+          generate(kind.scale_dtype, with_columns(shape, groups), {}, scale)};
+}
+
+}  // namespace turnout::test

@@ -1,0 +1,70 @@
+// Seeded inputs, the same on every machine.
+#pragma once
+
+#include <cstdint>
+#include <initializer_list>
+#include <string>
+#include <vector>
+
+#include "support/reference.hpp"
+#include "turnout/array.hpp"
+#include "turnout/weight.hpp"
+
+namespace turnout::test {
+
+/// A weight format with everything that changes how it is decoded.
+struct WeightKind {
+  Format format = Format::Nvfp4;
+  int group_size = 0;                  ///< W8 only: 32, 64, 128 or `kPerRow`.
+  DType scale_dtype = DType::Float16;  ///< W8 only.
+
+  /// What K must be a multiple of.
+  [[nodiscard]] int column_multiple() const;
+  /// Such as "w8_g32_float16".
+  [[nodiscard]] std::string name() const;
+};
+
+inline constexpr WeightKind kNvfp4{Format::Nvfp4};
+inline constexpr WeightKind kW8{Format::W8, 32};
+inline constexpr WeightKind kBf16{Format::BFloat16};
+inline constexpr WeightKind kFp16{Format::Float16};
+
+/// Every format, group size and scale type.
+std::vector<WeightKind> all_weight_kinds();
+
+class Random {
+ public:
+  explicit Random(std::uint64_t seed) : state_(seed) {}
+
+  std::uint64_t bits();
+  /// Both ends are included.
+  std::int64_t integer(std::int64_t low, std::int64_t high);
+  double uniform(double low, double high);
+  /// Bell-shaped, with mean 0 and deviation 1.
+  double normal();
+
+  template <class T>
+  T choice(const std::vector<T>& options) {
+    return options[bits() % options.size()];
+  }
+  template <class T>
+  T choice(std::initializer_list<T> options) {
+    return options.begin()[bits() % options.size()];
+  }
+
+  /// Bell-shaped floats.
+  Array array(DType dtype, const Dims& shape, Device device = {}, double deviation = 1);
+
+  /// Codes for [N,K] or [E,N,K] that take every value, under scales that differ from group to group
+  /// and from expert to expert. Inputs of deviation 1 give outputs of about that size.
+  PlainWeight weight(const WeightKind& kind, const Dims& shape);
+
+ private:
+  Array bytes(DType dtype, const Dims& shape);
+  Codes nvfp4_codes(const Dims& shape, double deviation);
+  Codes w8_codes(const WeightKind& kind, const Dims& shape, double deviation);
+
+  std::uint64_t state_;
+};
+
+}  // namespace turnout::test
