@@ -20,7 +20,7 @@ class Array : public Tensor {
 };
 
 /// Copies between tensors of one shape and dtype, with any strides, on any devices. A copy within
-/// one GPU is ordered on `stream`; any other has finished on return.
+/// one GPU is ordered on `stream`; any other has finished on return. The two must not overlap.
 void copy(const Tensor& source, const Tensor& destination, Stream stream = nullptr);
 
 /// Waits for the work queued on `stream`, and throws if any of it failed.

@@ -1,0 +1,43 @@
+#include "ops/gpu/copy.hpp"
+
+#include <algorithm>
+#include <map>
+
+#include "cuda/memory.hpp"
+#include "kernels/sources.hpp"
+
+namespace turnout::gpu {
+namespace {
+
+constexpr unsigned kThreads = 256;
+// Many waves on any GPU. Beyond it, each thread copies several units.
+constexpr i64 kMaxBlocks = i64{1} << 16;
+
+const cuda::Kernel& copy_kernel(int device) {
+  thread_local std::map<int, const cuda::Kernel*> kernels;
+  const cuda::Kernel*& kernel = kernels[device];
+  if (kernel == nullptr) kernel = &cuda::load(device, copy_source());
+  return *kernel;
+}
+
+}  // namespace
+
+cuda::KernelSource copy_source() {
+  return {"strided_copy", R"(#include "kernels/copy/strided_copy.cuh"
+extern "C" __global__ void strided_copy(const __grid_constant__ turnout::CopyPlan plan) {
+  turnout::kernels::strided_copy(plan);
+})",
+          kernels::sources()};
+}
+
+void copy(int device, const CopyPlan& plan, Stream stream) {
+  if (plan.rank == 1 && plan.has_runs()) {
+    cuda::copy_within(device, plan.destination, plan.source,
+                      static_cast<std::size_t>(plan.units * plan.unit_bytes), stream);
+    return;
+  }
+  const auto blocks = static_cast<unsigned>(std::min(ceil_div(plan.units, kThreads), kMaxBlocks));
+  cuda::launch(copy_kernel(device), {.blocks = blocks, .threads = kThreads}, &plan, stream);
+}
+
+}  // namespace turnout::gpu
