@@ -1,0 +1,12 @@
+// The whole public interface.
+#pragma once
+
+#include "turnout/array.hpp"
+#include "turnout/checkpoint.hpp"
+#include "turnout/dlpack.hpp"
+#include "turnout/error.hpp"
+#include "turnout/linear.hpp"
+#include "turnout/moe.hpp"
+#include "turnout/system.hpp"
+#include "turnout/tensor.hpp"
+#include "turnout/weight.hpp"

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <initializer_list>
+#include <string_view>
+
+#include "base/integers.hpp"
+#include "turnout/tensor.hpp"
+
+namespace turnout::ops {
+
+/// Checks of one operator's arguments. Each throws an Error that starts with the operator's name.
+struct Checks {
+  std::string_view operation;
+  Device device;
+
+  /// Activations [..., width]. Returns the number of tokens.
+  [[nodiscard]] i64 activations(const Tensor& x, i64 width, i64 slots_per_token = 1) const;
+  void activation_dtype(std::string_view name, DType dtype) const;
+  /// The back ends number tokens, and the slots that route them to experts, with 32 bits.
+  void token_count(i64 tokens, i64 slots_per_token = 1) const;
+
+  /// `tensor` has one row of `width` for each row of `x`.
+  void row_per_token(std::string_view name, const Tensor& tensor, const Tensor& x, i64 width) const;
+  void dtype(std::string_view name, DType dtype, std::initializer_list<DType> allowed) const;
+  void float_dtype(std::string_view name, DType dtype) const;
+  /// `tensor` is on the operator's device, and has memory unless it is empty.
+  void memory(std::string_view name, const Tensor& tensor) const;
+};
+
+}  // namespace turnout::ops

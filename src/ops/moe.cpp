@@ -1,0 +1,228 @@
+#include "turnout/moe.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/fail.hpp"
+#include "format/layer.hpp"
+#include "ops/checks.hpp"
+#include "ops/invocation.hpp"
+#include "ops/router.hpp"
+#include "ops/weight_data.hpp"
+#include "ops/weight_parts.hpp"
+#include "ops/workspace.hpp"
+
+namespace turnout {
+
+struct detail::MoEData {
+  Weight router;
+  Weight gate_up;
+  Weight down;
+  MoEOptions options;
+  format::PackedLayer layer;
+
+  /// From weights that are already as `format::PackedLayer` describes them, on one device.
+  static std::shared_ptr<const MoEData> make(const Weight& router, const Weight& gate_up,
+                                             const Weight& down, const MoEOptions& options) {
+    const format::PackedLayer layer{
+        .router = WeightData::of(router).packed(),
+        .router_parts = static_cast<int>(router.shape()[0] / down.shape()[0]),
+        .gate_up = WeightData::of(gate_up).packed(),
+        .down = WeightData::of(down).packed(),
+        .top_k = options.top_k,
+        // A softmax over the best k equals one over all experts, renormalized.
+        .renormalize =
+            options.routing.kind == Routing::Kind::TopKSoftmax || options.routing.renormalize,
+    };
+    return std::make_shared<const MoEData>(MoEData{router, gate_up, down, options, layer});
+  }
+
+  static const MoEData& of(const MoE& layer) { return *layer.data_; }
+};
+
+namespace {
+
+using detail::MoEData;
+
+constexpr ops::RowRule kGapless{.gapless = true};
+
+void check_experts(const Weight& gate_up, const Weight& down) {
+  const Dims shape = down.shape();
+  if (shape.size() != 3 || std::ranges::count(shape, 0) != 0) {
+    fail(ErrorCode::InvalidArgument, "MoE: down has shape ", shape,
+         ", but must be [experts, hidden, intermediate], none of them 0");
+  }
+  const Dims right{shape[0], 2 * shape[2], shape[1]};
+  if (gate_up.shape() != right) {
+    fail(ErrorCode::InvalidArgument, "MoE: gate_up has shape ", gate_up.shape(),
+         ", but for down of shape ", shape, " it must be ", right);
+  }
+  if (gate_up.device() != down.device()) {
+    fail(ErrorCode::InvalidArgument, "MoE: gate_up is on ", gate_up.device(), " and down is on ",
+         down.device(), "; move one to the other's device");
+  }
+  if (shape[0] > format::kMaxExperts) {
+    fail(ErrorCode::InvalidArgument, "MoE: there are ", shape[0], " experts; the limit is ",
+         format::kMaxExperts);
+  }
+}
+
+void check_routing(const Tensor& router, const Dims& down_shape, int top_k) {
+  const ops::Checks check{"MoE", router.device()};
+  check.float_dtype("router", router.dtype());
+  check.memory("router", router);
+  const Dims right{down_shape[0], down_shape[1]};
+  if (router.shape() != right) {
+    fail(ErrorCode::InvalidArgument, "MoE: router has shape ", router.shape(),
+         ", but for down of shape ", down_shape, " it must be ", right);
+  }
+  const i64 limit = std::min<i64>(down_shape[0], format::kMaxTopK);
+  if (top_k < 1 || top_k > limit) {
+    fail(ErrorCode::InvalidArgument, "MoE: top_k is ", top_k, ", but with ", down_shape[0],
+         " experts it must be from 1 to ", limit);
+  }
+}
+
+/// What the layer's three calls share. Each returns the workspace that it needs, and computes only
+/// if there is a `context`.
+class LayerCall {
+ public:
+  LayerCall(std::string_view operation, const MoEData& data, const Tensor& x)
+      : check_{operation, data.down.device()},
+        layer_(data.layer),
+        backend_(ops::backend_of(check_.device)),
+        tokens_(check_.activations(x, layer_.hidden(), layer_.top_k)),
+        invocation_(check_),
+        x_(x),
+        x_rows_(invocation_.read("x", x, {backend_.input_alignment()})) {}
+
+  std::size_t moe(const Tensor& out, const Context* context) {
+    const Rows& out_rows = write_out(out);
+    return run(context, [&](format::Call call) { backend_.moe(x_rows_, layer_, out_rows, call); });
+  }
+
+  std::size_t route(const Tensor& ids, const Tensor& weights, const Context* context) {
+    check_.dtype("ids", ids.dtype(), {DType::Int32});
+    check_.dtype("weights", weights.dtype(), {DType::Float32});
+    check_slots(ids, weights);
+    const Rows& id_rows = invocation_.write("ids", ids, kGapless);
+    const Rows& weight_rows = invocation_.write("weights", weights, kGapless);
+    return run(context, [&](format::Call call) {
+      backend_.route(x_rows_, layer_, id_rows, weight_rows, call);
+    });
+  }
+
+  std::size_t experts(const Tensor& ids, const Tensor& weights, const Tensor& out,
+                      const Context* context) {
+    check_.dtype("ids", ids.dtype(), {DType::Int32, DType::Int64});
+    check_.float_dtype("weights", weights.dtype());
+    check_slots(ids, weights);
+    const Rows& id_rows = invocation_.read("ids", ids, kGapless);
+    const Rows& weight_rows = invocation_.read("weights", weights, kGapless);
+    const Rows& out_rows = write_out(out);
+    return run(context, [&](format::Call call) {
+      backend_.experts(x_rows_, layer_, id_rows, weight_rows, out_rows, call);
+    });
+  }
+
+ private:
+  void check_slots(const Tensor& ids, const Tensor& weights) const {
+    check_.row_per_token("ids", ids, x_, layer_.top_k);
+    check_.row_per_token("weights", weights, x_, layer_.top_k);
+  }
+
+  const Rows& write_out(const Tensor& out) {
+    check_.dtype("out", out.dtype(), {x_.dtype()});
+    check_.row_per_token("out", out, x_, layer_.hidden());
+    return invocation_.write("out", out);
+  }
+
+  template <class Compute>
+  std::size_t run(const Context* context, const Compute& compute) {
+    if (tokens_ == 0) return 0;
+    return invocation_.run(backend_.moe_scratch_bytes(layer_, tokens_), context, compute);
+  }
+
+  ops::Checks check_;
+  const format::PackedLayer& layer_;
+  const format::Backend& backend_;
+  i64 tokens_;
+  ops::Invocation invocation_;
+  const Tensor& x_;
+  const Rows& x_rows_;
+};
+
+}  // namespace
+
+MoE::MoE(const Tensor& router, const Weight& gate_up, const Weight& down, const MoEOptions& options,
+         Stream stream) {
+  check_experts(gate_up, down);
+  check_routing(router, down.shape(), options.top_k);
+  const Weight router_parts = ops::split_router(router, stream).to(down.device());
+  data_ = MoEData::make(router_parts, detail::pad_halves(gate_up), down, options);
+}
+
+MoE::MoE(std::shared_ptr<const MoEData> data) : data_(std::move(data)) {}
+
+void MoE::operator()(const Tensor& x, const Tensor& out, const Context& context) const {
+  LayerCall("MoE", *data_, x).moe(out, &context);
+}
+
+void MoE::route(const Tensor& x, const Tensor& ids, const Tensor& weights,
+                const Context& context) const {
+  LayerCall("MoE.route", *data_, x).route(ids, weights, &context);
+}
+
+void MoE::experts(const Tensor& x, const Tensor& ids, const Tensor& weights, const Tensor& out,
+                  const Context& context) const {
+  LayerCall("MoE.experts", *data_, x).experts(ids, weights, out, &context);
+}
+
+std::size_t ops::workspace_for_moe(const MoE& layer, const Tensor& x, const Tensor& out) {
+  return LayerCall("MoE", MoEData::of(layer), x).moe(out, nullptr);
+}
+
+std::size_t ops::workspace_for_route(const MoE& layer, const Tensor& x, const Tensor& ids,
+                                     const Tensor& weights) {
+  return LayerCall("MoE.route", MoEData::of(layer), x).route(ids, weights, nullptr);
+}
+
+std::size_t ops::workspace_for_experts(const MoE& layer, const Tensor& x, const Tensor& ids,
+                                       const Tensor& weights, const Tensor& out) {
+  return LayerCall("MoE.experts", MoEData::of(layer), x).experts(ids, weights, out, nullptr);
+}
+
+std::size_t MoE::workspace_bytes(std::int64_t max_tokens) const {
+  const format::PackedLayer& layer = data_->layer;
+  ops::Checks{"MoE.workspace_bytes", device()}.token_count(max_tokens, layer.top_k);
+  if (max_tokens == 0) return 0;
+  return ops::with_alignment_slack(
+      ops::activation_staging_bytes(device(), max_tokens, layer.hidden(), layer.hidden()) +
+      ops::staging_bytes(max_tokens, layer.top_k, DType::Int64) +
+      ops::staging_bytes(max_tokens, layer.top_k, DType::Float32) +
+      ops::backend_of(device()).moe_scratch_bytes(layer, max_tokens));
+}
+
+void MoE::prepare(DType dtype, std::int64_t max_tokens) const {
+  const ops::Checks check{"MoE.prepare", device()};
+  check.activation_dtype("dtype", dtype);
+  check.token_count(max_tokens, data_->layer.top_k);
+  if (max_tokens > 0) ops::backend_of(device()).prepare_moe(data_->layer, dtype, max_tokens);
+}
+
+MoE MoE::to(Device device) const {
+  return MoE(MoEData::make(data_->router.to(device), data_->gate_up.to(device),
+                           data_->down.to(device), data_->options));
+}
+
+Device MoE::device() const noexcept { return data_->down.device(); }
+std::int64_t MoE::num_experts() const noexcept { return data_->layer.experts(); }
+std::int64_t MoE::hidden_size() const noexcept { return data_->layer.hidden(); }
+std::int64_t MoE::intermediate_size() const noexcept { return data_->layer.intermediate(); }
+const MoEOptions& MoE::options() const noexcept { return data_->options; }
+
+std::size_t MoE::nbytes() const noexcept {
+  return data_->router.nbytes() + data_->gate_up.nbytes() + data_->down.nbytes();
+}
+
+}  // namespace turnout

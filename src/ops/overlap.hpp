@@ -1,0 +1,30 @@
+// Whether tensors share memory. For strides that no slicing or transposing gives, the answers err
+// towards yes.
+#pragma once
+
+#include <cstdint>
+
+#include "turnout/tensor.hpp"
+
+namespace turnout::ops {
+
+/// The addresses from a tensor's lowest byte to just past its highest.
+struct AddressRange {
+  std::uintptr_t begin = 0;
+  std::uintptr_t end = 0;
+
+  [[nodiscard]] bool intersects(const AddressRange& other) const {
+    return begin < other.end && other.begin < end;
+  }
+};
+
+// No tensor here is empty.
+
+[[nodiscard]] AddressRange address_range(const Tensor& tensor);
+
+/// Whether two tensors whose ranges intersect take turns, as column slices of one matrix do.
+[[nodiscard]] bool interleave(const Tensor& first, const Tensor& second);
+
+[[nodiscard]] bool overlaps_itself(const Tensor& tensor);
+
+}  // namespace turnout::ops
