@@ -1,0 +1,84 @@
+#include "cpu/moe.hpp"
+
+#include <algorithm>
+
+#include "cpu/convert.hpp"
+#include "cpu/epilogues.hpp"
+#include "cpu/routing.hpp"
+#include "cpu/tasks.hpp"
+
+namespace turnout::cpu {
+namespace {
+
+Rows contiguous(void* data, DType dtype, i64 count, i64 width) {
+  return {data, dtype, count, width, width};
+}
+
+}  // namespace
+
+MoEBatch::MoEBatch(Arena& arena, KernelSource kernels, const format::PackedLayer& layer,
+                   i64 max_tokens)
+    : kernels_(kernels),
+      layer_(layer),
+      gemm_(arena, max_tokens * layer.top_k, StageSwiGlu::kParts),
+      sort_(arena, layer.experts(), max_tokens * layer.top_k),
+      staged_x_(Staged::take(arena, max_tokens, layer.hidden())),
+      logits_(arena.take<float>(max_tokens * layer.router.layout.rows)),
+      ids_(arena.take<int>(max_tokens * layer.top_k)),
+      weights_(arena.take<float>(max_tokens * layer.top_k)),
+      staged_hidden_(Staged::take(arena, max_tokens * layer.top_k, layer.intermediate())),
+      expert_outputs_(arena.take<float>(max_tokens * layer.top_k * layer.hidden())) {}
+
+void MoEBatch::route(const Rows& x, const Rows& ids, const Rows& weights) const {
+  const Staged input = input_of(layer_.router, staged_x_, x.dtype);
+  const Rows logits = contiguous(logits_, DType::Float32, x.count, layer_.router.layout.rows);
+  input.fill(x);
+  gemm_(input, layer_.router, DenseRows{x.count}, Store{logits});
+  choose_experts(layer_, logits, ids, weights);
+}
+
+void MoEBatch::experts(const Rows& x, const Rows& ids, const Rows& weights, const Rows& out) {
+  const Staged input = input_of(layer_.gate_up, staged_x_, x.dtype);
+  const Staged hidden = input_of(layer_.down, staged_hidden_, x.dtype);
+  const Rows outputs =
+      contiguous(expert_outputs_, DType::Float32, x.count * layer_.top_k, layer_.hidden());
+  sort_.sort(ids);
+  input.fill(x);
+  gemm_(input, layer_.gate_up, sort_.from_tokens(), StageSwiGlu{hidden});
+  gemm_(hidden, layer_.down, sort_.from_sorted(), Store{outputs});
+  combine(weights, out);
+}
+
+void MoEBatch::route_and_experts(const Rows& x, const Rows& out) {
+  const Rows ids = contiguous(ids_, DType::Int32, x.count, layer_.top_k);
+  const Rows weights = contiguous(weights_, DType::Float32, x.count, layer_.top_k);
+  route(x, ids, weights);
+  experts(x, ids, weights, out);
+}
+
+Staged MoEBatch::input_of(const format::PackedWeight& weight, std::byte* memory,
+                          DType dtype) const {
+  return {memory, kernels_(weight.layout.encoding, dtype), weight.layout.columns};
+}
+
+void MoEBatch::combine(const Rows& weights, const Rows& out) const {
+  constexpr i64 kColumns = 1024;
+  const int top_k = layer_.top_k;
+  for_each_row(out.count, out.width * top_k, [&](i64 token) {
+    float shares[format::kMaxTopK];
+    read_floats(weights, token, 0, shares);
+    for (i64 column = 0; column < out.width; column += kColumns) {
+      const i64 count = std::min(kColumns, out.width - column);
+      float sums[kColumns] = {};
+      for (int rank = 0; rank < top_k; ++rank) {
+        const int row = sort_.row_of(token * top_k + rank);
+        if (row == ExpertSort::kSkipped) continue;
+        const float* output = expert_outputs_ + row * out.width + column;
+        for (i64 i = 0; i < count; ++i) sums[i] += shares[rank] * output[i];
+      }
+      write_floats(out, token, column, sums);
+    }
+  });
+}
+
+}  // namespace turnout::cpu

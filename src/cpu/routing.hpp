@@ -1,0 +1,13 @@
+#pragma once
+
+#include "base/rows.hpp"
+#include "format/layer.hpp"
+
+namespace turnout::cpu {
+
+/// Writes each token's int32 `ids`, best first, and float32 `weights`. `logits` is float32
+/// [tokens, router_parts x E], and is overwritten. Ties go to the lower id, and NaN ranks last.
+void choose_experts(const format::PackedLayer& layer, const Rows& logits, const Rows& ids,
+                    const Rows& weights);
+
+}  // namespace turnout::cpu
