@@ -1,6 +1,13 @@
 #ifdef __x86_64__
 
+// GCC 12 warns of the undefined vectors that its own intrinsics pass along.
+#pragma GCC diagnostic push
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#endif
 #include <immintrin.h>
+#pragma GCC diagnostic pop
 
 #include "cpu/vector/target.hpp"
 
