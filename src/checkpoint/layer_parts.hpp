@@ -12,11 +12,11 @@ namespace turnout::checkpoint {
 /// checkpoint answers from its index, so they need not exist yet.
 [[nodiscard]] std::vector<std::string> layer_files(const Checkpoint& checkpoint, int layer);
 
-/// The router [E,H] as it is stored, on the CPU.
+/// The router as float32 [E,H], on the CPU.
 [[nodiscard]] Array layer_router(const Checkpoint& checkpoint, int layer);
 
-/// One expert's gate [I,H], up [I,H] and down [H,I], with the values that `Checkpoint::moe` gives
-/// them under the same options.
+/// One expert's gate_up [2I,H] and down [H,I], with the values that `Checkpoint::moe` gives them
+/// under the same options.
 [[nodiscard]] std::vector<Weight> layer_expert(const Checkpoint& checkpoint, int layer, int expert,
                                                const LoadOptions& options);
 

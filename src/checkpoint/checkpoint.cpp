@@ -1,0 +1,87 @@
+#include "turnout/checkpoint.hpp"
+
+#include <algorithm>
+#include <system_error>
+
+#include "checkpoint/checkpoint_data.hpp"
+#include "checkpoint/layer_parts.hpp"
+#include "checkpoint/stored_layer.hpp"
+
+namespace turnout {
+
+using namespace checkpoint;
+
+namespace {
+
+/// Absolute, because shards are opened later, when the working directory may have changed.
+Path existing_folder(const Path& folder) {
+  std::error_code error;
+  const auto status = std::filesystem::status(folder, error);
+  if (error) reject(folder, "cannot be opened as a checkpoint: ", error.message());
+  if (!is_directory(status)) reject(folder, "is a file; give the folder that holds config.json");
+  Path absolute = std::filesystem::absolute(folder, error);
+  return error ? folder : absolute;
+}
+
+}  // namespace
+
+detail::CheckpointData::CheckpointData(const Path& absolute_folder)
+    : folder(absolute_folder),
+      config_text(read_json_text(folder / "config.json")),
+      config(Json::parse(config_text, folder / "config.json")),
+      store(folder) {
+  (void)config.members();  // Refuses anything but an object.
+}
+
+Checkpoint::Checkpoint(const std::filesystem::path& folder)
+    : data_(std::make_shared<const detail::CheckpointData>(existing_folder(folder))) {}
+
+const std::string& Checkpoint::config() const noexcept { return data_->config_text; }
+
+std::vector<std::string> Checkpoint::tensor_names() const { return data_->store.names_under(""); }
+
+std::vector<int> Checkpoint::moe_layers() const {
+  return read_architecture(data_->config).moe_layers;
+}
+
+Array Checkpoint::tensor(std::string_view name) const { return data_->store.at(name).read(); }
+
+Weight Checkpoint::weight(std::string_view module, const LoadOptions& options) const {
+  // The name of the module's tensor is an easy thing to pass instead, and must not skip its scales.
+  const std::string name(module.ends_with(".weight") ? module.substr(0, module.rfind('.'))
+                                                     : module);
+  const StoredWeight stored =
+      find_weight(data_->store, read_quantization(data_->config, data_->folder), name);
+  for (const StoredTensor* tensor : data_->store.tensors_under(name + ".")) {
+    const bool used = std::ranges::count(stored.tensors(), tensor) > 0;
+    if (!used && tensor->name != name + ".bias") refuse_unless_harmless(*tensor);
+  }
+  return load_weight(stored, options);
+}
+
+MoE Checkpoint::moe(int layer, const LoadOptions& options) const {
+  const StoredLayer stored(*data_, layer);
+  const Array router = stored.router();
+  const Weight gate_up = stored.gate_up(options);
+  return {router, gate_up, stored.down(options), stored.architecture().options};
+}
+
+std::vector<std::string> checkpoint::layer_files(const Checkpoint& checkpoint, int layer) {
+  const auto& data = detail::CheckpointData::of(checkpoint);
+  (void)read_quantization(data.config, data.folder);  // Better refused before a download.
+  const auto files =
+      data.store.files_under(block_prefix(data.store, read_architecture(data.config), layer));
+  return {files.begin(), files.end()};
+}
+
+Array checkpoint::layer_router(const Checkpoint& checkpoint, int layer) {
+  return StoredLayer(detail::CheckpointData::of(checkpoint), layer).router();
+}
+
+std::vector<Weight> checkpoint::layer_expert(const Checkpoint& checkpoint, int layer, int expert,
+                                             const LoadOptions& options) {
+  const StoredLayer stored(detail::CheckpointData::of(checkpoint), layer);
+  return {stored.gate_up(options, expert), stored.down(options, expert)};
+}
+
+}  // namespace turnout

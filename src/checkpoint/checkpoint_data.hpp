@@ -1,0 +1,24 @@
+#pragma once
+
+#include <string>
+
+#include "checkpoint/json.hpp"
+#include "checkpoint/tensor_store.hpp"
+#include "turnout/checkpoint.hpp"
+
+namespace turnout::detail {
+
+/// The config is interpreted only when a weight or a layer is asked for, so that the plain tensors
+/// of any model can be read.
+struct CheckpointData {
+  explicit CheckpointData(const checkpoint::Path& absolute_folder);
+
+  checkpoint::Path folder;
+  std::string config_text;
+  checkpoint::Json config;
+  checkpoint::TensorStore store;
+
+  static const CheckpointData& of(const Checkpoint& checkpoint) { return *checkpoint.data_; }
+};
+
+}  // namespace turnout::detail

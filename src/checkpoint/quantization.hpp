@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "checkpoint/json.hpp"
+
+namespace turnout::checkpoint {
+
+enum class Producer : std::uint8_t { None, ModelOpt, CompressedTensors };
+
+[[nodiscard]] std::string_view to_string(Producer producer) noexcept;
+
+/// A way of quantizing weights that needs no zero points and no reordering of columns.
+struct Scheme {
+  std::string type;  ///< "int" or "float".
+  i64 bits = 0;
+  i64 group_size = 0;  ///< 0 for one scale per row or per tensor.
+
+  friend bool operator==(const Scheme&, const Scheme&) = default;
+};
+
+/// What a checkpoint says about its quantization. Which module has which scheme is left to the
+/// tensors, which cannot be mistaken about it, so no pattern from the file is ever evaluated.
+struct Quantization {
+  Producer producer = Producer::None;
+  std::vector<Scheme> schemes;
+};
+
+/// Reads `quantization_config`, or else hf_quant_config.json. Refuses a method or a setting that
+/// Turnout does not apply.
+[[nodiscard]] Quantization read_quantization(const Json& config, const Path& folder);
+
+}  // namespace turnout::checkpoint

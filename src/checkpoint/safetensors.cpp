@@ -1,0 +1,158 @@
+#include "checkpoint/safetensors.hpp"
+
+#include <algorithm>
+#include <array>
+#include <numeric>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "checkpoint/json.hpp"
+
+namespace turnout::checkpoint {
+namespace {
+
+/// The file starts with the length of its header, as a little-endian 64-bit number.
+constexpr i64 kLengthBytes = 8;
+/// Far beyond any file, and far enough below 2^63 that sums cannot overflow.
+constexpr i64 kMaxBytes = i64{1} << 56;
+/// Smaller tensors are copied: that is quicker, and a process may hold only so many mappings.
+constexpr i64 kMinMappedBytes = i64{64} << 10;
+
+constexpr std::array<std::pair<std::string_view, DType>, 14> kDTypes = {{
+    {"F32", DType::Float32},
+    {"F16", DType::Float16},
+    {"BF16", DType::BFloat16},
+    {"F64", DType::Float64},
+    {"F8_E4M3", DType::Float8E4M3},
+    {"I8", DType::Int8},
+    {"I16", DType::Int16},
+    {"I32", DType::Int32},
+    {"I64", DType::Int64},
+    {"U8", DType::UInt8},
+    {"U16", DType::UInt16},
+    {"U32", DType::UInt32},
+    {"U64", DType::UInt64},
+    {"BOOL", DType::Bool},
+}};
+
+std::optional<DType> dtype_named(std::string_view name) {
+  for (const auto& [spelling, dtype] : kDTypes) {
+    if (spelling == name) return dtype;
+  }
+  return std::nullopt;
+}
+
+i64 header_bytes(const File& file, const Path& path) {
+  if (file.size() < kLengthBytes) reject(path, "is truncated: it has ", file.size(), " bytes");
+  u64 length = 0;
+  file.read(0, kLengthBytes, &length);
+  if (length > u64{kMaxJsonBytes}) {
+    reject(path, "is no safetensors file: its header would have ", length,
+           " bytes, and the limit is ", kMaxJsonBytes);
+  }
+  const auto bytes = static_cast<i64>(length);
+  if (bytes > file.size() - kLengthBytes) {
+    reject(path, "is truncated: it has ", file.size(), " bytes, and its header alone needs ",
+           kLengthBytes + bytes);
+  }
+  return bytes;
+}
+
+void check_size(const StoredTensor& tensor) {
+  // Extents beside a zero count too, because they still multiply into the strides.
+  i64 bytes = tensor.dtype ? static_cast<i64>(size_of(*tensor.dtype)) : 1;
+  for (const i64 extent : tensor.shape) {
+    if (extent > kMaxBytes / bytes) tensor.reject("has a shape that overflows: ", tensor.shape);
+    bytes *= std::max<i64>(extent, 1);
+  }
+  if (tensor.element_count() == 0) bytes = 0;
+  if (tensor.dtype && bytes != tensor.bytes) {
+    tensor.reject("is ", tensor.dtype_name, " ", tensor.shape, " and needs ", bytes,
+                  " bytes, but its offsets span ", tensor.bytes);
+  }
+}
+
+StoredTensor parse_entry(const SafetensorsFile& file, std::string_view name, const Json& entry,
+                         i64 data_start) {
+  std::vector<i64> extents;
+  for (const Json& extent : entry.at("shape").elements(Dims::kMaxRank)) {
+    extents.push_back(extent.integer(0, kMaxBytes));
+  }
+  const Json offsets = entry.at("data_offsets");
+  const std::vector<Json> bounds = offsets.elements(2);
+  if (bounds.size() != 2) offsets.reject("must be [start, end], not ", offsets.excerpt());
+  const i64 start = bounds[0].integer(0, kMaxBytes);
+  const i64 end = bounds[1].integer(start, kMaxBytes);
+  const std::string dtype = entry.at("dtype").string();
+  StoredTensor tensor{&file,         std::string(name),  dtype,      dtype_named(dtype),
+                      Dims(extents), data_start + start, end - start};
+  check_size(tensor);
+  return tensor;
+}
+
+/// The format demands that the tensors fill the file after its header exactly.
+void check_coverage(const SafetensorsFile& file, i64 data_start) {
+  std::vector<const StoredTensor*> in_order;
+  for (const auto& [name, tensor] : file.tensors()) in_order.push_back(&tensor);
+  std::ranges::stable_sort(in_order, {}, [](const StoredTensor* tensor) {
+    return std::pair(tensor->offset, tensor->bytes);
+  });
+  const i64 size = file.version().size;
+  i64 end = data_start;
+  std::string_view previous;
+  for (const StoredTensor* tensor : in_order) {
+    if (tensor->offset < end) tensor->reject("overlaps tensor '", previous, "'");
+    if (tensor->offset > end) {
+      tensor->reject("follows ", tensor->offset - end, " bytes that belong to no tensor");
+    }
+    end += tensor->bytes;
+    if (end > size) {
+      tensor->reject("ends at byte ", end, ", but the file is truncated at ", size,
+                     "; download it again");
+    }
+    previous = tensor->name;
+  }
+  if (end < size) reject(file.path(), "ends with ", size - end, " bytes that belong to no tensor");
+}
+
+}  // namespace
+
+SafetensorsFile::SafetensorsFile(Path path) : path_(std::move(path)) {
+  const File file(path_);
+  version_ = file.version();
+  const i64 length = header_bytes(file, path_);
+  const Json header = Json::parse(file.read_text(kLengthBytes, length), path_);
+  for (const auto& [name, entry] : header.members()) {
+    if (name == "__metadata__") continue;
+    tensors_.emplace(name, parse_entry(*this, name, entry, kLengthBytes + length));
+  }
+  check_coverage(*this, kLengthBytes + length);
+}
+
+const Path& StoredTensor::path() const { return file->path(); }
+
+i64 StoredTensor::element_count() const noexcept {
+  return std::accumulate(shape.begin(), shape.end(), i64{1}, std::multiplies());
+}
+
+Array StoredTensor::read(std::optional<i64> index) const {
+  if (!dtype) reject("has the unsupported dtype ", dtype_name);
+  const File source(path());
+  // Touching a mapping beyond the end of a file that has shrunk would kill the process.
+  if (source.version() != file->version()) {
+    reject("cannot be read: the file has changed since the checkpoint was opened");
+  }
+  const Dims extents = index ? Dims(std::span(shape.begin() + 1, shape.end())) : shape;
+  const i64 length = index ? bytes / shape[0] : bytes;
+  const i64 start = offset + index.value_or(0) * length;
+  if (length < kMinMappedBytes || start % static_cast<i64>(size_of(*dtype)) != 0) {
+    Array array(*dtype, extents);
+    source.read(start, length, array.data());
+    return array;
+  }
+  const std::shared_ptr<const void> mapping = source.map(start, length);
+  return {Tensor(mapping.get(), *dtype, extents), mapping};
+}
+
+}  // namespace turnout::checkpoint
