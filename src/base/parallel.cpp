@@ -12,6 +12,7 @@
 #include <chrono>
 #include <cstdlib>
 #include <exception>
+#include <mutex>
 #include <new>
 #include <string_view>
 #include <system_error>
@@ -117,7 +118,6 @@ class Pool {
     const u32 seen = drained_.value();
     if (attendance_.fetch_sub(kOpen) != kOpen) drained_.wait_for_change(seen);
     const std::exception_ptr error = std::exchange(error_, nullptr);
-    failed_.store(false, std::memory_order_relaxed);
     taken_.store(false, std::memory_order_release);
     if (error) std::rethrow_exception(error);
     return true;
@@ -153,11 +153,16 @@ class Pool {
 
   void work(int thread) noexcept {
     const Job job = job_;
+    i64 index = claim();
     try {
-      for (i64 index = claim(); index < job.end; index = claim()) job.run(job.task, index, thread);
+      for (; index < job.end; index = claim()) job.run(job.task, index, thread);
     } catch (...) {
-      if (!failed_.exchange(true)) error_ = std::current_exception();
       next_.store(job.end, std::memory_order_relaxed);
+      // Every earlier task has been claimed and will finish, so the error is the same on every run.
+      const std::scoped_lock lock(error_mutex_);
+      if (error_ && error_index_ < index) return;
+      error_ = std::current_exception();
+      error_index_ = index;
     }
   }
 
@@ -169,9 +174,10 @@ class Pool {
   alignas(kCacheLine) std::atomic<u32> attendance_{0};  ///< `kOpen` plus the workers inside.
   Job job_{};
   alignas(kCacheLine) std::atomic<bool> taken_{false};
-  std::atomic<bool> failed_{false};
-  std::exception_ptr error_;
   int workers_ = 0;
+  std::mutex error_mutex_;
+  std::exception_ptr error_;
+  i64 error_index_ = 0;
 };
 
 // The pool is never destroyed and its workers are never joined, so nothing waits at exit. A forked
