@@ -17,6 +17,10 @@ struct WeightData {
   [[nodiscard]] format::PackedWeight packed() const {
     return {static_cast<const u8*>(bytes.data()), layout};
   }
+  [[nodiscard]] u8* writable() const { return static_cast<u8*>(bytes.data()); }
+
+  /// Its bytes are uninitialized.
+  static WeightData allocate(const format::Layout& layout, bool stacked, Device device = {});
 
   static const WeightData& of(const Weight& weight) { return *weight.data_; }
   static Weight wrap(WeightData data) {

@@ -1,0 +1,36 @@
+// Quantizing takes two passes on any device. The first finds each row's largest magnitude, from
+// which follow the errors, the global scales and the row scales. The second encodes.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "format/assembly.hpp"
+#include "format/layout.hpp"
+#include "format/tensor_rows.hpp"
+
+namespace turnout::format {
+
+/// The first pass, on the CPU. A row that holds NaN gives NaN.
+[[nodiscard]] std::vector<float> row_maxima(const TensorRows& dense, CodeType code);
+
+/// False for NaN, for infinity, and for a value that would overflow its code or its scale.
+[[nodiscard]] bool can_encode(float value, CodeType code);
+
+/// The row scales that quantizing gives a whole weight, those of its padding included.
+[[nodiscard]] std::vector<float> row_scales(std::span<const float> maxima, const Layout& layout);
+
+/// The second pass, on the CPU, for values that can all be encoded.
+class DenseRows final : public RowSource {
+ public:
+  DenseRows(const TensorRows& dense, std::span<const float> maxima, const Layout& layout);
+
+  void read(i64 row, PlainRow& plain) const override;
+
+ private:
+  TensorRows dense_;
+  Layout layout_;
+  std::vector<float> global_scales_;
+};
+
+}  // namespace turnout::format

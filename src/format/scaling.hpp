@@ -1,0 +1,100 @@
+// The arithmetic that turns values into scales and codes. Freestanding, so that the CPU and the GPU
+// quantize to the same bits. No product here feeds a sum, so there is nothing to fuse into an FMA.
+#pragma once
+
+#include "base/float_bits.hpp"
+#include "base/integers.hpp"
+#include "format/layout.hpp"
+#include "format/minifloat.hpp"
+#include "format/nvfp4_bits.hpp"
+
+namespace turnout::format {
+
+inline constexpr int kNvfp4Group = 16;
+inline constexpr float kMaxInt8 = 127.0F;
+/// What the packed layout adds to an Int8 code.
+inline constexpr u32 kInt8Offset = 128;
+
+/// Rounds correctly, whatever the compiler's options.
+inline float divide(float dividend, float divisor) {
+#ifdef __CUDACC__
+  return __fdiv_rn(dividend, divisor);
+#else
+  return dividend / divisor;
+#endif
+}
+
+// `largest` is the largest magnitude of a matrix, a row or a group.
+
+/// It is always a normal number, so that tiny matrices keep their precision.
+inline float nvfp4_global_scale(float largest) {
+  if (largest == 0) return 1.0F;
+  const float scale = divide(largest, kMaxE2M1 * kMaxE4M3);
+  return scale < 0x1p-126F ? 0x1p-126F : scale;
+}
+
+inline u8 nvfp4_scale(float largest, float global_scale) {
+  return largest == 0 ? u8{0} : float_to_e4m3(divide(divide(largest, kMaxE2M1), global_scale));
+}
+
+/// `unit` is the group's scale times the global scale, and is not zero.
+inline u32 nvfp4_code(float value, float unit) { return float_to_e2m1(divide(value, unit)); }
+
+/// A float16 number, which is infinite if `largest` is too large.
+inline float w8_scale(float largest) {
+  if (largest == 0) return 0.0F;
+  const u16 scale = float_to_fp16(divide(largest, kMaxInt8));
+  return fp16_to_float(scale == 0 ? u16{1} : scale);
+}
+
+/// `scale` is not zero.
+inline int w8_code(float value, float scale) {
+  const float magnitude = float_from_magnitude(capped_magnitude(divide(value, scale), kMaxInt8));
+  // Floats near 2^23 are whole numbers, so the sum does the rounding.
+  const auto code = static_cast<int>(bits_of(magnitude + 0x1p23F) - bits_of(0x1p23F));
+  return bits_of(value) >> 31 == 0 ? code : -code;
+}
+
+/// The normal power of two nearest to having this exponent field.
+inline float power_of_two(int exponent_field) {
+  return float_from_magnitude((exponent_field < 1 ? 1 : exponent_field) << 23);
+}
+
+/// The row scale of Int8 codes whose largest group scale is `largest`.
+inline float int8_row_scale(float largest) {
+  // The sum carries into the exponent just when the mantissa is above that of 65504.
+  return largest == 0 ? 1.0F : power_of_two(((magnitude_bits(largest) + 0x1fff) >> 23) - 15);
+}
+
+inline float bf16_row_scale(float largest) {
+  return largest == 0 ? 1.0F : power_of_two((magnitude_bits(largest) >> 23) - 14);
+}
+
+/// Exact for a power of two, unless the result underflows.
+inline u16 scale_bf16(u16 value, float factor) {
+  return float_to_bf16(bf16_to_float(value) * factor);
+}
+
+/// A group scale from the bits that the packed layout holds.
+inline float stored_scale(ScaleType type, u32 bits) {
+  if (type == ScaleType::E5M3) return e4m3_to_float(e5m3_to_e4m3(static_cast<u8>(bits)));
+  if (type == ScaleType::BFloat16) return bf16_to_float(static_cast<u16>(bits));
+  return type == ScaleType::Float16 ? fp16_to_float(static_cast<u16>(bits)) : float_from(bits);
+}
+
+/// The float from which rounding to 16 bits gives what rounding `value` itself would: an inexact
+/// result is the odd one of its two neighbours, which can never look like a tie.
+inline float round_to_odd(double value) {
+  const auto nearest = static_cast<float>(value);
+  if (nearest == value) return nearest;
+  const bool overshoots = value < 0 ? nearest < value : nearest > value;
+  return float_from((bits_of(nearest) - (overshoots ? 1U : 0U)) | 1U);
+}
+
+/// A float64 input as the float that is encoded in its place.
+inline float narrow(double value, CodeType code) {
+  const bool rounds_again = code == CodeType::BFloat16 || code == CodeType::Float16;
+  return rounds_again ? round_to_odd(value) : static_cast<float>(value);
+}
+
+}  // namespace turnout::format

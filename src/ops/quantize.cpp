@@ -1,0 +1,110 @@
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <deque>
+#include <utility>
+#include <vector>
+
+#include "base/fail.hpp"
+#include "format/dense_rows.hpp"
+#include "ops/gpu/quantize.hpp"
+#include "ops/weight_data.hpp"
+#include "ops/weight_parts.hpp"
+#include "ops/weight_shape.hpp"
+#include "turnout/weight.hpp"
+
+namespace turnout {
+namespace {
+
+using detail::WeightData;
+using format::CodeType;
+
+constexpr std::string_view kQuantize = "quantize";
+
+void check_dense(std::string_view name, const Tensor& dense) {
+  if (!format::is_float(dense.dtype())) {
+    fail(ErrorCode::InvalidType, name, ": the dtype of the values is ", dense.dtype(),
+         "; expected float32, float16, bfloat16 or float64");
+  }
+  detail::check_matrices(name, "values", dense);
+}
+
+std::string_view requirement(double value, CodeType code) {
+  if (!std::isfinite(value)) return "every value must be finite";
+  if (code == CodeType::Int8) return "w8's float16 scales need magnitudes below 8.32e6";
+  if (code == CodeType::Float16) return "fp16 needs magnitudes below 65520";
+  return code == CodeType::BFloat16 ? "bf16 needs magnitudes below 3.39e38"
+                                    : "nvfp4 needs magnitudes that float32 can hold";
+}
+
+/// Names the first value that cannot be encoded, if there is one.
+void check_values(std::string_view name, const format::TensorRows& dense,
+                  std::span<const float> maxima, CodeType code, Stream stream) {
+  const auto is_bad = [code](float value) { return !format::can_encode(value, code); };
+  const i64 row = std::ranges::find_if(maxima, is_bad) - maxima.begin();
+  if (row == dense.count()) return;
+  const Array host(dense.dtype(), {1, dense.width()});
+  copy(dense.slice(row), host, stream);
+  std::vector<float> values(dense.width());
+  format::TensorRows(host).read_floats(0, code, values.data());
+  const i64 column = std::find_if(values.begin(), values.end() - 1, is_bad) - values.begin();
+  const double value = dense.dtype() == DType::Float64
+                           ? static_cast<const double*>(host.data())[column]
+                           : values[column];
+  fail(ErrorCode::InvalidArgument, name, ": the value at ", dense.place(row, column), " is ",
+       format::describe(value), "; ", requirement(value, code));
+}
+
+/// A kernel cannot read an element that is not aligned to its size.
+Array element_aligned(const Tensor& dense, Stream stream) {
+  if (reinterpret_cast<std::uintptr_t>(dense.data()) % size_of(dense.dtype()) == 0)
+    return {dense, nullptr};
+  Array aligned(dense.dtype(), dense.shape(), dense.device());
+  copy(dense, aligned, stream);
+  return aligned;
+}
+
+Weight quantize_on_gpu(const Tensor& input, const format::Layout& layout, Stream stream) {
+  WeightData data = WeightData::allocate(layout, input.rank() == 3, input.device());
+  const Array dense = element_aligned(input, stream);
+  const std::vector<float> maxima = gpu::row_maxima(dense, layout, data.writable(), stream);
+  check_values(kQuantize, format::TensorRows(dense), maxima, layout.encoding.code, stream);
+  gpu::encode(dense, format::row_scales(maxima, layout), layout, data.writable(), stream);
+  return WeightData::wrap(std::move(data));
+}
+
+}  // namespace
+
+Weight detail::quantize_parts(Format format, const QuantizeOptions& options, const Dims& shape,
+                              std::span<const DensePart> parts) {
+  for (const auto& [name, values] : parts) {
+    check_dense(name, values);
+    check_part(name, values.shape(), values.device(), shape);
+  }
+  const format::Layout layout =
+      layout_for(parts.empty() ? kQuantize : parts[0].name, format, options.group_size, shape);
+  WeightData data = WeightData::allocate(layout, shape.size() == 3);
+  std::deque<format::DenseRows> sources;
+  std::vector<format::RowRun> runs;
+  for (const auto& [name, values] : parts) {
+    const format::TensorRows rows(values);
+    const std::vector<float> maxima = row_maxima(rows, layout.encoding.code);
+    check_values(name, rows, maxima, layout.encoding.code, nullptr);
+    runs.push_back({&sources.emplace_back(rows, maxima, layout), 0, rows.count()});
+  }
+  check_part_rows(runs, layout);
+  assemble(runs, layout, data.writable());
+  return WeightData::wrap(std::move(data));
+}
+
+Weight quantize(const Tensor& dense, Format format, const QuantizeOptions& options, Stream stream) {
+  check_dense(kQuantize, dense);
+  if (dense.device().is_cuda()) {
+    return quantize_on_gpu(
+        dense, detail::layout_for(kQuantize, format, options.group_size, dense.shape()), stream);
+  }
+  const detail::DensePart part{std::string(kQuantize), dense};
+  return detail::quantize_parts(format, options, dense.shape(), {&part, 1});
+}
+
+}  // namespace turnout

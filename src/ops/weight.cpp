@@ -1,0 +1,165 @@
+// What a weight says of itself, and the ways to read it back.
+#include "turnout/weight.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <utility>
+#include <vector>
+
+#include "base/fail.hpp"
+#include "base/float_bits.hpp"
+#include "format/assembly.hpp"
+#include "ops/gpu/quantize.hpp"
+#include "ops/weight_data.hpp"
+
+namespace turnout {
+namespace {
+
+using detail::WeightData;
+using format::CodeType;
+
+struct FormatInfo {
+  Format format;
+  std::string_view name;
+  CodeType code;
+  DType code_dtype;
+};
+
+constexpr std::array<FormatInfo, 4> kFormats = {{
+    {Format::Nvfp4, "nvfp4", CodeType::E2M1, DType::UInt8},
+    {Format::W8, "w8", CodeType::Int8, DType::Int8},
+    {Format::BFloat16, "bf16", CodeType::BFloat16, DType::BFloat16},
+    {Format::Float16, "fp16", CodeType::Float16, DType::Float16},
+}};
+
+const FormatInfo& info(const WeightData& data) {
+  return *std::ranges::find(kFormats, data.layout.encoding.code, &FormatInfo::code);
+}
+
+Array array_of_width(DType dtype, Dims shape, i64 width) {
+  shape[-1] = width;
+  return {dtype, shape};
+}
+
+void write_row(const Array& array, i64 row, const void* elements) {
+  const i64 bytes = array.shape()[-1] * static_cast<i64>(size_of(array.dtype()));
+  if (bytes > 0) std::memcpy(static_cast<u8*>(array.data()) + row * bytes, elements, bytes);
+}
+
+/// Whether the values are the same within each run of `length`.
+bool constant_in_runs(std::span<const float> values, i64 length) {
+  for (std::size_t i = 0; i < values.size(); ++i) {
+    if (bits_of(values[i]) != bits_of(values[i - i % length])) return false;
+  }
+  return true;
+}
+
+/// One scale for a matrix, or one for each expert, unless rows need their own.
+Array compact_global_scales(std::span<const float> row_scales, const WeightData& data) {
+  const format::Layout& layout = data.layout;
+  const bool per_matrix = constant_in_runs(row_scales, layout.rows);
+  Dims shape = data.stacked ? Dims{layout.experts, layout.rows} : Dims{layout.rows};
+  if (per_matrix) shape = data.stacked ? Dims{layout.experts} : Dims{};
+  Array scales(DType::Float32, shape);
+  auto* values = static_cast<float*>(scales.data());
+  for (i64 i = 0; i < scales.element_count(); ++i) {
+    values[i] = row_scales.empty() ? 1.0F : row_scales[per_matrix ? i * layout.rows : i];
+  }
+  return scales;
+}
+
+}  // namespace
+
+Format parse_format(std::string_view name) {
+  const auto* found = std::ranges::find(kFormats, name, &FormatInfo::name);
+  if (found == kFormats.end()) {
+    fail(ErrorCode::InvalidArgument, "Format: unknown format \"", name,
+         R"("; expected "nvfp4", "w8", "bf16" or "fp16")");
+  }
+  return found->format;
+}
+
+std::string_view to_string(Format format) noexcept {
+  const auto* found = std::ranges::find(kFormats, format, &FormatInfo::format);
+  return found == kFormats.end() ? "unknown" : found->name;
+}
+
+WeightData WeightData::allocate(const format::Layout& layout, bool stacked, Device device) {
+  // A view with zero strides can describe a weight whose padded size overflows.
+  const double bound = static_cast<double>(layout.experts) *
+                       (static_cast<double>(layout.rows) + format::kPanelRows) *
+                       (static_cast<double>(layout.columns) + format::kChunkColumns);
+  if (bound > 0x1p60) {
+    fail(ErrorCode::OutOfMemory, "Weight: out of memory on ", device, " for a weight of shape ",
+         Dims{layout.experts, layout.rows, layout.columns});
+  }
+  return {Array(DType::UInt8, {layout.bytes()}, device), layout, stacked};
+}
+
+Weight::Weight(std::shared_ptr<const WeightData> data) : data_(std::move(data)) {}
+
+Dims Weight::shape() const {
+  const format::Layout& layout = data_->layout;
+  if (data_->stacked) return {layout.experts, layout.rows, layout.columns};
+  return {layout.rows, layout.columns};
+}
+
+Format Weight::format() const noexcept { return info(*data_).format; }
+
+int Weight::group_size() const noexcept {
+  const int columns = data_->layout.group_size;
+  return format() == Format::W8 && columns == 0 ? kPerRow : columns;
+}
+
+Device Weight::device() const noexcept { return data_->bytes.device(); }
+
+std::size_t Weight::nbytes() const noexcept {
+  return static_cast<std::size_t>(data_->layout.bytes());
+}
+
+Weight Weight::to(Device device) const {
+  if (device == this->device()) return *this;
+  WeightData moved = WeightData::allocate(data_->layout, data_->stacked, device);
+  copy(data_->bytes, moved.bytes);
+  return WeightData::wrap(std::move(moved));
+}
+
+Codes Weight::to_codes() const {
+  const Weight host = to(Device::cpu());
+  const format::Layout& layout = data_->layout;
+  const bool nvfp4 = format() == Format::Nvfp4;
+  Codes result{array_of_width(info(*data_).code_dtype, shape(), layout.columns / (nvfp4 ? 2 : 1))};
+  if (nvfp4 || format() == Format::W8) {
+    result.scales =
+        array_of_width(nvfp4 ? DType::UInt8 : DType::Float32, shape(), scales_per_row(layout));
+  }
+  std::vector<float> global_scales(layout.experts * layout.rows);
+  format::for_each_row(host.data_->packed(), [&](i64 row, const format::PlainRow& plain) {
+    write_row(result.codes, row, plain.codes.data());
+    if (nvfp4) {
+      write_row(*result.scales, row, plain.e4m3_scales.data());
+    } else if (result.scales) {
+      write_row(*result.scales, row, plain.scales.data());
+    }
+    global_scales[row] = plain.global_scale;
+  });
+  if (nvfp4) result.global_scale = compact_global_scales(global_scales, *data_);
+  return result;
+}
+
+Array Weight::dequantize() const {
+  Array dense(DType::Float32, shape(), device());
+  auto* values = static_cast<float*>(dense.data());
+  const format::Layout& layout = data_->layout;
+  if (device().is_cuda()) {
+    gpu::dequantize(device().index, data_->packed(), values);
+  } else {
+    format::for_each_row(data_->packed(), [&](i64 row, const format::PlainRow& plain) {
+      format::decode_row(plain, layout, values + row * layout.columns);
+    });
+  }
+  return dense;
+}
+
+}  // namespace turnout

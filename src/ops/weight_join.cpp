@@ -1,0 +1,141 @@
+// Weights made of other weights' rows. They are joined on the CPU, wherever they live.
+#include <algorithm>
+#include <utility>
+#include <vector>
+
+#include "base/fail.hpp"
+#include "format/assembly.hpp"
+#include "ops/weight_data.hpp"
+#include "ops/weight_parts.hpp"
+#include "turnout/weight.hpp"
+
+namespace turnout {
+namespace {
+
+using detail::WeightData;
+using format::RowRun;
+
+const format::Layout& layout_of(const Weight& weight) { return WeightData::of(weight).layout; }
+
+/// The rows of several weights, in CPU memory.
+class HostRows {
+ public:
+  explicit HostRows(std::span<const Weight> weights) {
+    for (const Weight& weight : weights) {
+      weights_.push_back(weight.to(Device::cpu()));
+      rows_.emplace_back(WeightData::of(weights_.back()).packed());
+    }
+  }
+
+  /// All the rows of one expert of one weight.
+  [[nodiscard]] RowRun matrix(std::size_t weight, i64 expert) const {
+    const i64 rows = layout_of(weights_[weight]).rows;
+    return {&rows_[weight], expert * rows, rows};
+  }
+
+ private:
+  std::vector<Weight> weights_;
+  std::vector<format::PackedRows> rows_;
+};
+
+template <class Value>
+void check_same(std::string_view name, std::size_t index, std::string_view property,
+                const Value& value, const Value& first) {
+  if (value != first) {
+    fail(ErrorCode::InvalidArgument, name, ": part ", index, " has ", property, " ", value,
+         " and part 0 has ", first, "; the parts must agree");
+  }
+}
+
+void check_alike(std::string_view name, std::span<const Weight> parts, bool rows_may_differ) {
+  if (parts.empty())
+    fail(ErrorCode::InvalidArgument, name, ": there are no parts; expected at least one");
+  const Weight& first = parts[0];
+  for (std::size_t index = 1; index < parts.size(); ++index) {
+    const Weight& part = parts[index];
+    check_same(name, index, "format", part.format(), first.format());
+    check_same(name, index, "device", part.device(), first.device());
+    Dims shape = part.shape();
+    if (rows_may_differ) shape[-2] = first.shape()[-2];
+    if (shape != first.shape()) check_same(name, index, "shape", part.shape(), first.shape());
+    // A group as long as the row is the same as one scale per row.
+    if (scales_per_row(layout_of(part)) != scales_per_row(layout_of(first))) {
+      check_same(name, index, "group size", part.group_size(), first.group_size());
+    }
+  }
+}
+
+/// Only the scales of W8 parts can be stored in different ways.
+format::Layout common_layout(std::span<const Weight> parts, std::span<const RowRun> runs) {
+  format::Layout layout = layout_of(parts[0]);
+  const auto is_alike = [&](const Weight& part) {
+    return layout_of(part).encoding == layout.encoding;
+  };
+  if (std::ranges::all_of(parts, is_alike)) return layout;
+  if (scales_per_row(layout) == 1) {
+    layout.encoding = {format::CodeType::Int8};
+    layout.group_size = 0;
+  } else {
+    layout.encoding.scale = narrowest_scale_type(runs, layout);
+  }
+  return layout;
+}
+
+Weight join(std::span<const Weight> parts, std::span<const RowRun> runs, const Dims& shape) {
+  format::Layout layout = common_layout(parts, runs);
+  layout.experts = shape.size() == 3 ? shape[0] : 1;
+  layout.rows = shape[-2];
+  WeightData data = WeightData::allocate(layout, shape.size() == 3);
+  assemble(runs, layout, data.writable());
+  return WeightData::wrap(std::move(data)).to(parts[0].device());
+}
+
+}  // namespace
+
+Weight Weight::concat(std::span<const Weight> parts) {
+  check_alike("Weight.concat", parts, true);
+  if (parts.size() == 1) return parts[0];
+  Dims shape = parts[0].shape();
+  for (const Weight& part : parts.subspan(1)) shape[-2] += layout_of(part).rows;
+  const HostRows host(parts);
+  std::vector<RowRun> runs;
+  for (i64 expert = 0; expert < layout_of(parts[0]).experts; ++expert) {
+    for (std::size_t part = 0; part < parts.size(); ++part)
+      runs.push_back(host.matrix(part, expert));
+  }
+  return join(parts, runs, shape);
+}
+
+Weight Weight::stack(std::span<const Weight> experts) {
+  check_alike("Weight.stack", experts, false);
+  const Dims shape = experts[0].shape();
+  if (shape.size() != 2) {
+    fail(ErrorCode::InvalidArgument, "Weight.stack: the parts have shape ", shape,
+         "; expected matrices [N, K]");
+  }
+  const HostRows host(experts);
+  std::vector<RowRun> runs;
+  for (std::size_t expert = 0; expert < experts.size(); ++expert)
+    runs.push_back(host.matrix(expert, 0));
+  return join(experts, runs, {std::ssize(experts), shape[0], shape[1]});
+}
+
+Weight detail::pad_halves(const Weight& gate_up) {
+  const i64 half = layout_of(gate_up).rows / 2;
+  const RowRun padding{.count = round_up(half, format::kPanelRows) - half};
+  if (padding.count == 0) return gate_up;
+  const HostRows host({&gate_up, 1});
+  std::vector<RowRun> runs;
+  for (i64 expert = 0; expert < layout_of(gate_up).experts; ++expert) {
+    const RowRun both = host.matrix(0, expert);
+    runs.insert(runs.end(), {{both.source, both.first, half},
+                             padding,
+                             {both.source, both.first + half, half},
+                             padding});
+  }
+  Dims shape = gate_up.shape();
+  shape[-2] += 2 * padding.count;
+  return join({&gate_up, 1}, runs, shape);
+}
+
+}  // namespace turnout
