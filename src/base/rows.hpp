@@ -11,7 +11,7 @@ struct Rows {
   DType dtype = DType::Float32;
   i64 count = 0;
   i64 width = 0;
-  i64 stride = 0;  ///< In elements, and not negative.
+  i64 stride = 0;  ///< In elements. It is not negative, and less than 2^32 bytes.
 };
 
 }  // namespace turnout

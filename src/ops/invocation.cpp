@@ -45,6 +45,7 @@ bool use_in_place(const Tensor& tensor, RowRule rule, Rows& rows) {
     const std::optional<i64> stride = row_stride(tensor);
     if (!stride || *stride < rows.width || (rule.gapless && *stride != rows.width)) return false;
     if (!is_aligned(static_cast<std::size_t>(*stride) * size, alignment)) return false;
+    if (static_cast<std::size_t>(*stride) * size >> 32U != 0) return false;
     rows.stride = *stride;
   }
   rows.data = tensor.data();
