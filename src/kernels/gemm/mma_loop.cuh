@@ -1,0 +1,80 @@
+// The main loop for few rows: each warp runs by itself on mma.sync.
+#pragma once
+
+#include "base/integers.hpp"
+#include "format/tiling.hpp"
+#include "kernels/gemm/epilogues.cuh"
+#include "kernels/gemm/ring.cuh"
+#include "kernels/ptx/mma.cuh"
+
+namespace turnout::kernels {
+
+template <class Gemm>
+class MmaLoop {
+ public:
+  __device__ MmaLoop(typename Gemm::Ring& ring, const Seat& seat) : ring_(ring), seat_(seat) {}
+
+  /// Adds `chunks` chunks to the sums of the first `kHeight` tokens.
+  template <int kHeight>
+  __device__ void run(int chunks, typename Gemm::Sums& sums) {
+    const int first = seat_.k_group * kGroupChunks;
+    for (int left = chunks - first; left > -first; left -= kStageChunks, cursor_.advance()) {
+      ring_.full[cursor_.stage].wait(cursor_.lap_parity);
+      if (left >= kGroupChunks) {
+        // No branch between the chunks, so that one's loads overlap another's arithmetic.
+#pragma unroll
+        for (int i = 0; i < kGroupChunks; ++i) multiply<kHeight>(first + i, sums);
+      } else if constexpr (kGroupChunks > 1) {
+#pragma unroll 1
+        for (int i = 0; i < left; ++i) multiply<kHeight>(first + i, sums);
+      }
+      __syncwarp();
+      if (seat_.lane == 0) ring_.empty[cursor_.stage].arrive();
+    }
+  }
+
+ private:
+  static constexpr int kPanels = Gemm::kTiling.group_panels;
+  static constexpr int kGroupChunks = Gemm::kTiling.group_chunks;
+  static constexpr int kStageChunks = Gemm::kTiling.stage_chunks();
+
+  template <int kHeight>
+  __device__ void multiply(int chunk, typename Gemm::Sums& sums) const {
+    typename Gemm::Decoder decoders[kPanels];
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+      decoders[panel].load(ring_.weights[cursor_.stage][seat_.row_group * kPanels + panel][chunk],
+                           seat_.tile, seat_.lane);
+    }
+    const u32 activations = ptx::shared_address(ring_.activations[cursor_.stage][chunk]);
+
+    // One ldmatrix holds two steps of a fragment's tokens.
+#pragma unroll
+    for (int step = 0; step < format::kChunkSteps; step += 2) {
+      u32 a[2][kPanels][4];
+#pragma unroll
+      for (int panel = 0; panel < kPanels; ++panel) {
+        decoders[panel].decode(step, a[0][panel]);
+        decoders[panel].decode(step + 1, a[1][panel]);
+      }
+      const u32 lane_row =
+          activations + format::swizzled_offset(seat_.lane % 8, step * 2 + seat_.lane / 8);
+#pragma unroll
+      for (int fragment = 0; fragment < kHeight / format::kFragmentTokens; ++fragment) {
+        u32 b[4];
+        ptx::load_matrices(b, lane_row + fragment * format::kSwizzleAlignment);
+#pragma unroll
+        for (int i = 0; i < 2 * kPanels; ++i) {
+          ptx::mma<typename Gemm::Half>(&sums[i % kPanels][fragment * 4],
+                                        a[i / kPanels][i % kPanels], &b[i / kPanels * 2]);
+        }
+      }
+    }
+  }
+
+  typename Gemm::Ring& ring_;
+  Seat seat_;
+  Cursor<Gemm::kTiling.stages> cursor_;
+};
+
+}  // namespace turnout::kernels

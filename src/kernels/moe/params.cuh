@@ -1,0 +1,68 @@
+// What the host passes to the kernels around an MoE layer's GEMMs.
+#pragma once
+
+#include "base/integers.hpp"
+#include "kernels/any_float.cuh"
+#include "kernels/gemm/params.cuh"
+
+namespace turnout::kernels {
+
+// A slot is one of a token's top_k choices.
+
+inline constexpr int kSelectThreads = 128;
+inline constexpr int kSortThreads = 512;
+inline constexpr int kCombineThreads = 128;
+/// The columns that a thread of the combine kernel owns: one 16-byte access.
+inline constexpr int kCombineColumns = 8;
+
+struct SelectParams {
+  const float* logits = nullptr;
+  i64 logits_stride = 0;
+  int parts = 1;
+  int experts = 0;
+  int tokens = 0;
+  int top_k = 0;
+  bool renormalize = true;
+  int* ids = nullptr;
+  float* weights = nullptr;
+};
+
+struct SortParams {
+  const void* ids = nullptr;
+  bool wide_ids = false;  ///< int64 rather than int32.
+  int slots = 0;
+  int block_slots = 0;
+  int top_k = 0;
+  int experts = 0;
+  int tile_tokens = 0;
+  int token_step = 0;
+  SortedSlots sorted;
+  int* positions = nullptr;  ///< Each slot's sorted row, or -1 if it is skipped.
+};
+
+struct SelectAndSortParams {
+  SelectParams select;
+  SortParams sort;
+};
+
+template <int kMaxExperts>
+struct SortShared {
+  int counts[kMaxExperts];
+  int cursors[kMaxExperts];
+  u64 warp_totals[kSortThreads / 32];
+};
+
+constexpr int sort_shared_bytes(int max_experts) { return max_experts * 8 + kSortThreads / 32 * 8; }
+
+struct CombineParams {
+  const u16* rows = nullptr;  ///< Sorted rows, padded to whole 16-byte pieces.
+  int row_pieces = 0;
+  const int* positions = nullptr;
+  AnyFloats weights;
+  int tokens = 0;
+  u16* out = nullptr;
+  i64 out_stride = 0;
+  int width = 0;
+};
+
+}  // namespace turnout::kernels

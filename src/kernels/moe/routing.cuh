@@ -1,0 +1,31 @@
+// The three routing kernels.
+#pragma once
+
+#include "kernels/moe/params.cuh"
+#include "kernels/moe/select.cuh"
+#include "kernels/moe/sort.cuh"
+#include "kernels/ptx/barrier.cuh"
+
+namespace turnout::kernels {
+
+template <int kMaxExperts>
+__device__ __forceinline__ void route(const SelectParams& params) {
+  ptx::wait_for_predecessor();
+  select_experts<kMaxExperts>(params);
+}
+
+template <int kMaxExperts>
+__device__ __forceinline__ void route(const SortParams& params) {
+  ptx::wait_for_predecessor();
+  sort_slots<kMaxExperts>(params);
+}
+
+/// For few tokens one block does both, and saves a launch. The sort's first barrier orders the two.
+template <int kMaxExperts>
+__device__ __forceinline__ void route(const SelectAndSortParams& params) {
+  ptx::wait_for_predecessor();
+  select_experts<kMaxExperts>(params.select);
+  sort_slots<kMaxExperts>(params.sort);
+}
+
+}  // namespace turnout::kernels

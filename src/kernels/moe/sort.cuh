@@ -1,0 +1,107 @@
+// A counting sort of slots by expert, which also cuts each expert's rows into tiles.
+//
+// Every block counts all the slots and places only its own. Counting is cheap beside the scattered
+// stores, and this way blocks share nothing, so one launch does and no memory needs clearing. The
+// order within an expert may vary from run to run: a row's result does not depend on its place.
+#pragma once
+
+#include "base/integers.hpp"
+#include "kernels/moe/params.cuh"
+#include "kernels/ptx/shared.cuh"
+
+namespace turnout::kernels {
+
+/// Calls `visit(slot, expert)` over [begin, end), with -1 for an id that names no expert.
+template <class Visit>
+__device__ __forceinline__ void for_each_slot(const SortParams& params, int begin, int end,
+                                              const Visit& visit) {
+  constexpr int kInFlight = 8;
+  for (int first = begin + threadIdx.x; first < end; first += kInFlight * kSortThreads) {
+    u64 ids[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const int slot = min(first + i * kSortThreads, end - 1);
+      ids[i] = params.wide_ids ? static_cast<const u64*>(params.ids)[slot]
+                               : static_cast<const u32*>(params.ids)[slot];
+    }
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const int slot = first + i * kSortThreads;
+      if (slot < end) visit(slot, ids[i] < params.experts ? static_cast<int>(ids[i]) : -1);
+    }
+  }
+}
+
+/// The sum of `value` over the block's earlier threads.
+__device__ __forceinline__ u64 exclusive_sum(u64 value, u64* warp_totals) {
+  const int lane = threadIdx.x % 32;
+  u64 sum = value;
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const u64 earlier = __shfl_up_sync(~0U, sum, distance);
+    if (lane >= distance) sum += earlier;
+  }
+  if (lane == 31) warp_totals[threadIdx.x / 32] = sum;
+  __syncthreads();
+#pragma unroll
+  for (int warp = 0; warp < kSortThreads / 32; ++warp) {
+    if (warp < threadIdx.x / 32) sum += warp_totals[warp];
+  }
+  return sum - value;
+}
+
+/// Tiles of even height: a short last one would cost a whole pass over the weights all the same.
+__device__ __forceinline__ void write_tiles(const SortParams& params, int expert, int first_row,
+                                            int rows, int first_tile, int tiles) {
+  const int height = round_up(ceil_div(rows, tiles), params.token_step);
+  for (int i = 0; i < tiles; ++i) {
+    params.sorted.tiles[first_tile + i] = {expert, first_row + i * height,
+                                           min(height, rows - i * height)};
+  }
+}
+
+template <int kMaxExperts>
+__device__ __forceinline__ void sort_slots(const SortParams& params) {
+  constexpr int kPerThread = ceil_div(kMaxExperts, kSortThreads);
+  auto& shared = ptx::shared_memory<SortShared<kMaxExperts>>();
+  static_assert(sizeof(shared) == sort_shared_bytes(kMaxExperts));
+  const int begin = min(i64{blockIdx.x} * params.block_slots, i64{params.slots});
+  const int end = begin + min(params.block_slots, params.slots - begin);
+  const int first_expert = min(threadIdx.x * kPerThread, params.experts);
+  const int end_expert = min(first_expert + kPerThread, params.experts);
+
+  for (int e = first_expert; e < end_expert; ++e) shared.counts[e] = shared.cursors[e] = 0;
+  __syncthreads();
+  for_each_slot(params, 0, params.slots, [&](int slot, int expert) {
+    if (expert >= 0) atomicAdd(slot < begin ? &shared.cursors[expert] : &shared.counts[expert], 1);
+  });
+  __syncthreads();
+
+  // One scan serves both: rows in the low word, tiles in the high one.
+  u64 own = 0;
+  for (int e = first_expert; e < end_expert; ++e) {
+    shared.counts[e] += shared.cursors[e];
+    own += shared.counts[e] + (u64(ceil_div(shared.counts[e], params.tile_tokens)) << 32);
+  }
+  const u64 earlier = exclusive_sum(own, shared.warp_totals);
+  int row = static_cast<int>(earlier);
+  int tile = static_cast<int>(earlier >> 32);
+  for (int e = first_expert; e < end_expert; ++e) {
+    const int rows = shared.counts[e];
+    const int tiles = ceil_div(rows, params.tile_tokens);
+    if (blockIdx.x == 0 && tiles > 0) write_tiles(params, e, row, rows, tile, tiles);
+    shared.cursors[e] += row;
+    row += rows;
+    tile += tiles;
+  }
+  if (blockIdx.x == 0 && threadIdx.x == kSortThreads - 1) *params.sorted.tile_count = tile;
+  __syncthreads();
+
+  for_each_slot(params, begin, end, [&](int slot, int expert) {
+    const int position = expert < 0 ? -1 : atomicAdd(&shared.cursors[expert], 1);
+    params.positions[slot] = position;
+    if (expert >= 0) params.sorted.sources[position] = slot / params.top_k;
+  });
+}
+
+}  // namespace turnout::kernels

@@ -1,0 +1,57 @@
+// Asynchronous copies from global to shared memory.
+#pragma once
+
+#include "base/integers.hpp"
+#include "kernels/ptx/arch.cuh"
+#include "kernels/ptx/barrier.cuh"
+#include "kernels/ptx/shared.cuh"
+
+namespace turnout::ptx {
+
+inline constexpr bool kHasBulkCopy = TURNOUT_SM90;
+
+/// Copies 16 bytes, if `wanted`.
+__device__ __forceinline__ void copy_async(u32 destination, const void* source,
+                                           bool wanted = true) {
+  asm volatile(
+      "{ .reg .pred wanted; setp.ne.u32 wanted, %2, 0;"
+      "  @wanted cp.async.cg.shared.global [%0], [%1], 16; }" ::"r"(destination),
+      "l"(source), "r"(u32{wanted})
+      : "memory");
+}
+
+/// Writes 16 bytes: `source_bytes` from `source`, and zeros after them.
+__device__ __forceinline__ void copy_async_padded(u32 destination, const void* source,
+                                                  int source_bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),
+               "r"(source_bytes)
+               : "memory");
+}
+
+/// base + index x stride in one instruction, which the compiler would otherwise take apart.
+__device__ __forceinline__ const u8* strided(const u8* base, u32 index, u32 stride) {
+  asm volatile("mad.wide.u32 %0, %1, %2, %0;" : "+l"(base) : "r"(index), "r"(stride));
+  return base;
+}
+
+/// A thread may not exit with copies in flight.
+__device__ __forceinline__ void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+/// One instruction has the copy engine move a whole run, and count its bytes on `barrier`.
+__device__ __forceinline__ void copy_bulk(u32 destination, const void* source, u32 bytes,
+                                          Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(destination),
+      "l"(source), "r"(bytes), "r"(barrier.address())
+      : "memory");
+}
+
+/// Orders ordinary writes to shared memory before the copy engine's use of it.
+__device__ __forceinline__ void fence_async_proxy() {
+#if TURNOUT_SM90
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+}
+
+}  // namespace turnout::ptx
