@@ -1,0 +1,44 @@
+// An MoE layer on the GPU: router GEMM, select, sort, gate and up GEMM, down GEMM, combine.
+#pragma once
+
+#include <cstddef>
+#include <vector>
+
+#include "format/backend.hpp"
+#include "ops/gpu/gemm.hpp"
+
+namespace turnout::gpu {
+
+[[nodiscard]] std::size_t moe_scratch_bytes(const format::PackedLayer& layer, i64 tokens);
+
+/// The kernels for one shape of layer, one activation type and one bucket of token counts.
+class MoeKernels {
+ public:
+  MoeKernels(int device, const plan::Hardware& hardware, const format::PackedLayer& layer,
+             DType dtype, i64 tokens);
+
+  [[nodiscard]] static std::vector<cuda::KernelSource> sources(const plan::Hardware& hardware,
+                                                               const format::PackedLayer& layer,
+                                                               DType dtype, i64 tokens);
+
+  void route(const Rows& x, const format::PackedLayer& layer, const Rows& ids, const Rows& weights,
+             format::Call call) const;
+  void experts(const Rows& x, const format::PackedLayer& layer, const Rows& ids,
+               const Rows& weights, const Rows& out, format::Call call) const;
+  void moe(const Rows& x, const format::PackedLayer& layer, const Rows& out,
+           format::Call call) const;
+
+ private:
+  class Run;
+
+  plan::Hardware hardware_;
+  Gemm router_;
+  Gemm gate_up_;
+  Gemm down_;
+  const cuda::Kernel* select_ = nullptr;
+  const cuda::Kernel* sort_ = nullptr;
+  const cuda::Kernel* combine_ = nullptr;
+  const cuda::Kernel* select_and_sort_ = nullptr;  ///< Null where two launches are faster.
+};
+
+}  // namespace turnout::gpu

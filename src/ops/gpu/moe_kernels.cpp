@@ -1,0 +1,96 @@
+#include "ops/gpu/moe_kernels.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <string>
+
+#include "kernels/sources.hpp"
+#include "ops/gpu/gemm_types.hpp"
+
+namespace turnout::gpu {
+namespace {
+
+using format::kWarpThreads;
+
+/// Expert counts share a kernel up to the next power of two.
+int expert_capacity(i64 experts) {
+  return std::max(kWarpThreads, static_cast<int>(std::bit_ceil(static_cast<u64>(experts))));
+}
+
+cuda::KernelSource source(const std::string& name, const std::string& header, int threads,
+                          const std::string& params, const std::string& function) {
+  return {name,
+          "#include \"kernels/moe/" + header + "\"\nusing namespace turnout;\n" +
+              "extern \"C\" __global__ void __launch_bounds__(" + std::to_string(threads) + ")\n" +
+              name + "(const __grid_constant__ kernels::" + params +
+              " params) {\n  kernels::" + function + "(params);\n}\n",
+          kernels::sources()};
+}
+
+cuda::KernelSource routing_source(const std::string& name, int threads, const std::string& params,
+                                  i64 experts) {
+  return source(name, "routing.cuh", threads, params,
+                "route<" + std::to_string(expert_capacity(experts)) + ">");
+}
+
+cuda::KernelSource sorting_source(const std::string& name, const std::string& params, i64 experts) {
+  cuda::KernelSource kernel = routing_source(name, kernels::kSortThreads, params, experts);
+  kernel.shared_bytes = kernels::sort_shared_bytes(expert_capacity(experts));
+  return kernel;
+}
+
+void launch_dependent(const cuda::Kernel& kernel, i64 blocks, unsigned threads, const void* params,
+                      Stream stream) {
+  cuda::launch(kernel,
+               {.blocks = static_cast<unsigned>(blocks), .threads = threads, .dependent = true},
+               params, stream);
+}
+
+}  // namespace
+
+cuda::KernelSource select_source(i64 experts) {
+  return routing_source("turnout_select", kernels::kSelectThreads, "SelectParams", experts);
+}
+
+cuda::KernelSource sort_source(i64 experts) {
+  return sorting_source("turnout_sort", "SortParams", experts);
+}
+
+cuda::KernelSource select_and_sort_source(i64 experts) {
+  return sorting_source("turnout_select_and_sort", "SelectAndSortParams", experts);
+}
+
+cuda::KernelSource combine_source(DType dtype, int top_k) {
+  return source("turnout_combine", "combine.cuh", kernels::kCombineThreads, "CombineParams",
+                std::string("combine<") + half_name(dtype) + ", " + std::to_string(top_k) + ">");
+}
+
+bool selects_in_sort(i64 experts, i64 tokens) {
+  // A warp for each token, and logits that fit the registers of so large a block.
+  return tokens <= kernels::kSortThreads / kWarpThreads && experts <= 1024;
+}
+
+void launch(const cuda::Kernel& kernel, const kernels::SelectParams& params, Stream stream) {
+  launch_dependent(kernel, ceil_div(params.tokens, kernels::kSelectThreads / kWarpThreads),
+                   kernels::kSelectThreads, &params, stream);
+}
+
+void launch(const cuda::Kernel& kernel, kernels::SortParams params, const plan::Hardware& hardware,
+            Stream stream) {
+  const int blocks = std::min(ceil_div(params.slots, kernels::kSortThreads), hardware.sms);
+  params.block_slots = ceil_div(params.slots, blocks);
+  launch_dependent(kernel, blocks, kernels::kSortThreads, &params, stream);
+}
+
+void launch(const cuda::Kernel& kernel, kernels::SelectAndSortParams params, Stream stream) {
+  params.sort.block_slots = params.sort.slots;
+  launch_dependent(kernel, 1, kernels::kSortThreads, &params, stream);
+}
+
+void launch(const cuda::Kernel& kernel, const kernels::CombineParams& params, Stream stream) {
+  launch_dependent(kernel,
+                   i64{params.tokens} * ceil_div(params.row_pieces, kernels::kCombineThreads),
+                   kernels::kCombineThreads, &params, stream);
+}
+
+}  // namespace turnout::gpu

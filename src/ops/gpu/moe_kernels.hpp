@@ -1,0 +1,26 @@
+// The kernels around an MoE layer's GEMMs: their sources, and their launches.
+#pragma once
+
+#include "base/rows.hpp"
+#include "cuda/kernel.hpp"
+#include "kernels/moe/params.cuh"
+#include "plan/problem.hpp"
+
+namespace turnout::gpu {
+
+[[nodiscard]] cuda::KernelSource select_source(i64 experts);
+[[nodiscard]] cuda::KernelSource sort_source(i64 experts);
+[[nodiscard]] cuda::KernelSource select_and_sort_source(i64 experts);
+[[nodiscard]] cuda::KernelSource combine_source(DType dtype, int top_k);
+
+/// Whether one block selects and sorts sooner than two launches do.
+[[nodiscard]] bool selects_in_sort(i64 experts, i64 tokens);
+
+void launch(const cuda::Kernel& kernel, const kernels::SelectParams& params, Stream stream);
+/// Chooses `block_slots` itself.
+void launch(const cuda::Kernel& kernel, kernels::SortParams params, const plan::Hardware& hardware,
+            Stream stream);
+void launch(const cuda::Kernel& kernel, kernels::SelectAndSortParams params, Stream stream);
+void launch(const cuda::Kernel& kernel, const kernels::CombineParams& params, Stream stream);
+
+}  // namespace turnout::gpu

@@ -1,0 +1,118 @@
+#include "plan/candidates.hpp"
+
+#include <algorithm>
+#include <array>
+#include <optional>
+
+namespace turnout::plan {
+namespace {
+
+using format::Loop;
+using format::Tiling;
+
+/// An arrangement of warpgroups, and the tile heights at which it is worth trying.
+struct BlockShape {
+  Loop loop;
+  int row_groups;
+  int group_panels;
+  int k_groups;
+  int blocks_per_sm;
+  int min_tokens;
+  int max_tokens;
+};
+
+constexpr auto kShapes = std::to_array<BlockShape>({
+    {Loop::Mma, 1, 1, 2, 2, 8, 32},
+    {Loop::Mma, 1, 1, 4, 1, 8, 16},
+    {Loop::Mma, 1, 2, 1, 3, 8, 32},
+    {Loop::Mma, 1, 2, 2, 2, 8, 16},
+    {Loop::Mma, 2, 1, 1, 2, 8, 32},
+    {Loop::Mma, 2, 2, 1, 2, 8, 16},
+    {Loop::Mma, 1, 2, 4, 1, 8, 16},
+    {Loop::Mma, 2, 2, 1, 1, 32, 64},
+    {Loop::Wgmma, 1, 1, 2, 1, 64, 128},
+    {Loop::Wgmma, 1, 2, 1, 2, 16, 128},
+    {Loop::Wgmma, 1, 2, 2, 1, 32, 128},
+    {Loop::Wgmma, 2, 1, 1, 2, 16, 64},
+    {Loop::Wgmma, 2, 1, 1, 1, 64, 256},
+    {Loop::Wgmma, 2, 2, 1, 1, 32, 160},
+    {Loop::Wgmma, 3, 2, 1, 1, 32, 64},
+    {Loop::Wgmma, 4, 1, 1, 1, 32, 128},
+});
+
+constexpr std::array kHeights = {8, 16, 32, 64, 96, 128, 160, 256};
+constexpr int kMaxStages = 8;
+constexpr int kMaxCluster = 8;
+/// CUDA keeps this much shared memory for each resident block.
+constexpr int kReservedSharedBytes = 1024;
+
+int token_step(const GemmProblem& problem, Loop loop, int tokens) {
+  // Dense tiles are full but for the last, so further heights would only cost compile time.
+  if (!problem.grouped) return tokens;
+  if (loop == Loop::Mma) return std::max(format::kFragmentTokens, tokens / 4);
+  return tokens <= 128 ? 16 : 32;
+}
+
+/// Adds the ring: stages long enough to spread their barriers' cost, and as many as fit.
+std::optional<Tiling> with_ring(Tiling tiling, const format::Encoding& encoding,
+                                const Hardware& hardware) {
+  const int budget = hardware.shared_bytes_per_sm / tiling.blocks_per_sm - kReservedSharedBytes;
+  for (const int group_chunks : {4, 2, 1}) {
+    tiling.group_chunks = group_chunks;
+    tiling.stages = kMaxStages;
+    while (tiling.stages > 0 && tiling.shared_bytes(encoding) > budget) --tiling.stages;
+    const int enough = group_chunks == 1 ? 2 : 4 + (tiling.loop == Loop::Wgmma ? 1 : 0);
+    const bool short_chunks = tiling.loop == Loop::Mma || group_chunks <= 2;
+    if (tiling.stages >= enough && short_chunks) return tiling;
+  }
+  return std::nullopt;
+}
+
+void add_splits(const Tiling& tiling, const GemmProblem& problem, const Hardware& hardware,
+                std::vector<GemmPlan>& plans) {
+  const int ring_bytes = tiling.stages * tiling.stage_bytes(problem.weight.encoding);
+  for (int cluster = 1; cluster <= (hardware.clusters ? kMaxCluster : 1); cluster *= 2) {
+    const GemmPlan plan = {tiling, cluster};
+    if (cluster > 1 && problem.weight.chunks() < 2 * cluster) return;
+    if (!plan.splits_k() || tiling.partial_bytes(cluster) <= ring_bytes) plans.push_back(plan);
+  }
+}
+
+}  // namespace
+
+std::vector<Tiling> tilings(const GemmProblem& problem, const Hardware& hardware) {
+  std::vector<Tiling> result;
+  for (const BlockShape& shape : kShapes) {
+    if (shape.loop == Loop::Wgmma && !hardware.wgmma) continue;
+    if (shape.group_panels % problem.inputs != 0) continue;
+    for (const int tokens : kHeights) {
+      if (tokens < shape.min_tokens || tokens > shape.max_tokens) continue;
+      const Tiling block = {
+          .loop = shape.loop,
+          .tokens = tokens,
+          .token_step = token_step(problem, shape.loop, tokens),
+          .row_groups = shape.row_groups,
+          .group_panels = shape.group_panels,
+          .k_groups = shape.k_groups,
+          .batch_steps =
+              tokens * shape.group_panels <=
+                      (shape.row_groups * shape.k_groups * shape.blocks_per_sm > 3 ? 32 : 128)
+                  ? 2
+                  : 1,
+          .blocks_per_sm = shape.blocks_per_sm};
+      if (const auto tiling = with_ring(block, problem.weight.encoding, hardware)) {
+        result.push_back(*tiling);
+      }
+    }
+  }
+  return result;
+}
+
+std::vector<GemmPlan> candidates(const GemmProblem& problem, const Hardware& hardware) {
+  std::vector<GemmPlan> plans;
+  for (const Tiling& tiling : tilings(problem, hardware))
+    add_splits(tiling, problem, hardware, plans);
+  return plans;
+}
+
+}  // namespace turnout::plan

@@ -1,0 +1,65 @@
+#include "plan/planner.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <limits>
+#include <map>
+
+#include "plan/candidates.hpp"
+#include "plan/cost.hpp"
+
+namespace turnout::plan {
+namespace {
+
+struct Choice {
+  GemmPlan plan;
+  double seconds = std::numeric_limits<double>::infinity();
+};
+
+std::map<int, Choice> best_by_height(const GemmProblem& problem, const Hardware& hardware) {
+  std::map<int, Choice> choices;
+  for (const GemmPlan& plan : candidates(problem, hardware)) {
+    const double seconds = estimate(problem, plan, hardware);
+    Choice& choice = choices[plan.tiling.tokens];
+    if (seconds < choice.seconds) choice = {plan, seconds};
+  }
+  return choices;
+}
+
+}  // namespace
+
+i64 bucket(i64 tokens) {
+  const int dropped_bits =
+      std::max(0, static_cast<int>(std::bit_width(static_cast<u64>(tokens))) - 4);
+  return round_up(tokens, i64{1} << dropped_bits);
+}
+
+GemmPlan plan_gemm(const GemmProblem& problem, const Hardware& hardware) {
+  Choice best;
+  for (const auto& [height, choice] : best_by_height(problem, hardware)) {
+    if (choice.seconds < best.seconds) best = choice;
+  }
+  return best.plan;
+}
+
+ExpertProblems expert_problems(const format::PackedLayer& layer, i64 tokens) {
+  const i64 slots = tokens * layer.top_k;
+  return {{.weight = layer.gate_up.layout, .rows = slots, .grouped = true, .inputs = 2},
+          {.weight = layer.down.layout, .rows = slots, .grouped = true}};
+}
+
+ExpertPlans plan_experts(const ExpertProblems& problems, const Hardware& hardware) {
+  std::map<int, Choice> downs = best_by_height(problems.down, hardware);
+  ExpertPlans best;
+  double best_seconds = std::numeric_limits<double>::infinity();
+  for (const auto& [height, gate_up] : best_by_height(problems.gate_up, hardware)) {
+    const Choice& down = downs[height];
+    if (gate_up.seconds + down.seconds < best_seconds) {
+      best_seconds = gate_up.seconds + down.seconds;
+      best = {gate_up.plan, down.plan};
+    }
+  }
+  return best;
+}
+
+}  // namespace turnout::plan

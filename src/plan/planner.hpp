@@ -1,0 +1,31 @@
+// From a problem and a description of the hardware to kernel configurations. Pure functions.
+#pragma once
+
+#include "format/layer.hpp"
+#include "plan/problem.hpp"
+
+namespace turnout::plan {
+
+/// The token count that stands for `tokens` in planning: the next one with at most four significant
+/// bits. So there are few plans, and all of them can be prepared.
+[[nodiscard]] i64 bucket(i64 tokens);
+
+/// The candidate with the lowest estimate.
+[[nodiscard]] GemmPlan plan_gemm(const GemmProblem& problem, const Hardware& hardware);
+
+struct ExpertProblems {
+  GemmProblem gate_up;
+  GemmProblem down;
+};
+
+[[nodiscard]] ExpertProblems expert_problems(const format::PackedLayer& layer, i64 tokens);
+
+/// Both have the same tile heights, because they share the sort's tiles.
+struct ExpertPlans {
+  GemmPlan gate_up;
+  GemmPlan down;
+};
+
+[[nodiscard]] ExpertPlans plan_experts(const ExpertProblems& problems, const Hardware& hardware);
+
+}  // namespace turnout::plan

@@ -1,0 +1,35 @@
+#include "plan/problem.hpp"
+
+#include <algorithm>
+#include <sstream>
+
+namespace turnout::plan {
+
+std::string to_string(const GemmPlan& plan) {
+  const format::Tiling& tiling = plan.tiling;
+  std::ostringstream text;
+  text << (tiling.loop == format::Loop::Mma ? "mma" : "wgmma") << " tokens=" << tiling.tokens << '/'
+       << tiling.token_step << " panels=" << tiling.row_groups << 'x' << tiling.group_panels
+       << " chunks=" << tiling.k_groups << 'x' << tiling.group_chunks
+       << " batch=" << tiling.batch_steps << " stages=" << tiling.stages
+       << " resident=" << tiling.blocks_per_sm << " cluster=" << plan.cluster;
+  return text.str();
+}
+
+i64 row_blocks(const GemmProblem& problem, const format::Tiling& tiling) {
+  return ceil_div(problem.weight.panels(), tiling.panels());
+}
+
+i64 max_tiles(const GemmProblem& problem, int height) {
+  // Each expert's first row opens a tile, and every further tile takes `height` more rows.
+  const i64 experts = std::min(problem.weight.experts, problem.rows);
+  return experts + (problem.rows - experts) / height;
+}
+
+i64 grid_blocks(const GemmProblem& problem, const GemmPlan& plan, const Hardware& hardware) {
+  const i64 pieces = max_tiles(problem, plan.tiling.tokens) * row_blocks(problem, plan.tiling);
+  if (plan.splits_k()) return pieces * plan.cluster;
+  return std::min(pieces, i64{hardware.sms} * plan.tiling.blocks_per_sm);
+}
+
+}  // namespace turnout::plan

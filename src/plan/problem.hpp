@@ -1,0 +1,48 @@
+#pragma once
+
+#include <string>
+
+#include "base/integers.hpp"
+#include "format/layout.hpp"
+#include "format/tiling.hpp"
+
+namespace turnout::plan {
+
+struct Hardware {
+  int sms = 0;  ///< A budget: it may be fewer than the card has.
+  int shared_bytes_per_sm = 0;
+  double memory_bytes_per_second = 0;
+  double clock_hertz = 0;
+  bool wgmma = false;
+  bool clusters = false;
+};
+
+struct GemmProblem {
+  format::Layout weight;
+  /// Over all experts, among which the planner assumes them evenly likely.
+  i64 rows = 0;
+  /// Whether a sort decides the tiles, so that only a bound on their number is known.
+  bool grouped = false;
+  /// The sums that make one output: 2 for SwiGLU.
+  int inputs = 1;
+};
+
+struct GemmPlan {
+  format::Tiling tiling;
+  int cluster = 1;  ///< Blocks that split K.
+
+  [[nodiscard]] bool splits_k() const { return cluster > 1 || tiling.k_groups > 1; }
+  friend bool operator==(const GemmPlan&, const GemmPlan&) = default;
+};
+
+[[nodiscard]] std::string to_string(const GemmPlan& plan);
+
+/// The blocks of panels that cover the weight's rows.
+[[nodiscard]] i64 row_blocks(const GemmProblem& problem, const format::Tiling& tiling);
+/// The most tiles of up to `height` rows that any routing can make.
+[[nodiscard]] i64 max_tiles(const GemmProblem& problem, int height);
+/// The blocks to launch. They stay and take turns, unless they split K and so take one piece each.
+[[nodiscard]] i64 grid_blocks(const GemmProblem& problem, const GemmPlan& plan,
+                              const Hardware& hardware);
+
+}  // namespace turnout::plan
