@@ -1,0 +1,185 @@
+// Checks and times the planner's candidates for GEMMs, to compare its picks with the best.
+#include <algorithm>
+#include <cmath>
+#include <iostream>
+#include <map>
+#include <sstream>
+#include <string>
+#include <vector>
+
+#include "base/fail.hpp"
+#include "cuda/graph.hpp"
+#include "cuda/stream.hpp"
+#include "plan/candidates.hpp"
+#include "plan/cost.hpp"
+#include "plan/planner.hpp"
+#include "workload.hpp"
+
+namespace turnout::sweep {
+namespace {
+
+constexpr const char* kUsage =
+    "usage: sweep [--within=RATIO] [--only=TEXT] CASE...\n"
+    "  CASE is KIND:FORMAT:SHAPE:TOKENS, such as linear:nvfp4:8192x8192:1,16,64\n"
+    "  KIND is linear with SHAPE NxK, or gate_up or down with SHAPE HxIxEXPERTSxTOP_K\n"
+    "  --within  time the candidates estimated within RATIO of the best (default 1.5)\n"
+    "  --only    time the candidates whose description contains TEXT\n"
+    "It prints a line of CSV for each candidate, and each case's summary on stderr.\n";
+
+/// Above any rounding, and far below any misplaced tile.
+constexpr double kTolerance = 6e-3;
+
+struct Options {
+  double within = 1.5;
+  std::string only;
+};
+
+struct Case {
+  std::string name;
+  Shape shape;
+  std::vector<i64> tokens;
+};
+
+std::vector<std::string> split(const std::string& text, char separator) {
+  std::vector<std::string> parts;
+  std::istringstream stream(text);
+  for (std::string part; std::getline(stream, part, separator);) parts.push_back(part);
+  return parts;
+}
+
+std::vector<i64> numbers(const std::string& text, char separator) {
+  std::vector<i64> values;
+  for (const std::string& part : split(text, separator)) values.push_back(std::stol(part));
+  return values;
+}
+
+Shape parse_shape(const std::string& kind, Format format, const std::vector<i64>& sizes) {
+  using gpu::Epilogue, gpu::RowMap;
+  constexpr DType kType = DType::BFloat16;
+  if (kind == "linear" && sizes.size() == 2) {
+    return {{kType, RowMap::Dense, Epilogue::Store}, format, sizes[0], sizes[1]};
+  }
+  if (kind == "gate_up" && sizes.size() == 4) {
+    return {{kType, RowMap::Gathered, Epilogue::SwiGlu},
+            format,
+            2 * round_up(sizes[1], format::kPanelRows),
+            sizes[0],
+            sizes[2],
+            sizes[3]};
+  }
+  if (kind == "down" && sizes.size() == 4) {
+    return {
+        {kType, RowMap::Grouped, Epilogue::Store}, format, sizes[0], sizes[1], sizes[2], sizes[3]};
+  }
+  fail(ErrorCode::InvalidArgument, "no kind ", kind, " has ", sizes.size(), " sizes\n", kUsage);
+}
+
+Case parse_case(const std::string& text) {
+  const std::vector<std::string> fields = split(text, ':');
+  if (fields.size() != 4) fail(ErrorCode::InvalidArgument, text, " is not a case\n", kUsage);
+  return {text.substr(0, text.rfind(':')),
+          parse_shape(fields[0], parse_format(fields[1]), numbers(fields[2], 'x')),
+          numbers(fields[3], ',')};
+}
+
+double time_call(const Workload& workload, const gpu::Gemm& gemm, double estimate, Stream stream) {
+  constexpr double kGraphSeconds = 4e-4;
+  const int calls = round_up(static_cast<int>(kGraphSeconds / estimate) + 1, workload.rotation());
+  const cuda::Graph graph(0, stream, [&] {
+    for (int call = 0; call < calls; ++call) workload.launch(gemm, call);
+  });
+  std::vector<double> times(3);
+  for (double& time : times) {
+    // The untimed replay keeps the GPU busy while the timed one is being queued.
+    graph.replay(stream);
+    time = cuda::time_seconds(0, stream, [&] { graph.replay(stream); }) / calls;
+  }
+  std::ranges::sort(times);
+  return times[1];
+}
+
+/// Whether every candidate gave the right result.
+bool sweep(const std::string& name, const Shape& shape, Workload& workload, const Options& options,
+           Stream stream) {
+  const plan::Hardware hardware = gpu::hardware_of(cuda::capabilities(0));
+  const plan::GemmProblem problem = workload.problem();
+  const plan::GemmPlan pick = plan::plan_gemm(problem, hardware);
+  const auto estimate = [&](const plan::GemmPlan& plan) {
+    return plan::estimate(problem, plan, hardware);
+  };
+  const auto source = [&](const plan::GemmPlan& plan) {
+    return gpu::gemm_source(shape.kind, problem.weight.encoding, plan.tiling);
+  };
+  std::vector<plan::GemmPlan> plans = plan::candidates(problem, hardware);
+  std::erase_if(plans, [&](const plan::GemmPlan& plan) {
+    return plan != pick && (estimate(plan) > options.within * estimate(pick) ||
+                            to_string(plan).find(options.only) == std::string::npos);
+  });
+  std::vector<cuda::KernelSource> sources(plans.size());
+  std::ranges::transform(plans, sources.begin(), source);
+  cuda::preload(0, sources);
+
+  bool right = true;
+  double pick_seconds = 0;
+  std::map<double, plan::GemmPlan> by_time;
+  for (const plan::GemmPlan& plan : plans) {
+    const gpu::Gemm gemm = {plan, &cuda::load(0, source(plan))};
+    std::cout << name << ',' << to_string(plan) << ',' << estimate(plan) * 1e6 << ',' << std::flush;
+    workload.prepare(plan.tiling);
+    const double error = workload.error(gemm);
+    const double seconds = time_call(workload, gemm, estimate(plan), stream);
+    std::cout << seconds * 1e6 << ',' << error << '\n';
+    if (std::isnan(error) || error > kTolerance) {
+      if (right) std::cerr << name << ": WRONG by " << error << ": " << to_string(plan) << '\n';
+      right = false;
+    }
+    by_time[seconds] = plan;
+    if (plan == pick) pick_seconds = seconds;
+  }
+  const auto& [best_seconds, best] = *by_time.begin();
+  std::cerr << name << ": pick " << pick_seconds * 1e6 << " us, best " << best_seconds * 1e6
+            << " us: " << to_string(best) << '\n';
+  return right;
+}
+
+int run(const std::vector<std::string>& arguments) {
+  Options options;
+  std::vector<Case> cases;
+  for (const std::string& argument : arguments) {
+    const std::string value = argument.substr(argument.find('=') + 1);
+    if (argument.starts_with("--within=")) {
+      options.within = std::stod(value);
+    } else if (argument.starts_with("--only=")) {
+      options.only = value;
+    } else {
+      cases.push_back(parse_case(argument));
+    }
+  }
+  if (cases.empty()) fail(ErrorCode::InvalidArgument, kUsage);
+
+  const cuda::OwnedStream stream(0);
+  std::cerr.precision(4);
+  std::cout << "case,tokens,plan,estimate_us,us,error\n";
+  bool right = true;
+  for (const Case& one : cases) {
+    const Weights weights(one.shape);
+    for (const i64 tokens : one.tokens) {
+      Workload workload(one.shape, weights, tokens, stream.get());
+      right &= sweep(one.name + ',' + std::to_string(tokens), one.shape, workload, options,
+                     stream.get());
+    }
+  }
+  return right ? 0 : 1;
+}
+
+}  // namespace
+}  // namespace turnout::sweep
+
+int main(int argc, char** argv) {
+  try {
+    return turnout::sweep::run({argv + 1, argv + argc});
+  } catch (const std::exception& error) {
+    std::cerr << "sweep: " << error.what() << '\n';
+    return 2;
+  }
+}

@@ -1,0 +1,111 @@
+#include "plan/planner.hpp"
+
+#include <gtest/gtest.h>
+
+#include <cmath>
+#include <set>
+
+#include "plan/cost.hpp"
+#include "support/random.hpp"
+
+namespace turnout::plan {
+namespace {
+
+using format::CodeType;
+using format::Encoding;
+using format::Loop;
+using format::ScaleType;
+
+constexpr Hardware kHopper = {132, 228 * 1024, 3.35e12, 1.98e9, true, true};
+constexpr Hardware kAmpere = {108, 164 * 1024, 2.0e12, 1.41e9, false, false};
+constexpr Hardware kAda = {128, 100 * 1024, 1.0e12, 2.5e9, false, false};
+constexpr Hardware kSliceOfHopper = {8, 228 * 1024, 3.35e12, 1.98e9, true, true};
+constexpr Encoding kNvfp4 = {CodeType::E2M1, ScaleType::E5M3, 4};
+
+i64 log_uniform(test::Random& random, double largest) {
+  return static_cast<i64>(std::exp(random.uniform(0, std::log(largest))));
+}
+
+format::Layout random_layout(test::Random& random, i64 experts) {
+  const auto encoding = random.choice<Encoding>({kNvfp4,
+                                                 {CodeType::Int8, ScaleType::Float32, 2},
+                                                 {CodeType::Int8, ScaleType::None, 0},
+                                                 {CodeType::Float16, ScaleType::None, 0}});
+  return {encoding, 0, experts, log_uniform(random, 2e5), log_uniform(random, 1e5) - 1};
+}
+
+void expect_fits(const GemmPlan& plan, const GemmProblem& problem, const Hardware& hardware) {
+  SCOPED_TRACE(to_string(plan));
+  const format::Tiling& tiling = plan.tiling;
+  const Encoding& encoding = problem.weight.encoding;
+  EXPECT_LE((tiling.shared_bytes(encoding) + 1024) * tiling.blocks_per_sm, hardware.shared_bytes_per_sm);
+  EXPECT_GE(tiling.stages, 2);
+  EXPECT_EQ(tiling.group_panels % problem.inputs, 0);
+  EXPECT_EQ(tiling.tokens % tiling.token_step, 0);
+  EXPECT_TRUE(hardware.wgmma || tiling.loop == Loop::Mma);
+  EXPECT_TRUE(hardware.clusters || plan.cluster == 1);
+  if (plan.splits_k()) {
+    EXPECT_LE(tiling.partial_bytes(plan.cluster), tiling.stages * tiling.stage_bytes(encoding));
+  } else {
+    EXPECT_LE(grid_blocks(problem, plan, hardware), hardware.sms * tiling.blocks_per_sm);
+  }
+  const double seconds = estimate(problem, plan, hardware);
+  EXPECT_TRUE(std::isfinite(seconds) && seconds > 0);
+}
+
+TEST(Planner, GivesEveryProblemAPlanThatFits) {
+  test::Random random(1);
+  for (int round = 0; round < 300; ++round) {
+    const Hardware hardware = random.choice({kHopper, kAmpere, kAda, kSliceOfHopper});
+    const GemmProblem dense = {random_layout(random, 1), log_uniform(random, 1e5)};
+    expect_fits(plan_gemm(dense, hardware), dense, hardware);
+
+    const i64 experts = log_uniform(random, 1024);
+    const i64 slots = log_uniform(random, 1e6);
+    ExpertProblems problems = {{random_layout(random, experts), slots, true, 2},
+                               {random_layout(random, experts), slots, true}};
+    problems.gate_up.weight.rows = 2 * problems.gate_up.weight.padded_rows();
+    const ExpertPlans plans = plan_experts(problems, hardware);
+    expect_fits(plans.gate_up, problems.gate_up, hardware);
+    expect_fits(plans.down, problems.down, hardware);
+    EXPECT_EQ(plans.gate_up.tiling.tokens, plans.down.tiling.tokens);
+  }
+}
+
+TEST(Planner, TakesEachLoopWhereItBelongs) {
+  const format::Layout weight = {kNvfp4, 16, 1, 6144, 5120};
+  EXPECT_EQ(plan_gemm({weight, 1}, kHopper).tiling.loop, Loop::Mma);
+  EXPECT_EQ(plan_gemm({weight, 3000}, kHopper).tiling.loop, Loop::Wgmma);
+}
+
+TEST(Planner, SplitsKWhenTheRowsCannotFillTheCard) {
+  EXPECT_GT(plan_gemm({{kNvfp4, 16, 1, 512, 32768}, 1}, kHopper).cluster, 1);
+}
+
+TEST(Planner, BoundsTheTilesOfAnyRouting) {
+  test::Random random(2);
+  for (int round = 0; round < 1000; ++round) {
+    const int height = random.choice({8, 64, 128});
+    GemmProblem problem = {{kNvfp4, 16, random.integer(1, 20), 64, 64}, 0, true};
+    i64 tiles = 0;
+    for (i64 expert = 0; expert < problem.weight.experts; ++expert) {
+      const i64 rows = random.choice<i64>({0, 1, height + 1, random.integer(0, 500)});
+      problem.rows += rows;
+      tiles += ceil_div(rows, height);
+    }
+    EXPECT_GE(max_tiles(problem, height), tiles);
+  }
+}
+
+TEST(Planner, HasFewBucketsAndWastesLittle) {
+  std::set<i64> buckets;
+  for (i64 tokens = 1; tokens <= 81920; ++tokens) {
+    ASSERT_GE(bucket(tokens), tokens);
+    ASSERT_LE(bucket(tokens), tokens + tokens / 8);
+    buckets.insert(bucket(tokens));
+  }
+  EXPECT_LT(buckets.size(), 128U);
+}
+
+}  // namespace
+}  // namespace turnout::plan
