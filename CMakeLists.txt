@@ -1,6 +1,9 @@
 cmake_minimum_required(VERSION 3.25)
 project(turnout VERSION 0.1.0 LANGUAGES CXX)
 
+# The oldest NVRTC that compiles the kernels, numbered like CUDA_VERSION: 12080 is 12.8.
+set(TURNOUT_OLDEST_CUDA 12080)
+
 option(TURNOUT_BUILD_TESTS "Build the C++ tests" OFF)
 
 if(NOT CMAKE_BUILD_TYPE AND PROJECT_IS_TOP_LEVEL)
@@ -11,8 +14,22 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
 find_package(Threads REQUIRED)
 
+find_path(TURNOUT_CUDA_INCLUDE cuda.h HINTS ENV CUDA_HOME PATHS /usr/local/cuda PATH_SUFFIXES include
+          REQUIRED)
+
+file(GLOB_RECURSE turnout_headers CONFIGURE_DEPENDS src/*.cuh src/*.hpp)
+add_custom_command(
+  OUTPUT kernel_sources.cpp
+  COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR}/src -DOUTPUT=kernel_sources.cpp
+          -P ${PROJECT_SOURCE_DIR}/cmake/embed.cmake
+  DEPENDS ${turnout_headers} cmake/embed.cmake)
+
 file(GLOB_RECURSE turnout_sources CONFIGURE_DEPENDS src/*.cpp)
-add_library(turnout STATIC ${turnout_sources})
+file(GLOB cuda_sources src/cuda/*.cpp)
+set_source_files_properties(${cuda_sources} PROPERTIES
+  COMPILE_OPTIONS "-isystem;${TURNOUT_CUDA_INCLUDE}"
+  COMPILE_DEFINITIONS "TURNOUT_VERSION=\"${PROJECT_VERSION}\";TURNOUT_OLDEST_CUDA=${TURNOUT_OLDEST_CUDA}")
+add_library(turnout STATIC ${turnout_sources} kernel_sources.cpp)
 add_library(turnout::turnout ALIAS turnout)
 target_compile_features(turnout PUBLIC cxx_std_20)
 target_compile_options(turnout PRIVATE -Wall -Wextra)
@@ -22,4 +39,8 @@ target_link_libraries(turnout PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 if(TURNOUT_BUILD_TESTS)
   enable_testing()
   add_subdirectory(tests/cpp)
+
+  file(GLOB sweep_sources CONFIGURE_DEPENDS bench/sweep/*.cpp)
+  add_executable(sweep EXCLUDE_FROM_ALL ${sweep_sources})
+  target_link_libraries(sweep PRIVATE test_support)
 endif()

@@ -19,11 +19,12 @@ namespace turnout::sweep {
 namespace {
 
 constexpr const char* kUsage =
-    "usage: sweep [--within=RATIO] [--only=TEXT] CASE...\n"
+    "usage: sweep [--within=RATIO] [--only=TEXT] [--prelude=TEXT] CASE...\n"
     "  CASE is KIND:FORMAT:SHAPE:TOKENS, such as linear:nvfp4:8192x8192:1,16,64\n"
     "  KIND is linear with SHAPE NxK, or gate_up or down with SHAPE HxIxEXPERTSxTOP_K\n"
     "  --within  time the candidates estimated within RATIO of the best (default 1.5)\n"
     "  --only    time the candidates whose description contains TEXT\n"
+    "  --prelude put TEXT before each kernel's source, such as a #define on trial\n"
     "It prints a line of CSV for each candidate, and each case's summary on stderr.\n";
 
 /// Above any rounding, and far below any misplaced tile.
@@ -32,6 +33,7 @@ constexpr double kTolerance = 6e-3;
 struct Options {
   double within = 1.5;
   std::string only;
+  std::string prelude;
 };
 
 struct Case {
@@ -108,7 +110,9 @@ bool sweep(const std::string& name, const Shape& shape, Workload& workload, cons
     return plan::estimate(problem, plan, hardware);
   };
   const auto source = [&](const plan::GemmPlan& plan) {
-    return gpu::gemm_source(shape.kind, problem.weight.encoding, plan.tiling);
+    cuda::KernelSource kernel = gpu::gemm_source(shape.kind, problem.weight.encoding, plan.tiling);
+    kernel.text.insert(0, options.prelude + '\n');
+    return kernel;
   };
   std::vector<plan::GemmPlan> plans = plan::candidates(problem, hardware);
   std::erase_if(plans, [&](const plan::GemmPlan& plan) {
@@ -151,6 +155,8 @@ int run(const std::vector<std::string>& arguments) {
       options.within = std::stod(value);
     } else if (argument.starts_with("--only=")) {
       options.only = value;
+    } else if (argument.starts_with("--prelude=")) {
+      options.prelude = value;
     } else {
       cases.push_back(parse_case(argument));
     }

@@ -16,6 +16,9 @@ struct Architecture {
 
 inline constexpr Architecture kOldestArchitecture{8, 0};
 
+/// Throws Unavailable for a GPU older than that.
+void require_supported(Architecture architecture);
+
 /// What a device can do. A missing feature is false or zero.
 struct Capabilities {
   std::string name;

@@ -4,15 +4,60 @@
 
 #include <string>
 
+#include "turnout/tensor.hpp"
+
 namespace turnout::cuda {
 
 /// The version at which every driver function is looked up, and so the oldest usable driver.
 inline constexpr int kDriverApiVersion = 12000;
 
 // The table's members carry the driver's own names, which cuda.h maps to versioned symbols.
-#define TURNOUT_DRIVER_FUNCTIONS(X) \
-  X(cuCtxGetCurrent)                \
-  X(cuTensorMapEncodeTiled)
+#define TURNOUT_DRIVER_FUNCTIONS(X)              \
+  X(cuCtxGetCurrent)                             \
+  X(cuCtxPopCurrent)                             \
+  X(cuCtxPushCurrent)                            \
+  X(cuDeviceGet)                                 \
+  X(cuDeviceGetAttribute)                        \
+  X(cuDeviceGetCount)                            \
+  X(cuDeviceGetName)                             \
+  X(cuDevicePrimaryCtxRetain)                    \
+  X(cuDeviceTotalMem)                            \
+  X(cuDriverGetVersion)                          \
+  X(cuEventCreate)                               \
+  X(cuEventDestroy)                              \
+  X(cuEventElapsedTime)                          \
+  X(cuEventRecord)                               \
+  X(cuEventSynchronize)                          \
+  X(cuFuncSetAttribute)                          \
+  X(cuGetErrorString)                            \
+  X(cuGraphDestroy)                              \
+  X(cuGraphExecDestroy)                          \
+  X(cuGraphGetNodes)                             \
+  X(cuGraphInstantiateWithFlags)                 \
+  X(cuGraphLaunch)                               \
+  X(cuInit)                                      \
+  X(cuLaunchKernelEx)                            \
+  X(cuMemAlloc)                                  \
+  X(cuMemAllocFromPoolAsync)                     \
+  X(cuMemFree)                                   \
+  X(cuMemFreeAsync)                              \
+  X(cuMemPoolCreate)                             \
+  X(cuMemPoolSetAttribute)                       \
+  X(cuMemcpyAsync)                               \
+  X(cuMemcpyPeerAsync)                           \
+  X(cuMemsetD8Async)                             \
+  X(cuModuleGetFunction)                         \
+  X(cuModuleLoadData)                            \
+  X(cuOccupancyMaxActiveBlocksPerMultiprocessor) \
+  X(cuOccupancyMaxActiveClusters)                \
+  X(cuStreamBeginCapture)                        \
+  X(cuStreamCreate)                              \
+  X(cuStreamDestroy)                             \
+  X(cuStreamEndCapture)                          \
+  X(cuStreamIsCapturing)                         \
+  X(cuStreamSynchronize)                         \
+  X(cuTensorMapEncodeTiled)                      \
+  X(cuThreadExchangeStreamCaptureMode)
 
 struct Driver {
   int version = 0;  ///< The newest CUDA that the driver runs, such as 12080 for 12.8.
@@ -27,5 +72,10 @@ struct Driver {
 
 /// Throws an Error that names `action` and the driver's reason, unless `result` is success.
 void check(CUresult result, const char* action);
+
+[[nodiscard]] inline CUstream native(Stream stream) { return static_cast<CUstream>(stream); }
+
+/// "12.8" for 12080.
+[[nodiscard]] std::string version_text(int version);
 
 }  // namespace turnout::cuda

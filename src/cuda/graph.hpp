@@ -5,6 +5,8 @@
 
 #include "turnout/tensor.hpp"
 
+struct CUgraphExec_st;
+
 namespace turnout::cuda {
 
 /// Work recorded once, to be replayed.
@@ -24,7 +26,7 @@ class Graph {
 
  private:
   int device_;
-  void* executable_ = nullptr;
+  CUgraphExec_st* executable_ = nullptr;
   std::size_t node_count_ = 0;
 };
 

@@ -20,10 +20,10 @@ struct KernelSource {
 struct Kernel;
 
 /// Takes the kernel from memory, from the disk cache or from NVRTC. Safe across threads and during
-/// stream capture. It costs a hash of the text, so callers on a hot path keep the result.
+/// stream capture. It costs a look-up by the text, so callers on a hot path keep the result.
 [[nodiscard]] const Kernel& load(int device, const KernelSource& source);
 
-/// `load` for each source, compiling in parallel.
+/// `load` for each distinct source, compiling in parallel.
 void preload(int device, std::span<const KernelSource> sources);
 
 /// How many clusters of the kernel fit on its device at once.

@@ -9,4 +9,7 @@ namespace turnout::cuda {
 /// `site-packages/nvidia`. Python calls it on import; it opens nothing.
 void set_wheel_folders(std::vector<std::string> folders);
 
+/// Where NVRTC of one major version may be, best first, as arguments for `dlopen`.
+[[nodiscard]] std::vector<std::string> nvrtc_candidates(int major);
+
 }  // namespace turnout::cuda

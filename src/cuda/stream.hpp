@@ -17,7 +17,6 @@ class OwnedStream {
   [[nodiscard]] Stream get() const noexcept { return stream_; }
 
  private:
-  int device_;
   Stream stream_ = nullptr;
 };
 

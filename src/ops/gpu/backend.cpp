@@ -45,15 +45,11 @@ i64 key_of(const format::Encoding& encoding) {
 /// Compiles and loads what `sources(tokens)` lists for every bucket up to `max_tokens`.
 template <class Sources>
 void preload_buckets(int device, i64 max_tokens, const Sources& sources) {
-  std::map<std::string, cuda::KernelSource> distinct;
+  std::vector<cuda::KernelSource> all;
   for (i64 tokens = 0; tokens < max_tokens;) {
     tokens = plan::bucket(tokens + 1);
-    for (const cuda::KernelSource& source : sources(tokens))
-      distinct.try_emplace(source.text, source);
+    for (const cuda::KernelSource& source : sources(tokens)) all.push_back(source);
   }
-  std::vector<cuda::KernelSource> all;
-  all.reserve(distinct.size());
-  for (auto& [text, source] : distinct) all.push_back(std::move(source));
   cuda::preload(device, all);
 }
 

@@ -1,0 +1,140 @@
+#include "cuda/memory.hpp"
+
+#include "base/fail.hpp"
+#include "cuda/context.hpp"
+#include "cuda/per_device.hpp"
+#include "cuda/stream.hpp"
+
+namespace turnout::cuda {
+namespace {
+
+/// What the pool keeps between calls. The default pool keeps nothing, and so maps memory anew
+/// after every synchronization.
+constexpr cuuint64_t kPoolKeepsBytes = cuuint64_t{256} << 20;
+
+CUdeviceptr address_of(const void* pointer) { return reinterpret_cast<CUdeviceptr>(pointer); }
+
+void* allocated(CUresult result, CUdeviceptr address, int device, std::size_t bytes) {
+  if (result == CUDA_ERROR_OUT_OF_MEMORY) {
+    fail(ErrorCode::OutOfMemory, "out of memory on cuda:", device, " when allocating ", bytes,
+         " bytes");
+  }
+  check(result, "allocating GPU memory");
+  return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
+}
+
+CUmemoryPool pool_of(int device) {
+  static auto* const pools = new PerDevice<CUmemoryPool>;
+  return pools->get(device, [device] {
+    const OutsideCapture outside;
+    CUmemPoolProps properties{};
+    properties.allocType = CU_MEM_ALLOCATION_TYPE_PINNED;
+    properties.location = {CU_MEM_LOCATION_TYPE_DEVICE, device};
+    CUmemoryPool pool = nullptr;
+    check(driver().cuMemPoolCreate(&pool, &properties), "creating a GPU memory pool");
+    cuuint64_t keeps = kPoolKeepsBytes;
+    check(driver().cuMemPoolSetAttribute(pool, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, &keeps),
+          "configuring the GPU memory pool");
+    return pool;
+  });
+}
+
+template <class Enqueue>
+void copy_and_wait(int device, std::size_t bytes, Stream stream, const char* action,
+                   const Enqueue& enqueue) {
+  if (bytes == 0) return;
+  const ContextScope scope(device);
+  if (is_capturing(device, stream)) {
+    fail(ErrorCode::InvalidArgument, action,
+         " waits for the stream, so a CUDA graph cannot capture it; do it before the capture");
+  }
+  const OutsideCapture outside;
+  check(enqueue(), action);
+  check(driver().cuStreamSynchronize(native(stream)), action);
+}
+
+/// Unified addressing tells the driver which side each pointer is on.
+CUresult copy(void* destination, const void* source, std::size_t bytes, Stream stream) {
+  return driver().cuMemcpyAsync(address_of(destination), address_of(source), bytes, native(stream));
+}
+
+}  // namespace
+
+void* allocate(int device, std::size_t bytes) {
+  const ContextScope scope(device);
+  if (bytes == 0) return nullptr;
+  const OutsideCapture outside;
+  CUdeviceptr address = 0;
+  const CUresult result = driver().cuMemAlloc(&address, bytes);
+  return allocated(result, address, device, bytes);
+}
+
+void free(int device, void* pointer) noexcept {
+  if (pointer == nullptr) return;
+  try {
+    const ContextScope scope(device);
+    const OutsideCapture outside;
+    driver().cuMemFree(address_of(pointer));
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+    // The driver has shut down, and the memory went with it.
+  }
+}
+
+void* allocate_on_stream(int device, std::size_t bytes, Stream stream) {
+  const ContextScope scope(device);
+  if (bytes == 0) return nullptr;
+  CUdeviceptr address = 0;
+  const CUresult result =
+      driver().cuMemAllocFromPoolAsync(&address, bytes, pool_of(device), native(stream));
+  return allocated(result, address, device, bytes);
+}
+
+void free_on_stream(int device, void* pointer, Stream stream) noexcept {
+  if (pointer == nullptr) return;
+  try {
+    const ContextScope scope(device);
+    driver().cuMemFreeAsync(address_of(pointer), native(stream));
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+    // As in `free`.
+  }
+}
+
+void upload(int device, void* destination, const void* source, std::size_t bytes, Stream stream) {
+  copy_and_wait(device, bytes, stream, "copying to the GPU",
+                [&] { return copy(destination, source, bytes, stream); });
+}
+
+void download(int device, void* destination, const void* source, std::size_t bytes, Stream stream) {
+  copy_and_wait(device, bytes, stream, "copying from the GPU",
+                [&] { return copy(destination, source, bytes, stream); });
+}
+
+void copy_between(int destination_device, void* destination, int source_device, const void* source,
+                  std::size_t bytes, Stream stream) {
+  copy_and_wait(source_device, bytes, stream, "copying between GPUs", [&] {
+    return driver().cuMemcpyPeerAsync(address_of(destination), primary_context(destination_device),
+                                      address_of(source), primary_context(source_device), bytes,
+                                      native(stream));
+  });
+}
+
+void copy_within(int device, void* destination, const void* source, std::size_t bytes,
+                 Stream stream) {
+  if (bytes == 0) return;
+  const ContextScope scope(device);
+  check(copy(destination, source, bytes, stream), "copying on the GPU");
+}
+
+void fill(int device, void* destination, u8 value, std::size_t bytes, Stream stream) {
+  if (bytes == 0) return;
+  const ContextScope scope(device);
+  check(driver().cuMemsetD8Async(address_of(destination), value, bytes, native(stream)),
+        "filling GPU memory");
+}
+
+void synchronize(int device, Stream stream) {
+  const ContextScope scope(device);
+  check(driver().cuStreamSynchronize(native(stream)), "work on the GPU");
+}
+
+}  // namespace turnout::cuda
