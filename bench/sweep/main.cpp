@@ -3,6 +3,7 @@
 #include <cmath>
 #include <iostream>
 #include <map>
+#include <regex>
 #include <sstream>
 #include <string>
 #include <vector>
@@ -19,11 +20,11 @@ namespace turnout::sweep {
 namespace {
 
 constexpr const char* kUsage =
-    "usage: sweep [--within=RATIO] [--only=TEXT] [--prelude=TEXT] CASE...\n"
+    "usage: sweep [--within=RATIO] [--only=REGEX] [--prelude=TEXT] CASE...\n"
     "  CASE is KIND:FORMAT:SHAPE:TOKENS, such as linear:nvfp4:8192x8192:1,16,64\n"
     "  KIND is linear with SHAPE NxK, or gate_up or down with SHAPE HxIxEXPERTSxTOP_K\n"
     "  --within  time the candidates estimated within RATIO of the best (default 1.5)\n"
-    "  --only    time the candidates whose description contains TEXT\n"
+    "  --only    time the candidates whose description matches REGEX\n"
     "  --prelude put TEXT before each kernel's source, such as a #define on trial\n"
     "It prints a line of CSV for each candidate, and each case's summary on stderr.\n";
 
@@ -32,7 +33,7 @@ constexpr double kTolerance = 6e-3;
 
 struct Options {
   double within = 1.5;
-  std::string only;
+  std::regex only{""};
   std::string prelude;
 };
 
@@ -100,38 +101,56 @@ double time_call(const Workload& workload, const gpu::Gemm& gemm, double estimat
   return times[1];
 }
 
+plan::Hardware hardware() { return gpu::hardware_of(cuda::capabilities(0)); }
+
+/// The planner's pick, and the other candidates that the options ask for.
+std::vector<plan::GemmPlan> plans_to_time(const plan::GemmProblem& problem,
+                                          const Options& options) {
+  const plan::GemmPlan pick = plan::plan_gemm(problem, hardware());
+  const double limit = options.within * plan::estimate(problem, pick, hardware());
+  std::vector<plan::GemmPlan> plans = plan::candidates(problem, hardware());
+  std::erase_if(plans, [&](const plan::GemmPlan& plan) {
+    return plan != pick && (plan::estimate(problem, plan, hardware()) > limit ||
+                            !std::regex_search(to_string(plan), options.only));
+  });
+  return plans;
+}
+
+cuda::KernelSource source_of(const Shape& shape, const plan::GemmProblem& problem,
+                             const plan::GemmPlan& plan, const Options& options) {
+  cuda::KernelSource source = gpu::gemm_source(shape.kind, problem.weight.encoding, plan.tiling);
+  source.text.insert(0, options.prelude + '\n');
+  return source;
+}
+
+/// All at once, so that every core has a kernel to compile.
+void compile(const Case& one, const Weights& weights, const Options& options) {
+  std::vector<cuda::KernelSource> sources;
+  for (const i64 tokens : one.tokens) {
+    const auto problem =
+        gpu::problem_of(one.shape.kind, weights.layout(), tokens * one.shape.top_k);
+    for (const plan::GemmPlan& plan : plans_to_time(problem, options)) {
+      sources.push_back(source_of(one.shape, problem, plan, options));
+    }
+  }
+  cuda::preload(0, sources);
+}
+
 /// Whether every candidate gave the right result.
 bool sweep(const std::string& name, const Shape& shape, Workload& workload, const Options& options,
            Stream stream) {
-  const plan::Hardware hardware = gpu::hardware_of(cuda::capabilities(0));
   const plan::GemmProblem problem = workload.problem();
-  const plan::GemmPlan pick = plan::plan_gemm(problem, hardware);
-  const auto estimate = [&](const plan::GemmPlan& plan) {
-    return plan::estimate(problem, plan, hardware);
-  };
-  const auto source = [&](const plan::GemmPlan& plan) {
-    cuda::KernelSource kernel = gpu::gemm_source(shape.kind, problem.weight.encoding, plan.tiling);
-    kernel.text.insert(0, options.prelude + '\n');
-    return kernel;
-  };
-  std::vector<plan::GemmPlan> plans = plan::candidates(problem, hardware);
-  std::erase_if(plans, [&](const plan::GemmPlan& plan) {
-    return plan != pick && (estimate(plan) > options.within * estimate(pick) ||
-                            to_string(plan).find(options.only) == std::string::npos);
-  });
-  std::vector<cuda::KernelSource> sources(plans.size());
-  std::ranges::transform(plans, sources.begin(), source);
-  cuda::preload(0, sources);
-
+  const plan::GemmPlan pick = plan::plan_gemm(problem, hardware());
   bool right = true;
   double pick_seconds = 0;
   std::map<double, plan::GemmPlan> by_time;
-  for (const plan::GemmPlan& plan : plans) {
-    const gpu::Gemm gemm = {plan, &cuda::load(0, source(plan))};
-    std::cout << name << ',' << to_string(plan) << ',' << estimate(plan) * 1e6 << ',' << std::flush;
+  for (const plan::GemmPlan& plan : plans_to_time(problem, options)) {
+    const gpu::Gemm gemm = {plan, &cuda::load(0, source_of(shape, problem, plan, options))};
+    const double estimate = plan::estimate(problem, plan, hardware());
+    std::cout << name << ',' << to_string(plan) << ',' << estimate * 1e6 << ',' << std::flush;
     workload.prepare(plan.tiling);
     const double error = workload.error(gemm);
-    const double seconds = time_call(workload, gemm, estimate(plan), stream);
+    const double seconds = time_call(workload, gemm, estimate, stream);
     std::cout << seconds * 1e6 << ',' << error << '\n';
     if (std::isnan(error) || error > kTolerance) {
       if (right) std::cerr << name << ": WRONG by " << error << ": " << to_string(plan) << '\n';
@@ -169,6 +188,7 @@ int run(const std::vector<std::string>& arguments) {
   bool right = true;
   for (const Case& one : cases) {
     const Weights weights(one.shape);
+    compile(one, weights, options);
     for (const i64 tokens : one.tokens) {
       Workload workload(one.shape, weights, tokens, stream.get());
       right &= sweep(one.name + ',' + std::to_string(tokens), one.shape, workload, options,
