@@ -5,6 +5,7 @@
 #include <cstring>
 #include <memory>
 
+#include "cuda/memory.hpp"
 #include "support/random.hpp"
 #include "support/values.hpp"
 
@@ -27,13 +28,37 @@ std::int64_t reach(const Dims& shape, const Dims& strides, Predicate count) {
   return distance;
 }
 
+void fill(const Tensor& memory) {
+  const auto bytes = static_cast<std::size_t>(memory.element_count());
+  if (memory.device().is_cuda()) {
+    cuda::fill(memory.device().index, memory.data(), kFill, bytes, nullptr);
+    synchronize(memory.device());
+  } else {
+    std::memset(memory.data(), kFill, bytes);
+  }
+}
+
+Dims strides_for(const Dims& shape, Placement placement) {
+  Dims strides = shape;
+  std::int64_t stride = placement == Placement::EveryOther ? 2 : 1;
+  if (placement == Placement::Reversed) stride = -1;
+  for (int step = 0; step < shape.size(); ++step) {
+    const int axis = placement == Placement::ColumnMajor ? step : shape.size() - 1 - step;
+    strides[axis] = stride;
+    stride *= std::max<std::int64_t>(shape[axis], 1);
+    if (step == 0 && placement == Placement::PaddedRows) stride = stride / 16 * 16 + 32;
+    if (step == 0 && placement == Placement::OddRowStride) stride = (stride + 1) | 1;
+  }
+  return strides;
+}
+
 Array filled_memory(DType dtype, const Dims& shape, const Dims& strides, Device device,
                     std::int64_t misalignment) {
   const std::int64_t elements = 1 + reach(shape, strides, [](std::int64_t) { return true; });
   const std::int64_t bytes = 2 * kGuardBytes + misalignment + elements * element_bytes(dtype);
-  const Array memory(DType::UInt8, {bytes});
-  std::memset(memory.data(), kFill, static_cast<std::size_t>(bytes));
-  return device.is_cuda() ? copy_to(device, memory) : memory;
+  Array memory(DType::UInt8, {bytes}, device);
+  fill(memory);
+  return memory;
 }
 
 Tensor view_inside(const Array& memory, DType dtype, const Dims& shape, const Dims& strides,
@@ -89,11 +114,32 @@ Fenced::Fenced(const Array& memory, DType dtype, const Dims& shape, const Dims& 
             std::make_shared<const Array>(memory)),
       memory_(memory) {}
 
+void Fenced::reset() const { fill(memory_); }
+
 ::testing::AssertionResult Fenced::fence_intact() const {
   return still_filled(memory_, *this, true);
 }
 
 ::testing::AssertionResult Fenced::untouched() const { return still_filled(memory_, *this, false); }
+
+std::string name_of(Placement placement) {
+  constexpr std::array kNames{"plain",       "padded rows",  "odd row stride", "element offset",
+                              "byte offset", "column-major", "every other",    "reversed"};
+  return kNames.at(static_cast<std::size_t>(placement));
+}
+
+Fenced fenced(DType dtype, const Dims& shape, Device device, Placement placement) {
+  std::int64_t misalignment = placement == Placement::ByteOffset ? 1 : 0;
+  if (placement == Placement::ElementOffset) misalignment = element_bytes(dtype);
+  return {dtype, shape, strides_for(shape, placement), device, misalignment};
+}
+
+Fenced fenced_copy(const Tensor& values, Device device, Placement placement) {
+  Fenced result = fenced(values.dtype(), values.shape(), device, placement);
+  copy(values, result);
+  synchronize(device);
+  return result;
+}
 
 Workspace::Workspace(std::size_t bytes, Device device)
     : memory_(DType::UInt8, {static_cast<std::int64_t>(bytes)}, {1}, device, 1) {

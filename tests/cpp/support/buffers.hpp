@@ -3,8 +3,10 @@
 
 #include <gtest/gtest.h>
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
+#include <string>
 
 #include "turnout/array.hpp"
 #include "turnout/tensor.hpp"
@@ -22,6 +24,9 @@ class Fenced : public Array {
   Fenced(DType dtype, const Dims& shape, const Dims& strides, Device device,
          std::int64_t misalignment = 0);
 
+  /// Makes every byte 0xff again.
+  void reset() const;
+
   /// Whether every byte outside its elements is as it started.
   [[nodiscard]] ::testing::AssertionResult fence_intact() const;
   /// Whether its elements are as they started, too.
@@ -33,6 +38,28 @@ class Fenced : public Array {
 
   Array memory_;
 };
+
+/// Ways for a tensor to lie in memory.
+enum class Placement : std::uint8_t {
+  Plain,
+  PaddedRows,     ///< Rows are aligned to 16 bytes, with a gap between them.
+  OddRowStride,   ///< Rows are an odd number of elements apart.
+  ElementOffset,  ///< Aligned to its elements only.
+  ByteOffset,     ///< Not even to those.
+  ColumnMajor,
+  EveryOther,  ///< A gap follows each element.
+  Reversed,    ///< Every stride is negative.
+};
+
+inline constexpr std::array kPlacements{Placement::Plain,        Placement::PaddedRows,
+                                        Placement::OddRowStride, Placement::ElementOffset,
+                                        Placement::ByteOffset,   Placement::ColumnMajor,
+                                        Placement::EveryOther,   Placement::Reversed};
+
+std::string name_of(Placement placement);
+
+Fenced fenced(DType dtype, const Dims& shape, Device device, Placement placement);
+Fenced fenced_copy(const Tensor& values, Device device, Placement placement = Placement::Plain);
 
 /// A misaligned, fenced workspace full of garbage.
 class Workspace {

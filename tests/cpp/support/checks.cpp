@@ -4,6 +4,10 @@
 #include <cmath>
 #include <cstddef>
 #include <limits>
+#include <set>
+#include <sstream>
+#include <string>
+#include <vector>
 
 namespace turnout::test {
 namespace {
@@ -22,6 +26,51 @@ struct Tolerance {
   bool always_by_magnitude;
 };
 
+/// Such as "0-15, 32, 48-63". The pattern of wrong rows or columns points to the tile at fault.
+std::string as_runs(const std::set<std::size_t>& indices) {
+  constexpr int kMaxRuns = 12;
+  std::string text;
+  int runs = 0;
+  for (const std::size_t index : indices) {
+    const bool opens = index == 0 || !indices.contains(index - 1);
+    if (opens && ++runs > kMaxRuns) return text + ", ... " + std::to_string(*indices.rbegin());
+    if (opens) {
+      text += (runs > 1 ? ", " : "") + std::to_string(index);
+    } else if (!indices.contains(index + 1)) {
+      text += "-" + std::to_string(index);
+    }
+  }
+  return text;
+}
+
+AssertionResult report(const Tensor& actual, const Values& values, const Values& right,
+                       const std::vector<std::size_t>& wrong) {
+  if (wrong.empty()) return AssertionSuccess();
+  const auto width = static_cast<std::size_t>(actual.rank() == 0 ? 1 : actual.shape()[-1]);
+  std::set<std::size_t> rows;
+  std::set<std::size_t> columns;
+  std::size_t nans = 0;
+  std::size_t zeros = 0;
+  for (const std::size_t i : wrong) {
+    rows.insert(i / width);
+    columns.insert(i % width);
+    nans += std::isnan(values[i]) ? 1 : 0;
+    zeros += values[i] == 0 ? 1 : 0;
+  }
+  std::ostringstream text;
+  text << wrong.size() << " elements of " << to_string(actual.dtype()) << ' '
+       << to_string(actual.shape()) << " are wrong (" << nans << " NaN, " << zeros
+       << " zero), in rows " << as_runs(rows) << " and columns " << as_runs(columns) << ':';
+  const std::size_t last = wrong.size() - 1;
+  for (const std::size_t n :
+       std::set{std::size_t{0}, std::min<std::size_t>(1, last), last / 2, last}) {
+    const std::size_t i = wrong[n];
+    text << " [" << i / width << ", " << i % width << "] is " << values[i] << ", not " << right[i]
+         << ';';
+  }
+  return AssertionFailure() << text.str();
+}
+
 AssertionResult matches(const Tensor& actual, const Expected& expected,
                         const Tolerance& tolerance) {
   const Values values = read(actual);
@@ -34,6 +83,7 @@ AssertionResult matches(const Tensor& actual, const Expected& expected,
   double largest = 0;
   for (const double value : expected.values) largest = std::max(largest, std::abs(value));
 
+  std::vector<std::size_t> wrong;
   double squared_error = 0;
   double squared_norm = 0;
   for (std::size_t i = 0; i < values.size(); ++i) {
@@ -43,21 +93,17 @@ AssertionResult matches(const Tensor& actual, const Expected& expected,
       bound = tolerance.always_by_magnitude ? std::min(bound, share) : share;
     }
     const double error = std::abs(values[i] - expected.values[i]) - underflow;
-    if (std::isnan(error) || error > bound) {
-      const auto width = static_cast<std::size_t>(actual.shape()[-1]);
-      return AssertionFailure() << "row " << i / width << ", column " << i % width << " of "
-                                << to_string(actual.shape()) << " is " << values[i] << ", not "
-                                << expected.values[i] << " within " << bound;
-    }
+    if (std::isnan(error) || error > bound) wrong.push_back(i);
     if (error > 0) squared_error += error * error;
     squared_norm += expected.values[i] * expected.values[i];
   }
-  if (by_norms && std::sqrt(squared_error) > tolerance.relative_l2 * std::sqrt(squared_norm)) {
-    return AssertionFailure() << "the relative L2 error is "
+  if (wrong.empty() && by_norms &&
+      std::sqrt(squared_error) > tolerance.relative_l2 * std::sqrt(squared_norm)) {
+    return AssertionFailure() << "each element is close, but the relative L2 error is "
                               << std::sqrt(squared_error / squared_norm) << ", over "
                               << tolerance.relative_l2;
   }
-  return AssertionSuccess();
+  return report(actual, values, expected.values, wrong);
 }
 
 }  // namespace
@@ -107,6 +153,18 @@ AssertionResult matches_routing(const Tensor& ids, const Tensor& weights,
     }
   }
   return AssertionSuccess();
+}
+
+AssertionResult has_values(const Tensor& actual, const Values& expected) {
+  const Values values = read(actual);
+  if (values.size() != expected.size()) {
+    return AssertionFailure() << values.size() << " values, not " << expected.size();
+  }
+  std::vector<std::size_t> wrong;
+  for (std::size_t i = 0; i < values.size(); ++i) {
+    if (values[i] != expected[i]) wrong.push_back(i);
+  }
+  return report(actual, values, expected, wrong);
 }
 
 AssertionResult same_bits(const Tensor& first, const Tensor& second) {

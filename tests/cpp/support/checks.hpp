@@ -23,6 +23,9 @@ namespace turnout::test {
 ::testing::AssertionResult matches_routing(const Tensor& ids, const Tensor& weights,
                                            const ExpectedRouting& expected);
 
+/// Exactly these values, in row-major order.
+::testing::AssertionResult has_values(const Tensor& actual, const Values& expected);
+
 ::testing::AssertionResult same_bits(const Tensor& first, const Tensor& second);
 
 /// Whether `call` throws an Error with this code, whose message contains all of `words`.
