@@ -50,12 +50,14 @@ inline constexpr int kDriverApiVersion = 12000;
   X(cuModuleLoadData)                            \
   X(cuOccupancyMaxActiveBlocksPerMultiprocessor) \
   X(cuOccupancyMaxActiveClusters)                \
+  X(cuPointerGetAttribute)                       \
   X(cuStreamBeginCapture)                        \
   X(cuStreamCreate)                              \
   X(cuStreamDestroy)                             \
   X(cuStreamEndCapture)                          \
   X(cuStreamIsCapturing)                         \
   X(cuStreamSynchronize)                         \
+  X(cuStreamWaitEvent)                           \
   X(cuTensorMapEncodeTiled)                      \
   X(cuThreadExchangeStreamCaptureMode)
 

@@ -99,6 +99,15 @@ void free_on_stream(int device, void* pointer, Stream stream) noexcept {
   }
 }
 
+int device_of(const void* pointer) {
+  int device = 0;
+  if (pointer == nullptr) return device;
+  check(driver().cuPointerGetAttribute(&device, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+                                       address_of(pointer)),
+        "finding the GPU that holds an array");
+  return device;
+}
+
 void upload(int device, void* destination, const void* source, std::size_t bytes, Stream stream) {
   copy_and_wait(device, bytes, stream, "copying to the GPU",
                 [&] { return copy(destination, source, bytes, stream); });

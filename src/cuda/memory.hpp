@@ -19,6 +19,9 @@ void free(int device, void* pointer) noexcept;
 /// Gives back memory from `allocate_on_stream` after the work already queued on `stream`.
 void free_on_stream(int device, void* pointer, Stream stream) noexcept;
 
+/// The device that holds the memory. Null, the address of an empty array, counts as device 0's.
+[[nodiscard]] int device_of(const void* pointer);
+
 // These three follow the work queued on `stream`, and have finished on return. So they cannot be
 // captured: a capturing stream is refused, and its capture stays valid.
 void upload(int device, void* destination, const void* source, std::size_t bytes, Stream stream);

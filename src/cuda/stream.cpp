@@ -18,6 +18,10 @@ class Event {
     check(api_.cuEventRecord(event_, native(stream)), "recording a CUDA event");
   }
 
+  void hold_back(Stream stream) const {
+    check(api_.cuStreamWaitEvent(native(stream), event_, 0), "ordering one stream after another");
+  }
+
   [[nodiscard]] double seconds_since(const Event& start) const {
     check(api_.cuEventSynchronize(event_), "work on the GPU");
     float milliseconds = 0;
@@ -49,6 +53,14 @@ bool is_capturing(int device, Stream stream) {
   if (result == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT) return true;
   check(result, "asking whether the stream is being captured");
   return status != CU_STREAM_CAPTURE_STATUS_NONE;
+}
+
+void order_after(int device, Stream waiter, Stream producer) {
+  if (waiter == producer) return;
+  const ContextScope scope(device);
+  const Event produced;
+  produced.record(producer);
+  produced.hold_back(waiter);
 }
 
 double time_seconds(int device, Stream stream, const std::function<void()>& enqueue) {

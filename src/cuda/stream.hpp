@@ -23,6 +23,9 @@ class OwnedStream {
 /// Whether work queued on `stream` is being recorded into a graph.
 [[nodiscard]] bool is_capturing(int device, Stream stream);
 
+/// Makes work queued on `waiter` from now on follow the work already queued on `producer`.
+void order_after(int device, Stream waiter, Stream producer);
+
 /// The device's time for the work that `enqueue` queues on `stream`. Waits for that work.
 [[nodiscard]] double time_seconds(int device, Stream stream, const std::function<void()>& enqueue);
 
