@@ -1,40 +1,53 @@
 cmake_minimum_required(VERSION 3.25)
 project(turnout VERSION 0.1.0 LANGUAGES CXX)
 
-# The oldest NVRTC that compiles the kernels, numbered like CUDA_VERSION: 12080 is 12.8.
-set(TURNOUT_OLDEST_CUDA 12080)
+# The oldest CUDA whose header builds the library and whose NVRTC compiles the kernels. The check at
+# run time takes it from here, and a test holds pyproject.toml and the docs to it.
+set(TURNOUT_OLDEST_CUDA 12.8)
 
+option(TURNOUT_BUILD_PYTHON "Build the Python module" OFF)
 option(TURNOUT_BUILD_TESTS "Build the C++ tests" OFF)
 
 if(NOT CMAKE_BUILD_TYPE AND PROJECT_IS_TOP_LEVEL)
   set(CMAKE_BUILD_TYPE Release)
 endif()
 set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
-find_package(Threads REQUIRED)
+# Numbered like CUDA_VERSION: 12.8 is 12080.
+string(REPLACE "." " * 1000 + 10 * " turnout_oldest_cuda_number ${TURNOUT_OLDEST_CUDA})
+math(EXPR turnout_oldest_cuda_number ${turnout_oldest_cuda_number})
 
-find_path(TURNOUT_CUDA_INCLUDE cuda.h HINTS ENV CUDA_HOME PATHS /usr/local/cuda PATH_SUFFIXES include
-          REQUIRED)
+include(cmake/dependencies.cmake)
 
 file(GLOB_RECURSE turnout_headers CONFIGURE_DEPENDS src/*.cuh src/*.hpp)
 add_custom_command(
   OUTPUT kernel_sources.cpp
   COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR}/src -DOUTPUT=kernel_sources.cpp
           -P ${PROJECT_SOURCE_DIR}/cmake/embed.cmake
-  DEPENDS ${turnout_headers} cmake/embed.cmake)
+  DEPENDS ${turnout_headers} cmake/embed.cmake
+  VERBATIM)
 
 file(GLOB_RECURSE turnout_sources CONFIGURE_DEPENDS src/*.cpp)
-file(GLOB cuda_sources src/cuda/*.cpp)
-set_source_files_properties(${cuda_sources} PROPERTIES
-  COMPILE_OPTIONS "-isystem;${TURNOUT_CUDA_INCLUDE}"
-  COMPILE_DEFINITIONS "TURNOUT_VERSION=\"${PROJECT_VERSION}\";TURNOUT_OLDEST_CUDA=${TURNOUT_OLDEST_CUDA}")
 add_library(turnout STATIC ${turnout_sources} kernel_sources.cpp)
 add_library(turnout::turnout ALIAS turnout)
 target_compile_features(turnout PUBLIC cxx_std_20)
 target_compile_options(turnout PRIVATE -Wall -Wextra)
 target_include_directories(turnout PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE src)
-target_link_libraries(turnout PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+target_link_libraries(turnout PRIVATE $<BUILD_INTERFACE:turnout_json> Threads::Threads ${CMAKE_DL_LIBS})
+
+# Only src/cuda sees cuda.h.
+file(GLOB cuda_sources src/cuda/*.cpp)
+set_source_files_properties(${cuda_sources} PROPERTIES
+  COMPILE_OPTIONS "-isystem;${TURNOUT_CUDA_INCLUDE}"
+  COMPILE_DEFINITIONS "TURNOUT_VERSION=\"${PROJECT_VERSION}\";TURNOUT_OLDEST_CUDA=${turnout_oldest_cuda_number}")
+
+if(TURNOUT_BUILD_PYTHON)
+  add_subdirectory(python)
+endif()
+
+include(cmake/install.cmake)
 
 if(TURNOUT_BUILD_TESTS)
   enable_testing()

@@ -1,4 +1,4 @@
-find_package(GTest REQUIRED)
+include(${PROJECT_SOURCE_DIR}/cmake/googletest.cmake)
 
 file(GLOB support_sources CONFIGURE_DEPENDS support/*.cpp)
 add_library(test_support STATIC ${support_sources})
@@ -11,6 +11,19 @@ foreach(area base format cuda cpu plan ops checkpoint)
   if(sources)
     add_executable(test_${area} ${sources})
     target_link_libraries(test_${area} PRIVATE test_support GTest::gtest_main)
-    add_test(NAME ${area} COMMAND test_${area})
+    add_test(NAME ${area} COMMAND test_${area} --gtest_brief=1)
   endif()
 endforeach()
+
+# A project of its own builds the example against the installed package, and runs it.
+set(prefix ${CMAKE_CURRENT_BINARY_DIR}/installed)
+add_test(NAME install COMMAND ${CMAKE_COMMAND} --install ${PROJECT_BINARY_DIR} --component cpp
+                              --prefix ${prefix})
+add_test(NAME example COMMAND ${CMAKE_CTEST_COMMAND}
+  --build-and-test ${PROJECT_SOURCE_DIR}/examples/cpp ${CMAKE_CURRENT_BINARY_DIR}/example
+  --build-generator ${CMAKE_GENERATOR} --build-makeprogram ${CMAKE_MAKE_PROGRAM}
+  --build-options -DCMAKE_PREFIX_PATH=${prefix} -DCMAKE_CXX_COMPILER=${CMAKE_CXX_COMPILER}
+                  -DCMAKE_CXX_FLAGS=${CMAKE_CXX_FLAGS}
+  --test-command moe_layer)
+set_tests_properties(install PROPERTIES FIXTURES_SETUP installed)
+set_tests_properties(example PROPERTIES FIXTURES_REQUIRED installed)
