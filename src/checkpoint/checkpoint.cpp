@@ -66,12 +66,17 @@ MoE Checkpoint::moe(int layer, const LoadOptions& options) const {
   return {router, gate_up, stored.down(options), stored.architecture().options};
 }
 
-std::vector<std::string> checkpoint::layer_files(const Checkpoint& checkpoint, int layer) {
-  const auto& data = detail::CheckpointData::of(checkpoint);
-  (void)read_quantization(data.config, data.folder);  // Better refused before a download.
-  const auto files =
-      data.store.files_under(block_prefix(data.store, read_architecture(data.config), layer));
-  return {files.begin(), files.end()};
+LayerFiles checkpoint::layer_files(const Path& folder, std::optional<int> layer) {
+  const Json config = Json::load(existing_folder(folder) / "config.json");
+  const Architecture architecture = read_architecture(config);
+  (void)read_quantization(config, folder);
+  const std::vector<int>& layers = architecture.moe_layers;
+  const int chosen = layer.value_or(layers.empty() ? 0 : layers.front());
+  check_layer(architecture, chosen);
+  if (!TensorStore::is_sharded(folder)) return {chosen, {TensorStore::kSingleFile}};
+  const TensorStore store(folder);
+  const auto files = store.files_under(block_prefix(store, architecture, chosen));
+  return {chosen, {files.begin(), files.end()}};
 }
 
 Array checkpoint::layer_router(const Checkpoint& checkpoint, int layer) {

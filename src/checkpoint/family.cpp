@@ -5,6 +5,7 @@
 #include <limits>
 #include <set>
 #include <string>
+#include <utility>
 
 #include "format/layer.hpp"
 
@@ -107,6 +108,15 @@ Architecture read_architecture(const Json& config) {
           .hidden = config.at("hidden_size").integer(1, kMaxWidth),
           .intermediate = config.at(family.intermediate_key).integer(1, kMaxWidth),
           .options = {.top_k = static_cast<int>(top_k), .routing = {family.routing, renormalize}}};
+}
+
+void check_layer(const Architecture& architecture, int layer) {
+  const std::vector<int>& layers = architecture.moe_layers;
+  if (std::ranges::binary_search(layers, layer)) return;
+  if (layers.empty()) fail(ErrorCode::InvalidArgument, "Checkpoint: the model has no MoE layer");
+  const bool gaps = std::cmp_not_equal(layers.back() - layers.front() + 1, layers.size());
+  fail(ErrorCode::InvalidArgument, "Checkpoint: layer ", layer, " is no MoE layer; those run from ",
+       layers.front(), " to ", layers.back(), gaps ? ", with dense layers among them" : "");
 }
 
 }  // namespace turnout::checkpoint

@@ -23,4 +23,7 @@ struct Architecture {
 /// Refuses an unknown family, and a layer that computes something Turnout does not.
 [[nodiscard]] Architecture read_architecture(const Json& config);
 
+/// Throws InvalidArgument unless `layer` is an MoE layer.
+void check_layer(const Architecture& architecture, int layer);
+
 }  // namespace turnout::checkpoint

@@ -1,6 +1,8 @@
 // The pieces of an MoE layer one at a time, for tools that check or fetch a layer.
 #pragma once
 
+#include <filesystem>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -8,9 +10,15 @@
 
 namespace turnout::checkpoint {
 
-/// The files that `Checkpoint::moe` reads for `layer`, relative to the folder. A sharded
-/// checkpoint answers from its index, so they need not exist yet.
-[[nodiscard]] std::vector<std::string> layer_files(const Checkpoint& checkpoint, int layer);
+/// What to fetch, to load one layer.
+struct LayerFiles {
+  int layer = 0;
+  std::vector<std::string> files;  ///< Relative to the folder.
+};
+
+/// The safetensors files that `Checkpoint::moe` reads for `layer`, or else for the first MoE layer.
+/// They need not exist yet: this reads the JSON files, and refuses what those show cannot load.
+[[nodiscard]] LayerFiles layer_files(const std::filesystem::path& folder, std::optional<int> layer);
 
 /// The router as float32 [E,H], on the CPU.
 [[nodiscard]] Array layer_router(const Checkpoint& checkpoint, int layer);

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <set>
-#include <utility>
 
 namespace turnout::checkpoint {
 namespace {
@@ -78,15 +77,6 @@ struct BlockReader {
     return weights;
   }
 };
-
-void check_layer(const Architecture& architecture, int layer) {
-  const std::vector<int>& layers = architecture.moe_layers;
-  if (std::ranges::binary_search(layers, layer)) return;
-  if (layers.empty()) fail(ErrorCode::InvalidArgument, "Checkpoint: the model has no MoE layer");
-  const bool gaps = std::cmp_not_equal(layers.back() - layers.front() + 1, layers.size());
-  fail(ErrorCode::InvalidArgument, "Checkpoint: layer ", layer, " is no MoE layer; those run from ",
-       layers.front(), " to ", layers.back(), gaps ? ", with dense layers among them" : "");
-}
 
 }  // namespace
 

@@ -9,6 +9,8 @@ namespace turnout::checkpoint {
 namespace {
 
 constexpr int kNvfp4Group = 16;
+constexpr int kMxfp4Group = 32;
+constexpr const char* kFormatsThatLoad = "NVFP4, 8-bit integers and unquantized weights load";
 
 /// Activations and the KV cache stay 16-bit here, so their scales have nothing to act on.
 constexpr std::array<std::string_view, 10> kActivationTensors = {"input_scale",
@@ -27,7 +29,10 @@ std::string codes_name(const TensorStore& store, const std::string& module) {
   for (const char* suffix : {".weight_packed", ".weight", ""}) {
     if (store.contains(module + suffix)) return module + suffix;
   }
-  return module + ".weight";
+  // It is missing. The tensors that remain tell which name the error should give.
+  const bool packed =
+      store.contains(module + ".weight_global_scale") || store.contains(module + ".weight_shape");
+  return module + (packed ? ".weight_packed" : ".weight");
 }
 
 void require_dtype(const StoredTensor& tensor, std::initializer_list<DType> allowed) {
@@ -70,6 +75,9 @@ bool has_per_matrix(const StoredTensor& tensor, const StoredWeight& weight, i64 
 }
 
 void describe_dense(StoredWeight& weight) {
+  if (weight.codes->dtype_name.starts_with("F8_")) {
+    weight.codes->reject("is FP8, which is not supported; ", kFormatsThatLoad);
+  }
   require_float(*weight.codes);
   weight.format = weight.codes->dtype == DType::Float16 ? Format::Float16 : Format::BFloat16;
 }
@@ -79,6 +87,10 @@ void describe_nvfp4(StoredWeight& weight, const TensorStore& store, const char* 
   weight.group_size = kNvfp4Group;
   weight.shape[-1] *= 2;
   const StoredTensor& scales = *(weight.scales = &store.at(weight.module + ".weight_scale"));
+  const bool exponents = scales.dtype == DType::UInt8 || scales.dtype_name == "F8_E8M0";
+  if (exponents && scales.shape == with_columns(weight.shape, weight.shape[-1] / kMxfp4Group)) {
+    weight.codes->reject("is MXFP4, which is not supported; ", kFormatsThatLoad);
+  }
   require_dtype(scales, {DType::Float8E4M3});
   if (weight.shape[-1] % kNvfp4Group != 0 ||
       scales.shape != with_columns(weight.shape, weight.shape[-1] / kNvfp4Group)) {

@@ -8,7 +8,6 @@
 namespace turnout::checkpoint {
 namespace {
 
-constexpr const char* kSingleFile = "model.safetensors";
 constexpr const char* kIndexFile = "model.safetensors.index.json";
 
 /// Judges the name alone: the hub's cache is made of links that lead out of the folder.
@@ -29,17 +28,21 @@ void for_each_under(const NameMap<Value>& map, std::string_view prefix, const Vi
 }  // namespace
 
 TensorStore::TensorStore(Path folder) : folder_(std::move(folder)) {
-  // Where both exist, transformers takes the single file too.
-  if (is_present(folder_ / kSingleFile)) {
-    listing_ = folder_ / kSingleFile;
-    for (const auto& entry : open(kSingleFile).tensors()) file_of_[entry.first] = kSingleFile;
-  } else if (is_present(folder_ / kIndexFile)) {
+  if (is_sharded(folder_)) {
     listing_ = folder_ / kIndexFile;
     read_index();
+  } else if (is_present(folder_ / kSingleFile)) {
+    listing_ = folder_ / kSingleFile;
+    for (const auto& entry : open(kSingleFile).tensors()) file_of_[entry.first] = kSingleFile;
   } else {
     reject(folder_, "has neither ", kSingleFile, " nor ", kIndexFile,
            "; only safetensors checkpoints can be read");
   }
+}
+
+bool TensorStore::is_sharded(const Path& folder) {
+  // Where both exist, transformers takes the single file too.
+  return is_present(folder / kIndexFile) && !is_present(folder / kSingleFile);
 }
 
 void TensorStore::read_index() {

@@ -13,7 +13,12 @@ namespace turnout::checkpoint {
 /// The tensors of a folder, in one file or in shards. A shard is opened when it is first needed.
 class TensorStore {
  public:
+  static constexpr const char* kSingleFile = "model.safetensors";
+
   explicit TensorStore(Path folder);
+
+  /// Whether the tensors are to be found through an index.
+  [[nodiscard]] static bool is_sharded(const Path& folder);
 
   /// The file that lists the tensors: the index, or the only safetensors file.
   [[nodiscard]] const Path& listing() const noexcept { return listing_; }
