@@ -1,0 +1,23 @@
+// Each function adds one part of turnout._core. python/turnout/_core.pyi declares the result.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+namespace turnout::python {
+
+void bind_errors(nanobind::module_& module);
+void bind_view(nanobind::module_& module);
+void bind_weight(nanobind::module_& module);
+void bind_linear(nanobind::module_& module);
+void bind_moe(nanobind::module_& module);
+void bind_checkpoint(nanobind::module_& module);
+void bind_system(nanobind::module_& module);
+
+/// Lets other Python threads run during `work`, which must touch no Python object.
+template <class Work>
+auto without_gil(const Work& work) {
+  const nanobind::gil_scoped_release release;
+  return work();
+}
+
+}  // namespace turnout::python

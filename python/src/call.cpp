@@ -1,0 +1,91 @@
+#include "call.hpp"
+
+#include <string>
+
+#include "allocation.hpp"
+#include "cuda/memory.hpp"
+#include "pytorch.hpp"
+
+namespace turnout::python {
+
+Call::~Call() {
+  if (stream_workspace_ == nullptr) return;
+  cuda::free_on_stream(x().device().index, stream_workspace_, operands_.stream());
+}
+
+Result Call::output(nb::handle out, DType dtype, std::int64_t width) {
+  if (!out.is_none()) return {operands_.add("out", out, Use::Write), nb::borrow(out)};
+  // The operator itself refuses an x without dimensions.
+  Dims shape = x().rank() == 0 ? Dims{width} : x().shape();
+  shape[-1] = width;
+  return allocate_result(dtype, shape);
+}
+
+Result Call::allocate_result(DType dtype, const Dims& shape) {
+  const Name name = operands_.name("the result");
+  const Library library = operands_.library();
+  const Device device = x().device();
+  if (library.kind == Library::Kind::NumPy) {
+    const nb::object array = nb::module_::import_("numpy").attr("empty")(
+        to_tuple(shape), dtype == x().dtype() ? nb::object(x_object_.attr("dtype"))
+                                              : nb::str(std::string(to_string(dtype)).c_str()));
+    return {operands_.add(name.argument, array, Use::Write), array};
+  }
+  if (library.table == nullptr) {
+    const Array array = without_gil([&] { return Array(dtype, shape, device); });
+    return {array, nb::cast(view_of(array, operands_.origin())),
+            library.kind != Library::Kind::View};
+  }
+  nb::object object;
+  if (library.kind != Library::Kind::PyTorch) {
+    object =
+        to_object(*library.table, allocate_with(*library.table, dtype, shape, device, name), name);
+  } else if (operands_.on_current_stream()) {
+    object = pytorch::empty(x_object_, dtype, shape);
+  } else {
+    object = pytorch::empty_on_stream(x_object_, dtype, shape, device, operands_.stream());
+  }
+  return {operands_.keep(borrow_tensor(object, *library.table, name), name), object};
+}
+
+Context Call::use_workspace(nb::handle workspace) {
+  const Tensor tensor = operands_.add("workspace", workspace, Use::Write);
+  const Name name = operands_.name("workspace");
+  if (tensor.device() != x().device()) {
+    raise(PyExc_ValueError, name, " is on ", to_string(tensor.device()), ", but must be on ",
+          to_string(x().device()), ", as x is");
+  }
+  if (!tensor.is_contiguous()) {
+    raise(PyExc_ValueError, name, " has shape ", to_string(tensor.shape()), " and strides ",
+          to_string(tensor.strides()), ", but must be contiguous");
+  }
+  const auto bytes = static_cast<std::size_t>(tensor.element_count()) * size_of(tensor.dtype());
+  return {operands_.stream(), tensor.data(), bytes};
+}
+
+Context Call::allocate_workspace(std::size_t bytes) {
+  Context context{operands_.stream(), nullptr, bytes};
+  if (bytes == 0) return context;
+  const Device device = x().device();
+  const Dims shape{static_cast<std::int64_t>(bytes)};
+  // A library takes the memory back on return, while the GPU still uses it. That is safe only if
+  // whatever reuses it is queued on the same stream.
+  if (operands_.origin() != nullptr && operands_.on_current_stream()) {
+    library_workspace_ = allocate_with(*operands_.origin(), DType::UInt8, shape, device,
+                                       operands_.name("the workspace"));
+    const DLTensor& tensor = library_workspace_->dl_tensor;
+    context.workspace = static_cast<std::byte*>(tensor.data) + tensor.byte_offset;
+  } else if (device.is_cuda()) {
+    stream_workspace_ = cuda::allocate_on_stream(device.index, bytes, context.stream);
+    context.workspace = stream_workspace_;
+  } else {
+    context.workspace = host_workspace_.emplace(DType::UInt8, shape).data();
+  }
+  return context;
+}
+
+nb::object Call::finish(const Result& result) const {
+  return result.needs_conversion ? convert_like(x_object_, result.object) : result.object;
+}
+
+}  // namespace turnout::python

@@ -1,0 +1,68 @@
+#include "turnout/checkpoint.hpp"
+
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string_view.h>
+
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "arguments.hpp"
+#include "bindings.hpp"
+#include "view.hpp"
+
+namespace turnout::python {
+namespace {
+
+using namespace nb::literals;
+
+LoadOptions load_options(nb::handle device, std::optional<std::string_view> quantize) {
+  LoadOptions options{.device = parse_device(device)};
+  if (quantize) options.quantize = parse_format(*quantize);
+  return options;
+}
+
+void construct(Checkpoint* self, const std::filesystem::path& path) {
+  without_gil([&] { new (self) Checkpoint(path); });
+}
+
+nb::object config(const Checkpoint& checkpoint) {
+  const std::string& text = checkpoint.config();
+  return nb::module_::import_("json").attr("loads")(nb::bytes(text.data(), text.size()));
+}
+
+View tensor(const Checkpoint& checkpoint, std::string_view name) {
+  return view_of(without_gil([&] { return checkpoint.tensor(name); }));
+}
+
+Weight weight(const Checkpoint& checkpoint, std::string_view name, nb::handle device,
+              std::optional<std::string_view> quantize) {
+  const LoadOptions options = load_options(device, quantize);
+  return without_gil([&] { return checkpoint.weight(name, options); });
+}
+
+MoE moe(const Checkpoint& checkpoint, int layer, nb::handle device,
+        std::optional<std::string_view> quantize) {
+  const LoadOptions options = load_options(device, quantize);
+  return without_gil([&] { return checkpoint.moe(layer, options); });
+}
+
+}  // namespace
+
+void bind_checkpoint(nb::module_& module) {
+  const auto device = "device"_a = "cpu";
+  const auto quantize = "quantize"_a = nb::none();
+  nb::class_<Checkpoint>(module, "Checkpoint", nb::is_final(),
+                         "A Hugging Face folder, whose files are read only as far as asked.")
+      .def("__init__", construct, "path"_a)
+      .def_prop_ro("config", config, "The contents of config.json.")
+      .def("tensor", tensor, "name"_a, "One tensor as it is stored, on the CPU.")
+      .def("weight", weight, "name"_a, nb::kw_only(), device, quantize,
+           "The weight of a module such as \"model.layers.0.self_attn.q_proj\".")
+      .def("moe", moe, "layer"_a, nb::kw_only(), device, quantize,
+           "The router and experts of one layer.");
+}
+
+}  // namespace turnout::python

@@ -1,0 +1,104 @@
+#include "errors.hpp"
+
+#include <exception>
+#include <new>
+
+#include "bindings.hpp"
+#include "turnout/error.hpp"
+
+namespace turnout::python {
+namespace {
+
+PyObject*& checkpoint_error() {
+  static PyObject* type = nullptr;
+  return type;
+}
+
+PyObject* exception_type(ErrorCode code) {
+  switch (code) {
+    case ErrorCode::InvalidArgument:
+      return PyExc_ValueError;
+    case ErrorCode::InvalidType:
+      return PyExc_TypeError;
+    case ErrorCode::Checkpoint:
+      return checkpoint_error();
+    case ErrorCode::OutOfMemory:
+      return PyExc_MemoryError;
+    case ErrorCode::Unavailable:
+    case ErrorCode::Device:
+      break;
+  }
+  return PyExc_RuntimeError;
+}
+
+// A message may quote a path or a damaged file, which need not be UTF-8.
+void set_error(PyObject* type, std::string_view message) noexcept {
+  const nb::object text = nb::steal(PyUnicode_DecodeUTF8(
+      message.data(), static_cast<Py_ssize_t>(message.size()), "backslashreplace"));
+  if (text.is_valid()) PyErr_SetObject(type, text.ptr());
+}
+
+void translate(const std::exception_ptr& exception, void* /*payload*/) {
+  try {
+    std::rethrow_exception(exception);
+  } catch (const Error& error) {
+    set_error(exception_type(error.code()), error.what());
+  }
+}
+
+}  // namespace
+
+std::ostream& operator<<(std::ostream& text, const Name& name) {
+  return text << name.operation << ": " << name.argument;
+}
+
+void raise_message(PyObject* type, const std::string& message) {
+  set_error(type, message);
+  throw nb::python_error();
+}
+
+void raise_from_producer(Name name, std::string_view function) {
+  if (PyErr_Occurred() != nullptr) throw nb::python_error();
+  raise(PyExc_BufferError, name, " comes from a library whose ", function,
+        " failed without giving a reason");
+}
+
+nb::object checked(PyObject* result) {
+  if (result == nullptr) throw nb::python_error();
+  return nb::steal(result);
+}
+
+PyObject* current_exception_type() noexcept {
+  try {
+    throw;
+  } catch (const Error& error) {
+    return exception_type(error.code());
+  } catch (const std::bad_alloc&) {
+    return PyExc_MemoryError;
+  } catch (...) {
+    return PyExc_RuntimeError;
+  }
+}
+
+void restore_current_exception() noexcept {
+  try {
+    throw;
+  } catch (nb::python_error& error) {
+    error.restore();
+  } catch (const std::exception& error) {
+    set_error(current_exception_type(), error.what());
+  } catch (...) {
+    set_error(PyExc_RuntimeError, "an unknown C++ exception was thrown");
+  }
+}
+
+void bind_errors(nb::module_& module) {
+  const nb::object type = checked(PyErr_NewExceptionWithDoc(
+      "turnout.CheckpointError", "A checkpoint's file is missing, damaged or unsupported.",
+      PyExc_Exception, nullptr));
+  module.attr("CheckpointError") = type;
+  checkpoint_error() = type.inc_ref().ptr();
+  nb::register_exception_translator(translate);
+}
+
+}  // namespace turnout::python

@@ -1,0 +1,16 @@
+#include <nanobind/nanobind.h>
+
+#include "bindings.hpp"
+
+NB_MODULE(_core, module) {
+  using namespace turnout::python;
+  // An object that a daemon thread or a traceback still holds at exit is no reason to print.
+  nanobind::set_leak_warnings(false);
+  bind_errors(module);
+  bind_view(module);
+  bind_weight(module);
+  bind_linear(module);
+  bind_moe(module);
+  bind_checkpoint(module);
+  bind_system(module);
+}

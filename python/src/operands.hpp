@@ -1,0 +1,47 @@
+#pragma once
+
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "importer.hpp"
+
+namespace turnout::python {
+
+/// The tensor arguments of one call, whose memory stays alive as long as this does. The first of
+/// them decides the stream, unless the caller names one.
+class Operands {
+ public:
+  Operands(Name first_name, nb::handle first, Use use, nb::handle stream);
+  Operands(const Operands&) = delete;
+  Operands& operator=(const Operands&) = delete;
+
+  [[nodiscard]] Tensor add(std::string_view argument, nb::handle tensor, Use use);
+  /// Empty for None.
+  [[nodiscard]] std::optional<Tensor> add_optional(std::string_view argument, nb::handle tensor,
+                                                   Use use);
+  /// Holds on to what an import needs.
+  [[nodiscard]] Tensor keep(Imported imported, Name name);
+
+  [[nodiscard]] Name name(std::string_view argument) const { return {operation_, argument}; }
+  [[nodiscard]] const Tensor& first() const { return first_; }
+  [[nodiscard]] Library library() const { return library_; }
+  /// The table of the library whose current stream the first tensor follows, if there is one.
+  [[nodiscard]] const DLPackExchangeAPI* origin() const { return origin_; }
+  [[nodiscard]] Stream stream() const { return stream_; }
+  /// Whether `stream()` is that library's current stream, so that its allocator can be trusted.
+  [[nodiscard]] bool on_current_stream() const { return on_current_stream_; }
+
+ private:
+  Operands(Name first_name, nb::handle first, Use use, std::optional<Stream> stream);
+
+  std::string_view operation_;
+  std::vector<nb::object> keepers_;  ///< PyTorch's tensors need none, so nothing is allocated.
+  Library library_;
+  Tensor first_;
+  const DLPackExchangeAPI* origin_;
+  Stream stream_ = nullptr;
+  bool on_current_stream_ = true;
+};
+
+}  // namespace turnout::python

@@ -1,0 +1,26 @@
+// What PyTorch's C exchange API leaves out. It is reached through Python: libtorch is not linked.
+#pragma once
+
+#include "errors.hpp"
+#include "turnout/tensor.hpp"
+
+namespace turnout::python::pytorch {
+
+/// Refuses subclasses such as FakeTensor and DTensor, whose pointer does not lead to their values.
+void check_type(nb::handle type, Name name);
+
+/// Refuses a view whose memory holds the negatives of its values.
+void check_not_negated(nb::handle tensor, Name name);
+/// Refuses a view whose memory holds the conjugates of its values.
+void check_not_conjugated(nb::handle tensor, Name name);
+/// Refuses a tensor for which PyTorch would record a gradient.
+void check_no_gradient(nb::handle tensor, Name name);
+
+/// An ordinary tensor on the device of `like`. One from the exchange API's allocator would wrap
+/// foreign memory, which cannot be resized and on which `record_stream` silently does nothing.
+[[nodiscard]] nb::object empty(nb::handle like, DType dtype, const Dims& shape);
+/// The same, as if `stream` were current: the allocator reuses memory within a stream.
+[[nodiscard]] nb::object empty_on_stream(nb::handle like, DType dtype, const Dims& shape,
+                                         Device device, Stream stream);
+
+}  // namespace turnout::python::pytorch

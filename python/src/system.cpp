@@ -1,0 +1,122 @@
+#include "turnout/system.hpp"
+
+#include <cstdint>
+#include <filesystem>
+#include <string>
+#include <string_view>
+#include <system_error>
+#include <utility>
+#include <vector>
+
+#include "arguments.hpp"
+#include "base/parallel.hpp"
+#include "bindings.hpp"
+#include "cpu/backend.hpp"
+#include "cuda/graph.hpp"
+#include "cuda/nvrtc_search.hpp"
+#include "cuda/stream.hpp"
+#include "turnout/array.hpp"
+#include "turnout/error.hpp"
+
+namespace turnout::python {
+namespace {
+
+using namespace nb::literals;
+
+std::vector<std::string> wheel_folders() {
+  std::vector<std::string> folders;
+  const nb::module_ os = nb::module_::import_("os");
+  const nb::object search_path = nb::module_::import_("sys").attr("path");
+  for (const nb::handle entry : search_path) {
+    if (!nb::isinstance<nb::str>(entry)) continue;
+    const nb::bytes encoded(os.attr("fsencode")(entry));
+    std::error_code error;
+    // The working directory may change before a kernel is first compiled.
+    const auto folder =
+        std::filesystem::absolute(std::filesystem::path(encoded.c_str()) / "nvidia", error);
+    if (std::filesystem::is_directory(folder, error)) folders.push_back(folder.string());
+  }
+  return folders;
+}
+
+/// None for empty text. It may hold a path, so it is decoded as one.
+nb::object text(std::string_view value) {
+  if (value.empty()) return nb::none();
+  return checked(
+      PyUnicode_DecodeFSDefaultAndSize(value.data(), static_cast<Py_ssize_t>(value.size())));
+}
+
+template <class... Items>
+nb::object record(Items&&... items) {
+  return nb::handle(reinterpret_cast<PyObject*>(&PyDict_Type))(std::forward<Items>(items)...);
+}
+
+nb::object cpu_report() {
+  nb::object report =
+      record("isa"_a = nb::none(), "threads"_a = nb::none(), "problem"_a = nb::none());
+  try {
+    report["isa"] = text(cpu::chosen_path().name);
+    report["threads"] = thread_count();
+  } catch (const Error& error) {
+    report["problem"] = text(error.what());
+  }
+  return report;
+}
+
+nb::object report() {
+  const SystemReport found = without_gil(system_report);
+  nb::list usable;
+  nb::list unusable;
+  int index = 0;
+  for (const SystemReport::Gpu& gpu : found.gpus) {
+    (gpu.problem.empty() ? usable : unusable)
+        .append(record("device"_a = text(to_string(Device::cuda(index++))),
+                       "name"_a = text(gpu.name), "architecture"_a = text(gpu.architecture),
+                       "sm_count"_a = gpu.sm_count, "memory_bytes"_a = gpu.memory_bytes,
+                       "memory_bytes_per_second"_a = gpu.memory_bytes_per_second,
+                       "problem"_a = text(gpu.problem)));
+  }
+  const auto& [driver, gpus, compiler, cache] = found;
+  return record(
+      "version"_a = text(version()), "cpu"_a = cpu_report(),
+      "driver"_a = record("version"_a = text(driver.version), "problem"_a = text(driver.problem)),
+      "devices"_a = usable, "unusable_devices"_a = unusable,
+      "compiler"_a = record("version"_a = text(compiler.version), "path"_a = text(compiler.path),
+                            "problem"_a = text(compiler.problem)),
+      "cache"_a = record("folder"_a = text(cache.folder), "kernel_count"_a = cache.kernel_count,
+                         "bytes"_a = cache.bytes, "problem"_a = text(cache.problem)));
+}
+
+void wait_for(nb::handle device) {
+  const Device place = parse_device(device);
+  without_gil([&] { synchronize(place); });
+}
+
+nb::list time_graph(nb::handle device, const nb::callable& enqueue, int replays) {
+  const Device place = parse_device(device);
+  if (!place.is_cuda()) raise(PyExc_ValueError, "time_graph: device is cpu, but must be a GPU");
+  // The inputs were made on the default stream, which the new one does not follow.
+  wait_for(device);
+  const cuda::OwnedStream stream(place.index);
+  const cuda::Graph graph(place.index, stream.get(),
+                          [&] { enqueue(reinterpret_cast<std::uintptr_t>(stream.get())); });
+  nb::list seconds;
+  for (int replay = 0; replay < replays; ++replay) {
+    seconds.append(without_gil([&] {
+      return cuda::time_seconds(place.index, stream.get(), [&] { graph.replay(stream.get()); });
+    }));
+  }
+  return seconds;
+}
+
+}  // namespace
+
+void bind_system(nb::module_& module) {
+  cuda::set_wheel_folders(wheel_folders());
+  module.attr("__version__") = text(version());
+  module.def("system_report", report);
+  module.def("synchronize", wait_for, "device"_a);
+  module.def("time_graph", time_graph, "device"_a, "record"_a, "replays"_a);
+}
+
+}  // namespace turnout::python

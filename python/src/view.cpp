@@ -1,0 +1,152 @@
+#include "view.hpp"
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+
+#include <cstdint>
+#include <optional>
+#include <utility>
+
+#include "arguments.hpp"
+#include "array_interface.hpp"
+#include "bindings.hpp"
+#include "cuda/stream.hpp"
+#include "dtypes.hpp"
+#include "exporter.hpp"
+#include "importer.hpp"
+
+namespace turnout::python {
+namespace {
+
+using namespace nb::literals;
+using IntPair = std::pair<int, int>;
+
+/// Keeps a Python object alive for an owner that any thread may drop, even as Python exits.
+std::shared_ptr<const void> share(nb::object object) {
+  return {object.release().ptr(), [](PyObject* held) {
+            if (!nb::is_alive() || Py_IsInitialized() == 0) return;
+            if (const nb::gil_scoped_acquire gil{}) Py_DECREF(held);
+          }};
+}
+
+View import_view(nb::handle tensor) {
+  constexpr Name kName{"StridedView", "tensor"};
+  const Library library = library_of(tensor, kName);
+  if (library.kind == Library::Kind::View) return as_view(tensor, kName);
+  const Imported imported = import_tensor(tensor, library, Use::Keep, nullptr, kName);
+  const nb::handle keeper = imported.keeper.is_valid() ? imported.keeper : tensor;
+  return {imported.description, share(nb::make_tuple(tensor, keeper)), library.table};
+}
+
+View copy_of(const View& view, Device device, Stream stream, Name name) {
+  const Tensor source = to_tensor(view.description, name);
+  return view_of(without_gil([&] {
+    Array result(source.dtype(), source.shape(), device);
+    // Within the source's GPU, or to the CPU, the source's stream is the one to follow.
+    copy(source, result, stream);
+    synchronize(source.device(), stream);
+    return result;
+  }));
+}
+
+IntPair dlpack_device(const View& view) {
+  const DLDevice device = to_dlpack(view.description.device);
+  return {device.device_type, device.device_id};
+}
+
+nb::object dlpack(const View& view, std::optional<std::intptr_t> stream,
+                  std::optional<IntPair> max_version, std::optional<IntPair> dl_device,
+                  std::optional<bool> copy) {
+  constexpr Name kName{"StridedView.__dlpack__", "the view"};
+  const Device device = view.description.device;
+  const Stream producer = current_stream(view.origin, device, kName);
+  const bool versioned = max_version && max_version->first >= 1;
+
+  const bool moved = dl_device && *dl_device != dlpack_device(view);
+  if (moved && (dl_device->first != kDLCPU || copy == false)) {
+    raise(PyExc_BufferError, kName, " is on ", to_string(device), ", not on DLPack device (",
+          dl_device->first, ", ", dl_device->second,
+          "), and it copies only to the CPU, if allowed");
+  }
+  if (moved || copy == true) {
+    const View copied = copy_of(view, moved ? Device::cpu() : device, producer, kName);
+    return export_capsule(copied, versioned, DLPACK_FLAG_BITMASK_IS_COPIED);
+  }
+  if (view.description.readonly && !versioned) {
+    raise(PyExc_BufferError, kName, " is read-only, which needs max_version=(1, 0) or later");
+  }
+  if (device.is_cuda() && stream != -1) {
+    cuda::order_after(device.index, stream_from_handle(stream.value_or(0)), producer);
+  }
+  return export_capsule(view, versioned);
+}
+
+nb::object array(nb::handle self, nb::handle dtype, nb::handle copy) {
+  const nb::object shared = to_numpy(self, as_view(self, {"StridedView", "self"}).description);
+  if (copy.ptr() == Py_True)
+    return shared.attr("astype")(dtype.is_none() ? shared.attr("dtype") : dtype);
+  if (dtype.is_none() || shared.attr("dtype").equal(dtype)) return shared;
+  if (copy.ptr() == Py_False) {
+    raise(PyExc_ValueError, "StridedView.__array__: converting to ", nb::str(dtype).c_str(),
+          " needs a copy, but copy=False");
+  }
+  return shared.attr("astype")(dtype);
+}
+
+std::string repr(const View& view) {
+  const Description& tensor = view.description;
+  return "StridedView(shape=" + to_string(tensor.shape) + ", dtype=" + dtype_name(tensor.dtype) +
+         ", device=" + to_string(tensor.device) + ")";
+}
+
+View empty(nb::handle shape, nb::handle dtype, nb::handle device) {
+  const Dims dims = to_dims(shape, {"empty", "shape"});
+  const DType type = parse_dtype(dtype, {"empty", "dtype"});
+  const Device place = parse_device(device);
+  return view_of(without_gil([&] { return Array(type, dims, place); }));
+}
+
+View copy_to(nb::handle tensor, nb::handle device) {
+  constexpr Name kName{"copy_to", "tensor"};
+  const View view = import_view(tensor);
+  const Stream stream = current_stream(view.origin, view.description.device, kName);
+  return copy_of(view, parse_device(device), stream, kName);
+}
+
+}  // namespace
+
+const View& as_view(nb::handle object, Name name) {
+  return instance<View>(object, name, "StridedView");
+}
+
+void bind_view(nb::module_& module) {
+  nb::class_<View> view_class(module, "StridedView", nb::is_final(), nb::is_weak_referenceable(),
+                              "Describes any tensor's memory, keeps it alive, and exports it.");
+  view_class
+      .def(
+          "__init__", [](View* self, nb::handle tensor) { new (self) View(import_view(tensor)); },
+          "tensor"_a.none())
+      .def_prop_ro(
+          "ptr",
+          [](const View& view) { return reinterpret_cast<std::uintptr_t>(view.description.data); },
+          "The address of the element whose indices are all 0.")
+      .def_prop_ro("shape", [](const View& view) { return to_tuple(view.description.shape); })
+      .def_prop_ro(
+          "strides", [](const View& view) { return to_tuple(view.description.strides); },
+          "In elements.")
+      .def_prop_ro("dtype", [](const View& view) { return dtype_name(view.description.dtype); })
+      .def_prop_ro("device", [](const View& view) { return to_string(view.description.device); })
+      .def_prop_ro("readonly", [](const View& view) { return view.description.readonly; })
+      .def("__array__", array, "dtype"_a = nb::none(), "copy"_a = nb::none())
+      .def("__dlpack__", dlpack, nb::kw_only(), "stream"_a = nb::none(),
+           "max_version"_a = nb::none(), "dl_device"_a = nb::none(), "copy"_a = nb::none())
+      .def("__dlpack_device__", dlpack_device)
+      .def("__repr__", repr);
+  view_class.attr(kTableAttribute) = nb::capsule(&view_table(), kTableCapsule);
+
+  module.def("empty", empty, "shape"_a, "dtype"_a, "device"_a);
+  module.def("copy_to", copy_to, "tensor"_a, "device"_a);
+}
+
+}  // namespace turnout::python

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <dlpack/dlpack.h>
+
+#include <memory>
+
+#include "description.hpp"
+#include "turnout/array.hpp"
+
+namespace turnout::python {
+
+/// Python's StridedView. It may be copied and destroyed without the GIL.
+struct View {
+  Description description;
+  std::shared_ptr<const void> owner;
+  /// The library whose current stream orders work on this memory. Null for the default stream.
+  const DLPackExchangeAPI* origin = nullptr;
+};
+
+[[nodiscard]] inline View view_of(const Array& array, const DLPackExchangeAPI* origin = nullptr) {
+  return {describe(array), std::make_shared<const Array>(array), origin};
+}
+
+/// `object` must be a StridedView. Raises if its `__init__` has not run.
+[[nodiscard]] const View& as_view(nb::handle object, Name name);
+
+}  // namespace turnout::python

@@ -1,0 +1,42 @@
+"""Run one MoE layer of a checkpoint, and report its error, its time and its share of the floor."""
+
+import argparse
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, not {text!r}")
+    return int(text)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "model",
+        nargs="?",
+        metavar="MODEL",
+        help="a Hugging Face folder, or a hub name such as owner/model "
+        "(default: a small generated checkpoint)",
+    )
+    parser.add_argument(
+        "--layer", type=int, metavar="N", help="the layer to run (default: the first MoE layer)"
+    )
+    parser.add_argument(
+        "--tokens", type=_positive, default=16, metavar="T", help="tokens per call (default: 16)"
+    )
+    parser.add_argument(
+        "--quantize",
+        metavar="FORMAT",
+        help="quantize unquantized weights at load: nvfp4, w8, bf16 or fp16 "
+        "(default: as stored; nvfp4 for the generated checkpoint)",
+    )
+    parser.add_argument(
+        "--device", metavar="D", help="cpu, cuda or cuda:N (default: the first usable GPU, or cpu)"
+    )
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+
+
+def main(args: argparse.Namespace) -> int:
+    # Imported here, so that `turnout --help` does not wait for NumPy and rich.
+    from turnout._run.command import run
+
+    return run(args)
