@@ -49,7 +49,7 @@ std::optional<Stream> parse_stream(nb::handle stream, Name name) {
     handle = version_and_handle[1];
   }
   if (PyLong_Check(handle.ptr()) == 0 || PyBool_Check(handle.ptr())) {
-    raise(PyExc_TypeError, name, " is a ", type_name(stream),
+    raise(PyExc_TypeError, name, " is a ", name_of_type(stream),
           ", but must be a cudaStream_t as an int, or an object with __cuda_stream__");
   }
   const std::int64_t value = to_integer(handle);

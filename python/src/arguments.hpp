@@ -28,7 +28,7 @@ namespace turnout::python {
 template <class Class>
 [[nodiscard]] const Class& instance(nb::handle object, Name name, const char* class_name) {
   if (!nb::isinstance<Class>(object)) {
-    raise(PyExc_TypeError, name, " is a ", type_name(object), ", but must be a turnout.",
+    raise(PyExc_TypeError, name, " is a ", name_of_type(object), ", but must be a turnout.",
           class_name);
   }
   if (!nb::inst_ready(object)) raise(PyExc_TypeError, name, " has not been initialized");

@@ -2,15 +2,19 @@
 
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
 
 #include <filesystem>
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "arguments.hpp"
 #include "bindings.hpp"
+#include "checkpoint/layer_parts.hpp"
 #include "view.hpp"
 
 namespace turnout::python {
@@ -18,8 +22,8 @@ namespace {
 
 using namespace nb::literals;
 
-LoadOptions load_options(nb::handle device, std::optional<std::string_view> quantize) {
-  LoadOptions options{.device = parse_device(device)};
+LoadOptions load_options(nb::handle device, std::optional<std::string_view> quantize, std::optional<int> group_size) {
+  LoadOptions options{.device = parse_device(device), .group_size = group_size.value_or(0)};
   if (quantize) options.quantize = parse_format(*quantize);
   return options;
 }
@@ -38,15 +42,30 @@ View tensor(const Checkpoint& checkpoint, std::string_view name) {
 }
 
 Weight weight(const Checkpoint& checkpoint, std::string_view name, nb::handle device,
-              std::optional<std::string_view> quantize) {
-  const LoadOptions options = load_options(device, quantize);
+              std::optional<std::string_view> quantize, std::optional<int> group_size) {
+  const LoadOptions options = load_options(device, quantize, group_size);
   return without_gil([&] { return checkpoint.weight(name, options); });
 }
 
 MoE moe(const Checkpoint& checkpoint, int layer, nb::handle device,
-        std::optional<std::string_view> quantize) {
-  const LoadOptions options = load_options(device, quantize);
+        std::optional<std::string_view> quantize, std::optional<int> group_size) {
+  const LoadOptions options = load_options(device, quantize, group_size);
   return without_gil([&] { return checkpoint.moe(layer, options); });
+}
+
+nb::tuple layer_files(const std::filesystem::path& folder, std::optional<int> layer) {
+  const checkpoint::LayerFiles found = checkpoint::layer_files(folder, layer);
+  return nb::make_tuple(found.layer, found.files);
+}
+
+View layer_router(const Checkpoint& source, int layer) {
+  return view_of(checkpoint::layer_router(source, layer));
+}
+
+std::vector<Weight> layer_expert(const Checkpoint& source, int layer, int expert,
+                                 std::optional<std::string_view> quantize) {
+  return checkpoint::layer_expert(source, layer, expert,
+                                  load_options(nb::str("cpu"), quantize, std::nullopt));
 }
 
 }  // namespace
@@ -54,15 +73,22 @@ MoE moe(const Checkpoint& checkpoint, int layer, nb::handle device,
 void bind_checkpoint(nb::module_& module) {
   const auto device = "device"_a = "cpu";
   const auto quantize = "quantize"_a = nb::none();
+  const auto group_size = "group_size"_a = nb::none();
   nb::class_<Checkpoint>(module, "Checkpoint", nb::is_final(),
                          "A Hugging Face folder, whose files are read only as far as asked.")
       .def("__init__", construct, "path"_a)
       .def_prop_ro("config", config, "The contents of config.json.")
+      .def_prop_ro("moe_layers", &Checkpoint::moe_layers, "The numbers that moe takes.")
+      .def("tensor_names", &Checkpoint::tensor_names, "In alphabetical order.")
       .def("tensor", tensor, "name"_a, "One tensor as it is stored, on the CPU.")
-      .def("weight", weight, "name"_a, nb::kw_only(), device, quantize,
+      .def("weight", weight, "name"_a, nb::kw_only(), device, quantize, group_size,
            "The weight of a module such as \"model.layers.0.self_attn.q_proj\".")
-      .def("moe", moe, "layer"_a, nb::kw_only(), device, quantize,
+      .def("moe", moe, "layer"_a, nb::kw_only(), device, quantize, group_size,
            "The router and experts of one layer.");
+  module.def("layer_files", layer_files, "folder"_a, "layer"_a.none());
+  module.def("layer_router", layer_router, "checkpoint"_a, "layer"_a);
+  module.def("layer_expert", layer_expert, "checkpoint"_a, "layer"_a, "expert"_a, nb::kw_only(),
+             quantize);
 }
 
 }  // namespace turnout::python

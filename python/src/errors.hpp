@@ -35,7 +35,7 @@ template <class... Parts>
 /// Takes a new reference from Python's C API, and raises if the call failed.
 [[nodiscard]] nb::object checked(PyObject* result);
 
-[[nodiscard]] inline std::string_view type_name(nb::handle object) {
+[[nodiscard]] inline std::string_view name_of_type(nb::handle object) {
   return Py_TYPE(object.ptr())->tp_name;
 }
 

@@ -101,7 +101,7 @@ Imported from_protocols(nb::handle tensor, Use use, Stream stream, Name name) {
   if (auto imported = from_cuda_array_interface(tensor, stream, name)) return *imported;
   if (auto imported = from_array_interface(tensor, name)) return *imported;
   if (PyObject_CheckBuffer(tensor.ptr()) != 0) return from_buffer(tensor, name);
-  raise(PyExc_TypeError, name, " is a ", type_name(tensor),
+  raise(PyExc_TypeError, name, " is a ", name_of_type(tensor),
         ", but must be a tensor: an object with __dlpack__, an array interface or a buffer");
 }
 

@@ -86,7 +86,7 @@ nb::object forward(const MoE& layer, nb::handle x, nb::handle out, nb::handle st
 nb::tuple route(const MoE& layer, nb::handle x, nb::handle out, nb::handle stream,
                 nb::handle workspace) {
   if (!out.is_none() && (!nb::isinstance<nb::tuple>(out) || nb::len(out) != 2)) {
-    raise(PyExc_TypeError, "MoE.route: out is a ", type_name(out),
+    raise(PyExc_TypeError, "MoE.route: out is a ", name_of_type(out),
           ", but must be a tuple of two tensors, (ids, weights)");
   }
   const auto part = [out](int index) {

@@ -35,7 +35,7 @@ View import_view(nb::handle tensor) {
   const Library library = library_of(tensor, kName);
   if (library.kind == Library::Kind::View) return as_view(tensor, kName);
   const Imported imported = import_tensor(tensor, library, Use::Keep, nullptr, kName);
-  const nb::handle keeper = imported.keeper.is_valid() ? imported.keeper : tensor;
+  const nb::handle keeper = imported.keeper.is_valid() ? nb::handle(imported.keeper) : tensor;
   return {imported.description, share(nb::make_tuple(tensor, keeper)), library.table};
 }
 

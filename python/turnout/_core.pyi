@@ -163,11 +163,26 @@ class Checkpoint:
     def __init__(self, path: str | os.PathLike[str]) -> None: ...
     @property
     def config(self) -> dict[str, Any]: ...
+    @property
+    def moe_layers(self) -> list[int]: ...
+    def tensor_names(self) -> list[str]: ...
     def tensor(self, name: str) -> StridedView: ...
     def weight(
-        self, name: str, *, device: _Device = "cpu", quantize: str | None = None
+        self,
+        name: str,
+        *,
+        device: _Device = "cpu",
+        quantize: str | None = None,
+        group_size: int | None = None,
     ) -> Weight: ...
-    def moe(self, layer: int, *, device: _Device = "cpu", quantize: str | None = None) -> MoE: ...
+    def moe(
+        self,
+        layer: int,
+        *,
+        device: _Device = "cpu",
+        quantize: str | None = None,
+        group_size: int | None = None,
+    ) -> MoE: ...
 
 # What follows is private to the package: it lets the command line use a GPU without a framework.
 
@@ -185,3 +200,11 @@ def time_graph(device: _Device, record: Callable[[int], object], replays: int) -
 
 def system_report() -> dict[str, Any]:
     """What `turnout doctor --json` prints. Its "devices" is empty without a usable GPU."""
+
+def layer_files(folder: os.PathLike[str], layer: int | None) -> tuple[int, list[str]]:
+    """That layer, or the first MoE layer, and the files that hold it. They need not exist yet."""
+
+def layer_router(checkpoint: Checkpoint, layer: int) -> StridedView: ...
+def layer_expert(
+    checkpoint: Checkpoint, layer: int, expert: int, *, quantize: str | None
+) -> list[Weight]: ...

@@ -1,4 +1,4 @@
-// Weights made of other weights' rows. They are joined on the CPU, wherever they live.
+// Weights made of other weights' rows. Whatever needs repacking is done on the CPU.
 #include <algorithm>
 #include <utility>
 #include <vector>
@@ -66,12 +66,15 @@ void check_alike(std::string_view name, std::span<const Weight> parts, bool rows
 }
 
 /// Only the scales of W8 parts can be stored in different ways.
+bool share_encoding(std::span<const Weight> parts) {
+  return std::ranges::all_of(parts, [&](const Weight& part) {
+    return layout_of(part).encoding == layout_of(parts[0]).encoding;
+  });
+}
+
 format::Layout common_layout(std::span<const Weight> parts, std::span<const RowRun> runs) {
   format::Layout layout = layout_of(parts[0]);
-  const auto is_alike = [&](const Weight& part) {
-    return layout_of(part).encoding == layout.encoding;
-  };
-  if (std::ranges::all_of(parts, is_alike)) return layout;
+  if (share_encoding(parts)) return layout;
   if (scales_per_row(layout) == 1) {
     layout.encoding = {format::CodeType::Int8};
     layout.group_size = 0;
@@ -88,6 +91,27 @@ Weight join(std::span<const Weight> parts, std::span<const RowRun> runs, const D
   WeightData data = WeightData::allocate(layout, shape.size() == 3);
   assemble(runs, layout, data.writable());
   return WeightData::wrap(std::move(data)).to(parts[0].device());
+}
+
+/// A packed expert is one run of chunks and one of row scales, so its bytes need only be copied.
+Weight stack_packed(std::span<const Weight> experts) {
+  const format::Layout& one = layout_of(experts[0]);
+  format::Layout layout = one;
+  layout.experts = std::ssize(experts);
+  const Device device = experts[0].device();
+  WeightData data = WeightData::allocate(layout, true, device);
+  const auto copy_bytes = [&](const u8* source, i64 offset, i64 bytes) {
+    copy(Tensor(source, DType::UInt8, {bytes}, device),
+         Tensor(data.writable() + offset, DType::UInt8, {bytes}, device));
+  };
+  const i64 chunk_bytes = one.row_scale_offset(0, 0);
+  for (i64 expert = 0; expert < layout.experts; ++expert) {
+    const u8* source = WeightData::of(experts[expert]).packed().data;
+    copy_bytes(source, layout.chunk_offset(expert, 0, 0), chunk_bytes);
+    copy_bytes(source + chunk_bytes, layout.row_scale_offset(expert, 0), one.bytes() - chunk_bytes);
+  }
+  synchronize(device);
+  return WeightData::wrap(std::move(data));
 }
 
 }  // namespace
@@ -113,6 +137,7 @@ Weight Weight::stack(std::span<const Weight> experts) {
     fail(ErrorCode::InvalidArgument, "Weight.stack: the parts have shape ", shape,
          "; expected matrices [N, K]");
   }
+  if (share_encoding(experts)) return stack_packed(experts);
   const HostRows host(experts);
   std::vector<RowRun> runs;
   for (std::size_t expert = 0; expert < experts.size(); ++expert)

@@ -2,11 +2,7 @@
 
 import argparse
 
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) == 0:
-        raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, not {text!r}")
-    return int(text)
+from turnout._arguments import add_device, positive
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--layer", type=int, metavar="N", help="the layer to run (default: the first MoE layer)"
     )
     parser.add_argument(
-        "--tokens", type=_positive, default=16, metavar="T", help="tokens per call (default: 16)"
+        "--tokens", type=positive, default=16, metavar="T", help="tokens per call (default: 16)"
     )
     parser.add_argument(
         "--quantize",
@@ -29,9 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="quantize unquantized weights at load: nvfp4, w8, bf16 or fp16 "
         "(default: as stored; nvfp4 for the generated checkpoint)",
     )
-    parser.add_argument(
-        "--device", metavar="D", help="cpu, cuda or cuda:N (default: the first usable GPU, or cpu)"
-    )
+    add_device(parser)
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
 
 

@@ -19,16 +19,12 @@ class Ceiling(NamedTuple):
     source: str
 
 
-def gpu_ceilings(device: str, nominal_bytes_per_second: float) -> tuple[Ceiling, Ceiling]:
-    """Bytes, and floating-point operations."""
-    bandwidth = Ceiling(nominal_bytes_per_second, "nominal, from the memory clock and bus width")
-    return bandwidth, _linear_rate(device, _GPU_PRODUCT_SIZE)
-
-
-def cpu_ceilings() -> tuple[Ceiling, Ceiling]:
-    """Bytes, and floating-point operations: of two measurements of each, the faster."""
-    size = uncached_bytes("cpu")
-    bandwidth = max(_linear_bandwidth(size), _numpy_bandwidth(size))
+def ceilings(device: str) -> tuple[Ceiling, Ceiling]:
+    """Bytes, and floating-point operations. The CPU's are each the faster of two measurements."""
+    size = uncached_bytes(device)
+    if device != "cpu":
+        return _linear_bandwidth(device, size), _linear_rate(device, _GPU_PRODUCT_SIZE)
+    bandwidth = max(_linear_bandwidth(device, size), _numpy_bandwidth(size))
     # NumPy comes last, because its BLAS threads keep spinning after a product.
     return bandwidth, max(_linear_rate("cpu", _CPU_PRODUCT_SIZE), _numpy_rate(_CPU_PRODUCT_SIZE))
 
@@ -52,10 +48,10 @@ def _linear_rate(device: str, size: int) -> Ceiling:
     return Ceiling(rate, "measured with Turnout's own bf16 linear")
 
 
-def _linear_bandwidth(size: int) -> Ceiling:
+def _linear_bandwidth(device: str, size: int) -> Ceiling:
     shape = (size // (2 * _READ_COLUMNS), _READ_COLUMNS)
     weight = _core.quantize(np.broadcast_to(random_tokens(1, _READ_COLUMNS), shape), "bf16")
-    rate = weight.nbytes / _linear_seconds(weight, 1)
+    rate = weight.nbytes / _linear_seconds(weight.to(device), 1)
     return Ceiling(rate, "measured with Turnout's own bf16 linear")
 
 

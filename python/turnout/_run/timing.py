@@ -33,17 +33,14 @@ class Timing:
     seconds: float
     weight_bytes: float
     """What one call reads of the weights on average: the router, and the experts it chose."""
-    copies: int
-    rotated_bytes: int
-    """The distinct weights that are read before any call is repeated."""
 
 
 def uncached_bytes(device: str) -> int:
     """An amount of memory of which the device's caches can hold only a small part."""
-    return _CACHE_MULTIPLE * (_cpu_cache_bytes() if device == "cpu" else _GPU_CACHE_BYTES)
+    return _CACHE_MULTIPLE * (cpu_cache_bytes() if device == "cpu" else _GPU_CACHE_BYTES)
 
 
-def _cpu_cache_bytes() -> int:
+def cpu_cache_bytes() -> int:
     try:
         caches = {
             (folder.name, (folder / "shared_cpu_list").read_text()): int(
@@ -70,7 +67,7 @@ def round_seconds(device: str, calls: Sequence[Call]) -> list[float]:
             run_all(None)
             rounds.append(time.perf_counter() - start)
     else:
-        run_all(None)  # Compiles the kernels, which cannot be done in a capture.
+        run_all(None)  # Compiles the kernels.
         _core.synchronize(device)
         rounds = _core.time_graph(device, run_all, 1 + _ROUNDS)
     return [seconds / len(calls) for seconds in rounds[1:]]
@@ -111,12 +108,7 @@ def time_layer(source: Source, layer: _core.MoE, tokens: int) -> Timing:
         return lambda stream: copy(x, out=out, stream=stream, workspace=workspace)
 
     rounds = round_seconds(device, [bind(copy, x) for x in batches for copy in copies])
-    return Timing(
-        seconds=statistics.median(rounds),
-        weight_bytes=statistics.mean(map(bytes_read, chosen)),
-        copies=count,
-        rotated_bytes=count * bytes_per_copy,
-    )
+    return Timing(statistics.median(rounds), statistics.mean(map(bytes_read, chosen)))
 
 
 def _copies(source: Source, layer: _core.MoE, count: int) -> list[_core.MoE]:

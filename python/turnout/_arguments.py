@@ -1,0 +1,26 @@
+"""Argument types that the commands share."""
+
+import argparse
+
+from turnout import _core
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, not {text!r}")
+    return int(text)
+
+
+def add_device(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--device", metavar="D", help="cpu, cuda or cuda:N (default: the first usable GPU, or cpu)"
+    )
+
+
+def chosen_device(name: str | None) -> str:
+    """In its full spelling. One that cannot be used is an error here, before any long work."""
+    if name is None:
+        report = _core.system_report()
+        usable = report["devices"] and not report["compiler"]["problem"]
+        name = report["devices"][0]["device"] if usable else "cpu"
+    return _core.empty((1,), "uint8", name).device
