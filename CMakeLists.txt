@@ -53,6 +53,9 @@ if(TURNOUT_BUILD_TESTS)
   enable_testing()
   add_subdirectory(tests/cpp)
 
+  add_executable(compile_kernels tools/compile_kernels.cpp)
+  target_link_libraries(compile_kernels PRIVATE test_support)
+
   file(GLOB sweep_sources CONFIGURE_DEPENDS bench/sweep/*.cpp)
   add_executable(sweep EXCLUDE_FROM_ALL ${sweep_sources})
   target_link_libraries(sweep PRIVATE test_support)

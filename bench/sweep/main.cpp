@@ -119,7 +119,7 @@ std::vector<plan::GemmPlan> plans_to_time(const plan::GemmProblem& problem,
 cuda::KernelSource source_of(const Shape& shape, const plan::GemmProblem& problem,
                              const plan::GemmPlan& plan, const Options& options) {
   cuda::KernelSource source = gpu::gemm_source(shape.kind, problem.weight.encoding, plan.tiling);
-  source.text.insert(0, options.prelude + '\n');
+  if (!options.prelude.empty()) source.text.insert(0, options.prelude + '\n');
   return source;
 }
 

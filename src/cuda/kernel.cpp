@@ -116,6 +116,18 @@ int resident_clusters(const Kernel& kernel, int threads, int cluster) {
   return count;
 }
 
+void encode_tensor_map(const Kernel& kernel, const BoxedTensor& tensor, void* map) {
+  constexpr std::array<u32, 3> kSteps = {1, 1, 1};
+  const ContextScope scope(kernel.context);
+  check(driver().cuTensorMapEncodeTiled(
+            static_cast<CUtensorMap*>(map), CU_TENSOR_MAP_DATA_TYPE_UINT16, 3,
+            const_cast<void*>(tensor.data), tensor.extents.data(), tensor.outer_stride_bytes.data(),
+            tensor.box.data(), kSteps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+            CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+        "describing a tensor to the copy engine");
+}
+
 void launch(const Kernel& kernel, const LaunchShape& shape, const void* params, Stream stream) {
   if (shape.blocks == 0) return;
   const ContextScope scope(kernel.context);

@@ -1,8 +1,10 @@
 #pragma once
 
+#include <array>
 #include <span>
 #include <string>
 
+#include "base/integers.hpp"
 #include "base/source_file.hpp"
 #include "turnout/tensor.hpp"
 
@@ -28,6 +30,18 @@ void preload(int device, std::span<const KernelSource> sources);
 
 /// How many clusters of the kernel fit on its device at once.
 [[nodiscard]] int resident_clusters(const Kernel& kernel, int threads, int cluster);
+
+/// A three-dimensional array of 16-bit elements, innermost axis first, and the box of it that one
+/// copy moves into shared memory with the 128-byte swizzle. What lies outside the array reads as 0.
+struct BoxedTensor {
+  const void* data;
+  std::array<u64, 3> extents;
+  std::array<u64, 2> outer_stride_bytes;
+  std::array<u32, 3> box;
+};
+
+/// Writes the copy engine's description of `tensor`, for `kernel`, to `map`: 128 bytes, aligned to 128.
+void encode_tensor_map(const Kernel& kernel, const BoxedTensor& tensor, void* map);
 
 struct LaunchShape {
   unsigned blocks = 1;

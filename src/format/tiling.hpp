@@ -12,6 +12,13 @@ enum class Loop : u8 {
   Wgmma,  ///< Pipelined wgmma: many rows on Hopper.
 };
 
+/// How activations reach shared memory.
+enum class Feed : u8 {
+  Threads,    ///< cp.async: any rows and any K, on any GPU.
+  Tensor,     ///< The copy engine: consecutive rows, and K in whole chunks.
+  Multicast,  ///< The same, but two blocks with neighbouring panels each load half for both.
+};
+
 inline constexpr int kWarpThreads = 32;
 /// A warpgroup has a warp for each tile of a panel.
 inline constexpr int kGroupThreads = kPanelTiles * kWarpThreads;
@@ -30,7 +37,7 @@ constexpr int swizzled_offset(int token, int piece) {
 struct Tiling {
   Loop loop = Loop::Mma;
   int tokens = 8;        ///< The tallest tile.
-  int token_step = 8;    ///< A shorter tile runs at the next multiple of this.
+  int token_step = 8;    ///< What the heights of shorter tiles are multiples of.
   int row_groups = 1;    ///< Warpgroups side by side along N.
   int group_panels = 1;  ///< Panels for each of them.
   int k_groups = 1;      ///< Warpgroups that split K.
@@ -38,15 +45,35 @@ struct Tiling {
   int batch_steps = 1;   ///< Steps in one wgmma commit.
   int stages = 2;
   int blocks_per_sm = 1;
+  Feed feed = Feed::Threads;
+  /// Whether 16-bit results leave through shared memory. It takes the warps that a tensor feed
+  /// leaves idle beside wgmma.
+  bool staged = false;
 
   [[nodiscard]] constexpr int panels() const { return row_groups * group_panels; }
   [[nodiscard]] constexpr int stage_chunks() const { return k_groups * group_chunks; }
+  /// The blocks of a cluster that read the same activations.
+  [[nodiscard]] constexpr int sharers() const { return feed == Feed::Multicast ? 2 : 1; }
+  /// What one copy of a tensor feed moves. Sharers divide a stage by chunks if they can.
+  [[nodiscard]] constexpr int box_chunks() const { return ceil_div(stage_chunks(), sharers()); }
+  [[nodiscard]] constexpr int box_tokens() const {
+    return stage_chunks() == 1 ? tokens / sharers() : tokens;
+  }
+  [[nodiscard]] constexpr bool may_split_k() const { return sharers() == 1 && !staged; }
+  /// The next height below `height` that has a main loop of its own, or 0. ptxas sets registers
+  /// aside for each wgmma loop, so there are only the top three and a half.
+  [[nodiscard]] constexpr int height_below(int height) const {
+    if (loop == Loop::Mma || height > tokens - 2 * token_step) return height - token_step;
+    const int half = round_up(tokens / 2, token_step);
+    return height > half ? half : 0;
+  }
   [[nodiscard]] constexpr int fragments() const { return tokens / kFragmentTokens; }
   [[nodiscard]] constexpr int math_threads() const { return row_groups * k_groups * kGroupThreads; }
   /// One warp loads weights and the others activations. Beside wgmma they are a whole warpgroup,
   /// the unit in which registers can be handed over.
   [[nodiscard]] constexpr int loader_threads() const {
-    return loop == Loop::Mma && tokens <= 16 ? 2 * kWarpThreads : kGroupThreads;
+    return loop == Loop::Mma && (tokens <= 16 || feed != Feed::Threads) ? 2 * kWarpThreads
+ : kGroupThreads;
   }
   [[nodiscard]] constexpr int threads() const { return math_threads() + loader_threads(); }
 
@@ -57,7 +84,7 @@ struct Tiling {
     const int registers = 16384 / (file_warps * kWarpThreads) / 8 * 8;
     return registers < 255 ? registers : 255;
   }
-  [[nodiscard]] constexpr int loader_registers() const { return tokens > 128 ? 56 : 40; }
+  [[nodiscard]] constexpr int loader_registers() const { return tokens > 160 && feed == Feed::Threads ? 56 : 40; }
   [[nodiscard]] constexpr bool hands_over_registers() const {
     return loop == Loop::Wgmma && launch_registers() < 255;
   }
@@ -70,9 +97,12 @@ struct Tiling {
   [[nodiscard]] constexpr int stage_bytes(const Encoding& encoding) const {
     return stage_chunks() * (tokens * kTokenChunkBytes + panels() * encoding.chunk_bytes());
   }
+  [[nodiscard]] constexpr int staged_panels() const { return staged ? panels() : 0; }
   [[nodiscard]] constexpr int shared_bytes(const Encoding& encoding) const {
-    const int barrier_bytes = 2 * 8;
-    return round_up(stages * (stage_bytes(encoding) + barrier_bytes), kSwizzleAlignment);
+    const int barrier_bytes = (2 * stages + 3) * 8;
+    const int staging_bytes = staged_panels() * tokens * kTokenChunkBytes;
+    return round_up(stages * stage_bytes(encoding) + staging_bytes + barrier_bytes,
+                    kSwizzleAlignment);
   }
   /// The partial sums that a block receives when K is split. They reuse the stages' memory.
   [[nodiscard]] constexpr int partial_bytes(int cluster) const {

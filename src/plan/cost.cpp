@@ -16,11 +16,11 @@ double estimate(const GemmProblem& problem, const GemmPlan& plan, const Hardware
   const double chunks = ceil_div(problem.weight.chunks(), plan.cluster);
   const double step = t.loop == format::Loop::Mma ? 18 + height * 0.7 : std::max(24.0, height / 2);
   const double math =
-      std::ceil(blocks / hardware.sms) *
+      std::ceil(blocks / (plan.cluster > 2 ? hardware.sms * 0.9 : hardware.sms)) *
       (chunks * t.panels() * 4 * step + 500 + height * t.panels() * (plan.splits_k() ? 8 : 3));
   const double l2 = blocks * chunks *
                     (t.panels() * problem.weight.encoding.chunk_bytes() + per / per_tiles * 128) /
-                    6e12;
+                    9e12;
   const double memory =
       problem.weight.bytes() / experts * active / hardware.memory_bytes_per_second;
   return 2e-6 +

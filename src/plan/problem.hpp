@@ -15,6 +15,7 @@ struct Hardware {
   double clock_hertz = 0;
   bool wgmma = false;
   bool clusters = false;
+  bool tensor_copy = false;
 };
 
 struct GemmProblem {
@@ -25,11 +26,15 @@ struct GemmProblem {
   bool grouped = false;
   /// The sums that make one output: 2 for SwiGLU.
   int inputs = 1;
+  /// Whether a tile's rows lie apart in memory.
+  bool gathered = false;
+  bool float32_output = false;
 };
 
 struct GemmPlan {
   format::Tiling tiling;
   int cluster = 1;  ///< Blocks that split K.
+  bool spares = false;
 
   [[nodiscard]] bool splits_k() const { return cluster > 1 || tiling.k_groups > 1; }
   friend bool operator==(const GemmPlan&, const GemmPlan&) = default;

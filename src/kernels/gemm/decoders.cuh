@@ -6,46 +6,33 @@
 #include "format/layout.hpp"
 #include "format/nvfp4_bits.hpp"
 #include "kernels/ptx/half.cuh"
+#include "kernels/ptx/shared.cuh"
 
 namespace turnout::kernels {
-
-/// Shared memory read in the widest pieces that its size allows.
-template <int kWords>
-struct alignas(kWords < 4 ? 4 * kWords : 16) Words {
-  u32 words[kWords];
-
-  __device__ static Words at(const u8* address) { return *reinterpret_cast<const Words*>(address); }
-};
 
 /// A lane's codes and scales for one tile of one chunk.
 template <format::Encoding kEncoding>
 class LaneChunk {
  public:
-  __device__ void load(const u8* chunk, int tile, int lane) {
-    constexpr format::Encoding encoding = kEncoding;
+  /// From the shared addresses of this lane's first code and first scale.
+  __device__ void load(u32 codes, u32 scales) {
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) {
-      codes_[i] = Words<4>::at(chunk + format::code_offset(encoding, {tile, lane, 0, 0, 0}) +
-                               i * format::kVectorBytes);
+      ptx::load_shared<4>(codes_ + 4 * i, codes + i * format::kVectorBytes);
     }
-    if constexpr (encoding.chunk_scales > 0) {
-      const int row_pair = tile * format::kTileRows / 2 + lane / 4;
-      scales_ = Scales::at(chunk + encoding.scale_offset(0, 0) +
-                           row_pair * encoding.row_pair_scale_bytes());
-    }
+    if constexpr (kScaleWords > 0) ptx::load_shared<kScaleWords>(scales_, scales);
   }
 
  protected:
-  __device__ u32 code_word(int index) const { return codes_[index / 4].words[index % 4]; }
-  __device__ u32 scale_word(int index) const { return scales_.words[index]; }
+  __device__ u32 code_word(int index) const { return codes_[index]; }
+  __device__ u32 scale_word(int index) const { return scales_[index]; }
 
  private:
   static constexpr int kVectors = kEncoding.tile_code_bytes() / format::kVectorBytes;
   static constexpr int kScaleWords = kEncoding.row_pair_scale_bytes() / 4;
-  using Scales = Words<kScaleWords == 0 ? 1 : kScaleWords>;
 
-  Words<4> codes_[kVectors];
-  Scales scales_;
+  u32 codes_[4 * kVectors];
+  u32 scales_[kScaleWords == 0 ? 1 : kScaleWords];
 };
 
 /// Every product of a code and its scale is exact in both 16-bit types.

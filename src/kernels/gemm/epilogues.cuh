@@ -5,7 +5,10 @@
 #include "base/integers.hpp"
 #include "format/tiling.hpp"
 #include "kernels/gemm/params.cuh"
+#include "kernels/gemm/ring.cuh"
 #include "kernels/gemm/row_maps.cuh"
+#include "kernels/ptx/pin.cuh"
+#include "kernels/ptx/shared.cuh"
 
 namespace turnout::kernels {
 
@@ -56,16 +59,9 @@ class PanelMap {
   i64 expert_start_;
 };
 
-/// A math thread's place in its block.
-struct Seat {
-  int k_group;
-  int row_group;
-  int tile;
-  int lane;
-};
-
-/// Stores a thread's sums straight from registers. Eight lanes cover a token's 16 neighbouring
-/// outputs, a whole 32-byte sector, so no pass through shared memory and no barrier is needed.
+/// Finishes a thread's sums and stores them from its registers. Eight lanes cover a token's 16
+/// neighbouring outputs, a whole 32-byte sector. Its addresses start from pinned values, or the
+/// compiler would work them all out ahead of the main loop, and spill them.
 template <class Gemm>
 class Writer {
  public:
@@ -73,45 +69,56 @@ class Writer {
 
   /// Made before the main loop, which hides the latency of its loads.
   __device__ Writer(const GemmParams& params, const Work& work, const Seat& seat)
-      : params_(params), tile_(work.tile), lane_token_(seat.lane % 4 * 2) {
+      : params_(params), seat_(seat), first_row_(work.tile.first), tokens_(work.stored_tokens) {
     const PanelMap<Gemm> map(params, work);
     const int first_slot = seat.row_group * kPanels;
-    const int row = seat.tile * format::kTileRows + seat.lane / 4 * 2;
-    column_ = map.output_panel(first_slot) * format::kPanelRows + row;
+    column_ = map.output_panel(first_slot) * format::kPanelRows + row();
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
       const int slot = min(first_slot + panel, map.used_slots() - 1);
       scales_[panel] = __ldcg(reinterpret_cast<const float2*>(
-          params.row_scales + map.weight_panel(slot) * format::kPanelRows + row));
+          params.row_scales + map.weight_panel(slot) * format::kPanelRows + row()));
     }
   }
 
-  /// Calls `visit(write)`, where `write(fragment, sums)` stores one fragment, and `sums(panel)`
-  /// points at that panel's four values.
+  /// Calls `visit(write)`, where `write(fragment, sums)` stores one fragment to global memory, and
+  /// `sums(panel)` points at that panel's four values.
   template <class Visit>
-  __device__ void write_all(const Visit& visit) {
-    float2 biases[kPanels];
-#pragma unroll
-    for (int panel = 0; panel < kPanels; ++panel) {
-      scales_[panel].x *= Gemm::Decoder::kSumScale;
-      scales_[panel].y *= Gemm::Decoder::kSumScale;
-      biases[panel] = {bias(panel, 0), bias(panel, 1)};
-    }
+  __device__ void write_all(const Visit& visit) const {
     u8* const out = static_cast<u8*>(params_.out) +
-                    ((i64{tile_.first} + lane_token_) * params_.out_stride + column_) * kOutBytes;
-    const i64 stride = params_.out_stride * kOutBytes;
-    const bool paired = (reinterpret_cast<u64>(out) | stride) % (2 * kOutBytes) == 0 &&
-                        column_ + (kOutputs - 1) * format::kPanelRows + 1 < params_.out_width;
+                    ((i64{first_row_} + lane_token()) * params_.out_stride + column_) * kOutBytes;
+    i64 stride = params_.out_stride * kOutBytes;
+    ptx::pin(stride);
+    const auto write = [&]<bool kPaired>() {
+      finish_all(visit, [&](int token, int output, float even, float odd) {
+        const int offset = output * format::kPanelRows;
+        if (token >= tokens_ - lane_token()) return;
+        store<kPaired>(out + token * stride + offset * kOutBytes, even, odd,
+                       params_.out_width - column_ - offset);
+      });
+    };
     // Two copies of the loop, so that the usual one has no tests on columns.
-    if (paired) {
-      visit([&](int fragment, const auto& sums) {
-        write<true>(out, stride, biases, fragment, sums);
-      });
+    if ((reinterpret_cast<u64>(out) | stride) % (2 * kOutBytes) == 0 &&
+        column_ + (kOutputs - 1) * format::kPanelRows + 1 < params_.out_width) {
+      write.template operator()<true>();
     } else {
-      visit([&](int fragment, const auto& sums) {
-        write<false>(out, stride, biases, fragment, sums);
-      });
+      write.template operator()<false>();
     }
+  }
+
+  /// The same, into the ring's staging memory.
+  template <class Visit>
+  __device__ void stage_all(typename Gemm::Ring& ring, const Visit& visit) const {
+    static_assert(!Epilogue::kFloat32);
+    const u32 start = ptx::shared_address(ring.staging(seat_.row_group * kOutputs)) + row() % 8 * 2;
+    u32 places[] = {start + format::swizzled_offset(lane_token(), row() / 8),
+                    start + format::swizzled_offset(lane_token() + 1, row() / 8)};
+    for (u32& place : places) ptx::pin(place);
+    finish_all(visit, [&](int token, int output, float even, float odd) {
+      ptx::store_shared(places[token % 2] + token / 8 * format::kSwizzleAlignment +
+                            output * sizeof(ring.tiles[0]),
+                        Gemm::Half::pack(even, odd));
+    });
   }
 
  private:
@@ -120,37 +127,47 @@ class Writer {
   static constexpr int kOutputs = kPanels / kInputs;
   static constexpr int kOutBytes = Epilogue::kFloat32 ? 4 : 2;
 
+  /// The first of this thread's two rows of a panel, and of its two tokens of a fragment.
+  __device__ int row() const { return seat_.tile * format::kTileRows + seat_.lane / 4 * 2; }
+  __device__ int lane_token() const { return seat_.lane % 4 * 2; }
+
   __device__ float bias(int panel, int row) const {
     const int column = column_ + panel / kInputs * format::kPanelRows + row;
     if (params_.bias.data == nullptr || column >= params_.out_width) return 0;
     return params_.bias[panel % kInputs * params_.out_width + column];
   }
 
-  /// A fragment's values are (row 0, token 0), (row 0, token 1), (row 1, token 0), (row 1, token
-  /// 1).
-  template <bool kPaired, class Sums>
-  __device__ void write(u8* out, i64 stride, const float2 (&biases)[kPanels], int fragment,
-                        const Sums& sums) const {
+  /// Calls `put(token, output, even, odd)` with the results of two neighbouring rows. `token`
+  /// counts from `lane_token()`.
+  template <class Visit, class Put>
+  __device__ void finish_all(const Visit& visit, const Put& put) const {
+    float2 scales[kPanels];
+    float2 biases[kPanels];
 #pragma unroll
-    for (int next = 0; next < 2; ++next) {
-      const int token = fragment * format::kFragmentTokens + next;
+    for (int panel = 0; panel < kPanels; ++panel) {
+      scales[panel] = {scales_[panel].x * Gemm::Decoder::kSumScale,
+                       scales_[panel].y * Gemm::Decoder::kSumScale};
+      biases[panel] = {bias(panel, 0), bias(panel, 1)};
+    }
+    // A fragment holds two tokens of the even row, and then of the odd one.
+    visit([&](int fragment, const auto& sums) {
 #pragma unroll
-      for (int output = 0; output < kOutputs; ++output) {
-        float even[kInputs];
-        float odd[kInputs];
+      for (int next = 0; next < 2; ++next) {
 #pragma unroll
-        for (int input = 0; input < kInputs; ++input) {
-          const int panel = output * kInputs + input;
-          even[input] = fmaf(sums(panel)[next], scales_[panel].x, biases[panel].x);
-          odd[input] = fmaf(sums(panel)[2 + next], scales_[panel].y, biases[panel].y);
-        }
-        const int offset = output * format::kPanelRows;
-        if (token < tile_.tokens - lane_token_) {
-          store<kPaired>(out + token * stride + offset * kOutBytes, Epilogue::apply(even),
-                         Epilogue::apply(odd), params_.out_width - column_ - offset);
+        for (int output = 0; output < kOutputs; ++output) {
+          float even[kInputs];
+          float odd[kInputs];
+#pragma unroll
+          for (int input = 0; input < kInputs; ++input) {
+            const int panel = output * kInputs + input;
+            even[input] = fmaf(sums(panel)[next], scales[panel].x, biases[panel].x);
+            odd[input] = fmaf(sums(panel)[2 + next], scales[panel].y, biases[panel].y);
+          }
+          put(fragment * format::kFragmentTokens + next, output, Epilogue::apply(even),
+              Epilogue::apply(odd));
         }
       }
-    }
+    });
   }
 
   template <bool kPaired>
@@ -179,8 +196,9 @@ class Writer {
   }
 
   const GemmParams& params_;
-  TokenTile tile_;
-  int lane_token_;
+  Seat seat_;
+  int first_row_;
+  int tokens_;
   int column_;
   float2 scales_[kPanels];
 };

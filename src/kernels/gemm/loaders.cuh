@@ -19,7 +19,7 @@ class WeightLoader {
 
   __device__ WeightLoader(typename Gemm::Ring& ring, int lane) : ring_(ring), lane_(lane) {}
 
-  __device__ void load(const GemmParams& params, const Work& work, ChunkRange range) {
+  __device__ void serve(const GemmParams& params, const Work& work, ChunkRange range) {
     const PanelMap<Gemm> map(params, work);
     const u8* start = params.weight + i64{range.first} * kChunkBytes;
     const u8* sources[kPanels];
@@ -31,8 +31,17 @@ class WeightLoader {
 
     for (int done = 0; done < range.count; done += kStageChunks, cursor_.advance()) {
       const u32 bytes = min(kStageChunks, range.count - done) * kChunkBytes;
-      ptx::Barrier& full = ring_.full[cursor_.stage];
-      ring_.empty[cursor_.stage].wait(cursor_.lap_parity ^ 1);
+      ptx::Barrier& full = ring_.gates[cursor_.stage].full;
+#ifdef AHEAD
+      if (done == Gemm::Ring::kStages * kStageChunks && first_) {
+        first_ = false;
+#pragma unroll
+        for (int slot = 0; slot < kPanels; ++slot) {
+          if (slot < slots) ptx::prefetch_to_l2(sources[slot], min(AHEAD / kPanels / kChunkBytes, range.count - done) * kChunkBytes);
+        }
+      }
+#endif
+      ring_.gates[cursor_.stage].empty.wait(cursor_.lap_parity ^ 1);
       if constexpr (ptx::kHasBulkCopy) full.arrive_expecting(bytes * slots);
 #pragma unroll
       for (int slot = 0; slot < kPanels; ++slot) {
@@ -61,20 +70,53 @@ class WeightLoader {
 
   typename Gemm::Ring& ring_;
   int lane_;
+  bool first_ = true;
+  Cursor<Gemm::kTiling.stages> cursor_;
+};
+
+/// One thread has the copy engine fetch each stage's activations. A box may reach past the tile or
+/// this block's chunks: those places in the stage are never used.
+template <class Gemm>
+class TensorLoader {
+ public:
+  static constexpr int kArrivals = 1;
+
+  __device__ explicit TensorLoader(typename Gemm::Ring& ring) : ring_(ring) {}
+
+  __device__ void serve(const GemmParams& params, const Work& work, ChunkRange range) {
+    constexpr format::Tiling kTiling = Gemm::kTiling;
+    const int share = kTiling.sharers() > 1 ? ptx::cluster_rank() : 0;
+    const int token = work.tile.first + share * (kTiling.tokens - kTiling.box_tokens());
+    const int chunk = range.first + share * (kTiling.stage_chunks() - kTiling.box_chunks());
+    constexpr u32 kStageBytes = kTiling.stage_chunks() * sizeof(ring_.tiles[0]);
+
+    ptx::wait_for_predecessor();
+    for (int done = 0; done < range.count; done += kTiling.stage_chunks(), cursor_.advance()) {
+      ptx::Barrier& full = ring_.gates[cursor_.stage].full;
+      ring_.gates[cursor_.stage].empty.wait(cursor_.lap_parity ^ 1);
+      full.arrive_expecting(kStageBytes);
+      ptx::copy_box<kTiling.sharers()>(ptx::shared_address(ring_.activations(cursor_.stage)) +
+                                           share * (kStageBytes / kTiling.sharers()),
+                                       params.x_map, token, chunk + done, full);
+    }
+  }
+
+ private:
+  typename Gemm::Ring& ring_;
   Cursor<Gemm::kTiling.stages> cursor_;
 };
 
 /// Eight threads copy each token's chunk. Rows past the tile's end are left as they are: whatever
 /// they hold reaches only their own sums, which are never stored.
 template <class Gemm>
-class ActivationLoader {
+class ThreadLoader {
  public:
   static constexpr int kArrivals = Gemm::kTiling.loader_threads() - format::kWarpThreads;
 
-  __device__ ActivationLoader(typename Gemm::Ring& ring, int thread)
+  __device__ ThreadLoader(typename Gemm::Ring& ring, int thread)
       : ring_(ring), first_token_(thread / 8), piece_(thread % 8) {}
 
-  __device__ void load(const GemmParams& params, const Work& work, ChunkRange range) {
+  __device__ void serve(const GemmParams& params, const Work& work, ChunkRange range) {
     const int first_row = work.tile.first + first_token_;
     const int tokens = work.tile.tokens - first_token_;
     int gathered[kPasses];
@@ -86,13 +128,14 @@ class ActivationLoader {
       }
     }
 
+    ptx::wait_for_predecessor();
     for (int done = 0; done < range.count; done += kStageChunks, cursor_.advance()) {
-      ring_.empty[cursor_.stage].wait(cursor_.lap_parity ^ 1);
+      ring_.gates[cursor_.stage].empty.wait(cursor_.lap_parity ^ 1);
       const int chunks = min(kStageChunks, range.count - done);
 #pragma unroll 1
       for (int chunk = 0; chunk < chunks; ++chunk) {
         const int column = (range.first + done + chunk) * format::kChunkColumns + piece_ * 8;
-        const u32 destination = ptx::shared_address(ring_.activations[cursor_.stage][chunk]);
+        const u32 destination = ptx::shared_address(ring_.activations(cursor_.stage, chunk));
         if (column + 8 > params.columns) {
           copy_ragged(params, work.tile, column, destination);
           continue;
@@ -108,7 +151,7 @@ class ActivationLoader {
               token < tokens);
         }
       }
-      ring_.full[cursor_.stage].arrive_after_copies();
+      ring_.gates[cursor_.stage].full.arrive_after_copies();
     }
   }
 

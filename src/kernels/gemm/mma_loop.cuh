@@ -3,8 +3,7 @@
 
 #include "base/integers.hpp"
 #include "format/tiling.hpp"
-#include "kernels/gemm/epilogues.cuh"
-#include "kernels/gemm/ring.cuh"
+#include "kernels/gemm/reader.cuh"
 #include "kernels/ptx/mma.cuh"
 
 namespace turnout::kernels {
@@ -12,24 +11,24 @@ namespace turnout::kernels {
 template <class Gemm>
 class MmaLoop {
  public:
-  __device__ MmaLoop(typename Gemm::Ring& ring, const Seat& seat) : ring_(ring), seat_(seat) {}
+  __device__ MmaLoop(typename Gemm::Ring& ring, const Seat& seat) : reader_(ring, seat), seat_(seat) {}
 
   /// Adds `chunks` chunks to the sums of the first `kHeight` tokens.
   template <int kHeight>
   __device__ void run(int chunks, typename Gemm::Sums& sums) {
     const int first = seat_.k_group * kGroupChunks;
-    for (int left = chunks - first; left > -first; left -= kStageChunks, cursor_.advance()) {
-      ring_.full[cursor_.stage].wait(cursor_.lap_parity);
+    for (int left = chunks - first; left > -first; left -= kStageChunks) {
+      reader_.wait();
       if (left >= kGroupChunks) {
         // No branch between the chunks, so that one's loads overlap another's arithmetic.
 #pragma unroll
-        for (int i = 0; i < kGroupChunks; ++i) multiply<kHeight>(first + i, sums);
+        for (int i = 0; i < kGroupChunks; ++i) multiply<kHeight>(i, sums);
       } else if constexpr (kGroupChunks > 1) {
 #pragma unroll 1
-        for (int i = 0; i < left; ++i) multiply<kHeight>(first + i, sums);
+        for (int i = 0; i < left; ++i) multiply<kHeight>(i, sums);
       }
       __syncwarp();
-      if (seat_.lane == 0) ring_.empty[cursor_.stage].arrive();
+      reader_.release(reader_.advance());
     }
   }
 
@@ -41,12 +40,8 @@ class MmaLoop {
   template <int kHeight>
   __device__ void multiply(int chunk, typename Gemm::Sums& sums) const {
     typename Gemm::Decoder decoders[kPanels];
-#pragma unroll
-    for (int panel = 0; panel < kPanels; ++panel) {
-      decoders[panel].load(ring_.weights[cursor_.stage][seat_.row_group * kPanels + panel][chunk],
-                           seat_.tile, seat_.lane);
-    }
-    const u32 activations = ptx::shared_address(ring_.activations[cursor_.stage][chunk]);
+    reader_.load(decoders, chunk);
+    const u32 activations = reader_.activations(chunk);
 
     // One ldmatrix holds two steps of a fragment's tokens.
 #pragma unroll
@@ -72,9 +67,8 @@ class MmaLoop {
     }
   }
 
-  typename Gemm::Ring& ring_;
+  Reader<Gemm> reader_;
   Seat seat_;
-  Cursor<Gemm::kTiling.stages> cursor_;
 };
 
 }  // namespace turnout::kernels

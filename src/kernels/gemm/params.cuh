@@ -21,6 +21,9 @@ struct SortedSlots {
 };
 
 struct GemmParams {
+  /// For a tensor feed: x as [chunk][token][64 columns].
+  alignas(128) u8 x_map[128];
+
   const u8* weight = nullptr;
   const float* row_scales = nullptr;
   int panels = 0;  ///< Of one expert.

@@ -3,6 +3,7 @@
 
 #include "base/integers.hpp"
 #include "kernels/gemm/params.cuh"
+#include "kernels/ptx/cluster.cuh"
 
 namespace turnout::kernels {
 
@@ -11,6 +12,8 @@ struct DenseRows {
   /// Whether the tiles are known before the previous kernel ends, so weights can load early.
   static constexpr bool kKnownEarly = true;
   static constexpr bool kGathered = false;
+  /// Whether the host knows the tiles, so that any block beyond them is a spare that it asked for.
+  static constexpr bool kKnownToHost = true;
 
   __device__ static int tile_count(const GemmParams& params, int height) {
     return ceil_div(params.tokens, height);
@@ -24,6 +27,7 @@ struct DenseRows {
 struct GroupedRows {
   static constexpr bool kKnownEarly = true;
   static constexpr bool kGathered = false;
+  static constexpr bool kKnownToHost = false;
 
   // These read past L1, which may hold an older batch's table until the predecessor is awaited.
   __device__ static int tile_count(const GemmParams& params, int /*height*/) {
@@ -45,32 +49,56 @@ struct GatheredRows : GroupedRows {
 struct Work {
   TokenTile tile;
   int row_block;
+  /// The tile's tokens, or none for a spare block, which repeats another's work.
+  int stored_tokens;
 };
 
-/// Calls `visit(work)` for this cluster's share. Every warp of a block walks the same sequence by
-/// itself, so the roles need no messages beyond the ring's barriers.
-template <class RowMap, int kHeight, class Visit>
-__device__ __forceinline__ void for_each_work(const GemmParams& params, int first, int stride,
-                                              const Visit& visit) {
-  // Blocks that run together cover a band of token tiles, so both operands are reused from L2.
-  constexpr u32 kBandTiles = 8;
-  const u32 tiles = RowMap::tile_count(params, kHeight);
-  const u32 count = tiles * params.row_blocks;
-  const auto fetch = [&](u32 index) -> Work {
-    const u32 band_start = index / (kBandTiles * params.row_blocks) * kBandTiles;
-    const u32 band_tiles = min(kBandTiles, tiles - band_start);
-    const u32 within = index - band_start * params.row_blocks;
-    return {RowMap::tile(params, kHeight, band_start + within % band_tiles),
-            static_cast<int>(within / band_tiles)};
-  };
-
-  if (first >= count) return;
-  Work next = fetch(first);
-  for (u32 index = first; index < count; index += stride) {
-    const Work work = next;
-    if (index + stride < count) next = fetch(index + stride);  // Its latency hides behind `visit`.
-    visit(work);
+/// A block's share of the work. Every warp walks the same sequence by itself, so the roles need no
+/// messages beyond the ring's barriers.
+template <class RowMap, int kHeight, int kSharers>
+class Agenda {
+ public:
+  __device__ explicit Agenda(const GemmParams& params)
+      : params_(params),
+        tiles_(RowMap::tile_count(params, kHeight)),
+        index_(ptx::cluster_index()),
+        open_(RowMap::kKnownToHost || index_ < count()) {
+    if (open_) fetch();
   }
-}
+
+  __device__ bool open() const { return open_; }
+  __device__ Work work() const { return work_; }
+
+  /// It may load from global memory, so call it well before the next `work()`.
+  __device__ void advance() {
+    index_ += ptx::cluster_count();
+    open_ = index_ < count();
+    if (open_) fetch();
+  }
+
+ private:
+  /// Blocks that run together cover a band of token tiles, so both operands are reused from L2.
+  static constexpr u32 kBandTiles = kHeight > 160 ? 4 : 8;
+
+  __device__ u32 across() const { return ceil_div(u32(params_.row_blocks), u32{kSharers}); }
+  __device__ u32 count() const { return tiles_ * across(); }
+
+  __device__ void fetch() {
+    const u32 index = RowMap::kKnownToHost ? min(index_, count() - 1) : index_;
+    const u32 band_start = index / (kBandTiles * across()) * kBandTiles;
+    const u32 band_tiles = min(kBandTiles, tiles_ - band_start);
+    const u32 within = index - band_start * across();
+    const TokenTile tile = RowMap::tile(params_, kHeight, band_start + within % band_tiles);
+    const int row_block = within / band_tiles * kSharers + (kSharers > 1 ? ptx::cluster_rank() : 0);
+    const bool overhangs = kSharers > 1 && row_block == params_.row_blocks;
+    work_ = {tile, row_block - overhangs, overhangs || index != index_ ? 0 : tile.tokens};
+  }
+
+  const GemmParams& params_;
+  u32 tiles_;
+  u32 index_;
+  bool open_;
+  Work work_;
+};
 
 }  // namespace turnout::kernels

@@ -11,9 +11,9 @@
 namespace turnout::kernels {
 
 template <class Gemm>
-__device__ __forceinline__ void reduce_and_write(float4* shared, const typename Gemm::Sums& sums,
+__device__ __forceinline__ void reduce_and_write(typename Gemm::Ring& ring, const typename Gemm::Sums& sums,
                                                  int tokens, const Seat& seat,
-                                                 Writer<Gemm>& writer) {
+                                                 const Writer<Gemm>& writer) {
   constexpr format::Tiling kTiling = Gemm::kTiling;
   constexpr int kPanels = kTiling.group_panels;
   constexpr int kPartThreads = kTiling.row_groups * format::kGroupThreads;
@@ -22,26 +22,46 @@ __device__ __forceinline__ void reduce_and_write(float4* shared, const typename 
   const int parts = ranks * kTiling.k_groups;
   const int fragments = ceil_div(tokens, format::kFragmentTokens);
   const auto slot = [&](int fragment, int part, int panel) {
-    return shared + (((fragment >> rank_bits) * parts + part) * kPanels + panel) * kPartThreads +
+    return ring.partial_sums() + (((fragment >> rank_bits) * parts + part) * kPanels + panel) * kPartThreads +
            threadIdx.x % kPartThreads;
   };
 
+  // Every block has drained its ring once they meet.
+  const int rank = ptx::cluster_rank();
+  if (ranks == 1) {
+    ptx::sync_first_threads<kTiling.math_threads()>();
+  } else if constexpr (ptx::kHasClusters) {
+    if (threadIdx.x == 0) {
+      const int owned = (fragments - rank + ranks - 1) >> rank_bits;
+      ring.partials_arrived.arrive_expecting(owned * (parts - kTiling.k_groups) * kPanels *
+                                             kPartThreads * sizeof(float4));
+    }
+    ptx::meet_cluster();
+  }
+
   // Parts are pushed to their owner: a remote store costs no round trip, as a remote load would.
-  ptx::sync_cluster<kTiling.math_threads()>();
-  const int own_part = ptx::cluster_rank() * kTiling.k_groups + seat.k_group;
+  const int own_part = rank * kTiling.k_groups + seat.k_group;
 #pragma unroll
   for (int fragment = 0; fragment < kTiling.fragments(); ++fragment) {
     if (fragment >= fragments) break;
+    const int owner = fragment & (ranks - 1);
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
-      ptx::store_to_rank(slot(fragment, own_part, panel), fragment & (ranks - 1),
-                         &sums[panel][fragment * 4]);
+      const float* values = &sums[panel][fragment * 4];
+      float4* place = slot(fragment, own_part, panel);
+      if (owner == rank) {
+        *place = {values[0], values[1], values[2], values[3]};
+      } else if constexpr (ptx::kHasClusters) {
+        ptx::send_to_rank(place, owner, values, ring.partials_arrived);
+      }
     }
   }
-  ptx::sync_cluster<kTiling.math_threads()>();
+  // With one warpgroup along K, a thread reads back only the local part that it wrote itself.
+  if constexpr (kTiling.k_groups > 1) ptx::sync_first_threads<kTiling.math_threads()>();
+  if (ranks > 1) ring.partials_arrived.wait(0);
 
   writer.write_all([&](const auto& write) {
-    for (int fragment = seat.k_group * ranks + ptx::cluster_rank(); fragment < fragments;
+    for (int fragment = seat.k_group * ranks + rank; fragment < fragments;
          fragment += parts) {
       float totals[kPanels][4] = {};
 #pragma unroll 2

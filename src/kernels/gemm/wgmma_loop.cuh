@@ -4,8 +4,8 @@
 
 #include "base/integers.hpp"
 #include "format/tiling.hpp"
-#include "kernels/gemm/epilogues.cuh"
-#include "kernels/gemm/ring.cuh"
+#include "kernels/gemm/reader.cuh"
+#include "kernels/ptx/pin.cuh"
 #include "kernels/ptx/wgmma.cuh"
 
 namespace turnout::kernels {
@@ -13,26 +13,45 @@ namespace turnout::kernels {
 template <class Gemm>
 class WgmmaLoop {
  public:
-  __device__ WgmmaLoop(typename Gemm::Ring& ring, const Seat& seat) : ring_(ring), seat_(seat) {}
+  __device__ WgmmaLoop(typename Gemm::Ring& ring, const Seat& seat)
+      : reader_(ring, seat), first_chunk_(seat.k_group * kGroupChunks) {}
 
-  /// Adds `chunks` chunks to the sums of the first `kHeight` tokens.
+  /// Adds `chunks` chunks to the sums of the first `kHeight` tokens. This warpgroup has some.
   template <int kHeight>
   __device__ void run(int chunks, typename Gemm::Sums& sums) {
-    const int first = seat_.k_group * kGroupChunks;
-    int held = -1;  // The stage that the batch in flight may still be reading.
+    int left = chunks - first_chunk_;
+    Decoders next;
+    reader_.wait();
+    reader_.load(next.panels, 0);
+    u32 held = 0;  // The stage that the batch in flight may still be reading.
     pin<kHeight>(sums);
-    for (int left = chunks - first; left > 0; left -= kStageChunks, cursor_.advance()) {
-      ring_.full[cursor_.stage].wait(cursor_.lap_parity);
+    do {
 #pragma unroll
       for (int i = 0; i < kGroupChunks; ++i) {
-        if (i > 0 && i >= left) break;
-        multiply<kHeight>(first + i, sums, i == 0 ? held : -1);
+        const Decoders current = next;
+        const u64 activations = ptx::swizzled_operand(reader_.activations(i));
+        const bool ends_stage = i + 1 == kGroupChunks;
+#pragma unroll
+        for (int step = 0; step < format::kChunkSteps; step += kBatchSteps) {
+          multiply<kHeight>(current, step, activations, sums);
+          if (i == 0 && step == 0 && held != 0) reader_.release(held);
+          if (step != kFetchStep) continue;
+          if (ends_stage) {
+            held = reader_.advance();
+            if (left > kStageChunks) reader_.wait();
+          }
+          if (!ends_stage || left > kStageChunks) reader_.load(next.panels, (i + 1) % kGroupChunks);
+        }
+        if (!ends_stage && left == i + 1) {
+          held = reader_.advance();
+          break;
+        }
       }
-      held = cursor_.stage;
-    }
+      left -= kStageChunks;
+    } while (left > 0);
     ptx::wgmma_wait<0>();
     pin<kHeight>(sums);
-    release(held);
+    reader_.release(held);
   }
 
  private:
@@ -43,41 +62,34 @@ class WgmmaLoop {
   // Batches alternate between two sets of registers, so a chunk must have an even number of them.
   static_assert(format::kChunkSteps % (2 * kBatchSteps) == 0);
 
+  /// The batch after which the next chunk is fetched. Short tiles have the registers to hold two
+  /// chunks, and need the time; a tall tile's last batch is long enough to hide the latency.
+  static constexpr int kFetchStep = kBatchSteps > 1 ? 0 : format::kChunkSteps - 1;
+
+  struct Decoders {
+    typename Gemm::Decoder panels[kPanels];
+  };
+
+  /// Starts one batch, and waits for the one before it.
   template <int kHeight>
-  __device__ void multiply(int chunk, typename Gemm::Sums& sums, int finished_stage) {
-    typename Gemm::Decoder decoders[kPanels];
+  __device__ static void multiply(const Decoders& decoders, int step, u64 activations,
+                                  typename Gemm::Sums& sums) {
+    u32 a[kBatchSteps * kPanels][4];
 #pragma unroll
-    for (int panel = 0; panel < kPanels; ++panel) {
-      decoders[panel].load(ring_.weights[cursor_.stage][seat_.row_group * kPanels + panel][chunk],
-                           seat_.tile, seat_.lane);
+    for (int i = 0; i < kBatchSteps * kPanels; ++i) {
+      decoders.panels[i % kPanels].decode(step + i / kPanels, a[i]);
+#pragma unroll
+      for (u32& pair : a[i]) ptx::pin(pair);
     }
-    const u64 activations =
-        ptx::swizzled_operand(ptx::shared_address(ring_.activations[cursor_.stage][chunk]));
-
+    ptx::wgmma_fence();
 #pragma unroll
-    for (int batch = 0; batch < format::kChunkSteps; batch += kBatchSteps) {
-      u32 a[kBatchSteps * kPanels][4];
-#pragma unroll
-      for (int i = 0; i < kBatchSteps * kPanels; ++i) {
-        decoders[i % kPanels].decode(batch + i / kPanels, a[i]);
-#pragma unroll
-        for (u32& pair : a[i]) ptx::pin(pair);
-      }
-      ptx::wgmma_fence();
-#pragma unroll
-      for (int i = 0; i < kBatchSteps * kPanels; ++i) {
-        // A step is 32 bytes along the row, and the descriptor counts in 16.
-        ptx::wgmma<typename Gemm::Half, kHeight>(sums[i % kPanels], a[i],
-                                                 activations + (batch + i / kPanels) * 2);
-      }
-      ptx::wgmma_commit();
-      ptx::wgmma_wait<1>();
-      if (batch == 0) release(finished_stage);
+    for (int i = 0; i < kBatchSteps * kPanels; ++i) {
+      // A step is 32 bytes along the row, and the descriptor counts in 16.
+      ptx::wgmma<typename Gemm::Half, kHeight>(sums[i % kPanels], a[i],
+                                               activations + (step + i / kPanels) * 2);
     }
-  }
-
-  __device__ void release(int stage) {
-    if (stage >= 0 && seat_.lane == 0) ring_.empty[stage].arrive();
+    ptx::wgmma_commit();
+    ptx::wgmma_wait<1>();
   }
 
   template <int kHeight>
@@ -86,9 +98,8 @@ class WgmmaLoop {
     for (int i = 0; i < kPanels * kHeight / 2; ++i) ptx::pin(sums[i % kPanels][i / kPanels]);
   }
 
-  typename Gemm::Ring& ring_;
-  Seat seat_;
-  Cursor<Gemm::kTiling.stages> cursor_;
+  Reader<Gemm> reader_;
+  int first_chunk_;
 };
 
 }  // namespace turnout::kernels

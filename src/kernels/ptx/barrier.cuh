@@ -14,8 +14,9 @@ class Barrier {
     asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
   }
 
-  __device__ void arrive() {
-    asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(address())
+  __device__ void arrive() { arrive_at(address()); }
+  __device__ static void arrive_at(u32 address) {
+    asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(address)
                  : "memory");
   }
 
@@ -30,14 +31,15 @@ class Barrier {
   }
 
   /// Waits until the phase of this parity is over.
-  __device__ void wait(u32 parity) {
+  __device__ void wait(u32 parity) { wait_at(address(), parity); }
+  __device__ static void wait_at(u32 address, u32 parity) {
 #if TURNOUT_SM90
 #define TURNOUT_POLL "mbarrier.try_wait"
 #else
 #define TURNOUT_POLL "mbarrier.test_wait"
 #endif
     asm volatile("{ .reg .pred done; again: " TURNOUT_POLL
-                 ".parity.shared.b64 done, [%0], %1; @!done bra again; }" ::"r"(address()),
+                 ".parity.shared.b64 done, [%0], %1; @!done bra again; }" ::"r"(address),
                  "r"(parity)
                  : "memory");
 #undef TURNOUT_POLL

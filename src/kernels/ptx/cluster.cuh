@@ -8,6 +8,8 @@
 
 namespace turnout::ptx {
 
+inline constexpr bool kHasClusters = TURNOUT_SM90;
+
 #if TURNOUT_SM90
 
 #define TURNOUT_SPECIAL_REGISTER(function, name)  \
@@ -22,19 +24,40 @@ TURNOUT_SPECIAL_REGISTER(cluster_index, "clusterid.x")
 TURNOUT_SPECIAL_REGISTER(cluster_count, "nclusterid.x")
 #undef TURNOUT_SPECIAL_REGISTER
 
-/// A barrier among the first `kThreads` threads of each block. The others must exit by themselves.
-template <int kThreads>
+/// A barrier among the threads of the cluster that have not exited.
 __device__ __forceinline__ void sync_cluster() {
-  if (cluster_size() == 1) return sync_first_threads<kThreads>();
   asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }
 
-/// Stores to the place that `local` names, in the shared memory of block `rank`.
-__device__ __forceinline__ void store_to_rank(float4* local, int rank, const float* values) {
+/// The same, several times faster, because it does not wait for earlier stores to land.
+__device__ __forceinline__ void meet_cluster() {
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+
+/// Makes barriers that this thread has initialized visible to the cluster, once it has met.
+__device__ __forceinline__ void publish_barriers() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+/// The same place as `local`, in the shared memory of block `rank`.
+__device__ __forceinline__ u32 at_rank(u32 local, int rank) {
+  u32 remote;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote) : "r"(local), "r"(rank));
+  return remote;
+}
+
+__device__ __forceinline__ void arrive_at_rank(u32 barrier, int rank) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(at_rank(barrier, rank))
+               : "memory");
+}
+
+/// Stores to another block, and counts the bytes on that block's `barrier`.
+__device__ __forceinline__ void send_to_rank(float4* place, int rank, const float* values,
+                                             Barrier& barrier) {
   asm volatile(
-      "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;"
-      "  st.shared::cluster.v4.f32 [remote], {%2, %3, %4, %5}; }" ::"r"(shared_address(local)),
-      "r"(rank), "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3])
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, "
+      "[%1];" ::"r"(at_rank(shared_address(place), rank)),
+      "r"(at_rank(barrier.address(), rank)), "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3])
       : "memory");
 }
 
@@ -45,14 +68,12 @@ __device__ __forceinline__ int cluster_rank() { return 0; }
 __device__ __forceinline__ int cluster_index() { return blockIdx.x; }
 __device__ __forceinline__ int cluster_count() { return gridDim.x; }
 
-template <int kThreads>
-__device__ __forceinline__ void sync_cluster() {
-  sync_first_threads<kThreads>();
-}
-
-__device__ __forceinline__ void store_to_rank(float4* local, int /*rank*/, const float* values) {
-  *local = {values[0], values[1], values[2], values[3]};
-}
+// A cluster of one has nobody to talk to, so these are never called.
+__device__ void sync_cluster();
+__device__ void meet_cluster();
+__device__ void publish_barriers();
+__device__ void arrive_at_rank(u32 barrier, int rank);
+__device__ void send_to_rank(float4* place, int rank, const float* values, Barrier& barrier);
 
 #endif
 

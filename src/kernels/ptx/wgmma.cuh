@@ -27,10 +27,6 @@ __device__ __forceinline__ void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
-/// Keeps the compiler from moving a register's reads and writes across a fence or a wait.
-__device__ __forceinline__ void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
-__device__ __forceinline__ void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
-
 /// Sets the registers of each thread in the warpgroup, giving some up or waiting for more.
 template <int kFrom, int kTo>
 __device__ __forceinline__ void set_registers() {

@@ -4,8 +4,10 @@
 #include <array>
 
 #include "format/layer.hpp"
+#include "ops/gpu/copy.hpp"
 #include "ops/gpu/gemm.hpp"
 #include "ops/gpu/moe_kernels.hpp"
+#include "ops/gpu/quantize.hpp"
 #include "plan/candidates.hpp"
 
 namespace turnout::gpu {
@@ -54,6 +56,8 @@ std::vector<cuda::KernelSource> covering_kernels(const cuda::Capabilities& devic
       select_source(format::kMaxExperts), sort_source(format::kMaxExperts),
       select_and_sort_source(128), combine_source(DType::BFloat16, 8),
       combine_source(DType::Float16, format::kMaxTopK)};
+  sources.push_back(copy_source());
+  for (const cuda::KernelSource& source : quantize_sources()) sources.push_back(source);
   for (const GemmVariant& variant : covering_gemms(hardware_of(device))) {
     sources.push_back(gemm_source(variant.kind, variant.encoding, variant.tiling));
   }

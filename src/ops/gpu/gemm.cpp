@@ -32,6 +32,14 @@ int narrow(i64 value, const char* what) {
   return static_cast<int>(value);
 }
 
+cuda::BoxedTensor boxed(const Rows& x, const format::Layout& weight, const format::Tiling& tiling) {
+  return {x.data,
+          {format::kChunkColumns, static_cast<u64>(x.count), static_cast<u64>(weight.chunks())},
+          {static_cast<u64>(x.stride * 2), format::kTokenChunkBytes},
+          {format::kChunkColumns, static_cast<u32>(tiling.box_tokens()),
+           static_cast<u32>(tiling.box_chunks())}};
+}
+
 }  // namespace
 
 plan::Hardware hardware_of(const cuda::Capabilities& capabilities) {
@@ -40,11 +48,11 @@ plan::Hardware hardware_of(const cuda::Capabilities& capabilities) {
           .memory_bytes_per_second = capabilities.memory_bytes_per_second,
           .clock_hertz = capabilities.clock_hertz,
           .wgmma = capabilities.wgmma,
-          .clusters = capabilities.clusters};
+          .clusters = capabilities.clusters, .tensor_copy = capabilities.bulk_copy};
 }
 
 plan::GemmProblem problem_of(const GemmKind& kind, const format::Layout& weight, i64 rows) {
-  return {weight, rows, kind.row_map != RowMap::Dense, kind.epilogue == Epilogue::SwiGlu ? 2 : 1};
+  return {weight, rows, kind.row_map != RowMap::Dense, kind.epilogue == Epilogue::SwiGlu ? 2 : 1, kind.row_map == RowMap::Gathered, kind.epilogue == Epilogue::StoreFloat32};
 }
 
 cuda::KernelSource gemm_source(const GemmKind& kind, const format::Encoding& encoding,
@@ -60,7 +68,7 @@ cuda::KernelSource gemm_source(const GemmKind& kind, const format::Encoding& enc
         tiling.group_chunks, tiling.batch_steps, tiling.stages, tiling.blocks_per_sm}) {
     text << ", " << field;
   }
-  text << "};\n"
+  text << ", format::Feed(" << number(tiling.feed) << "), " << tiling.staged << "};\n"
        << "  static constexpr format::Encoding kEncoding = {format::CodeType("
        << number(encoding.code) << "), format::ScaleType(" << number(encoding.scale) << "), "
        << encoding.chunk_scales << "};\n"
@@ -82,11 +90,12 @@ void launch(const Gemm& gemm, const GemmOperands& operands, const plan::Hardware
             Stream stream) {
   const format::Layout& layout = operands.weight.layout;
   const format::Tiling& tiling = gemm.plan.tiling;
-  const plan::GemmProblem problem = {.weight = layout, .rows = operands.out.count};
+  const plan::GemmProblem problem = {.weight = layout, .rows = operands.out.count, .grouped = operands.sorted.tiles != nullptr};
   const i64 row_blocks = plan::row_blocks(problem, tiling);
   narrow(plan::max_tiles(problem, tiling.tokens) * row_blocks * gemm.plan.cluster, "tiles");
 
-  const kernels::GemmParams params = {
+  kernels::GemmParams params = {
+      .x_map = {},
       .weight = operands.weight.data,
       .row_scales =
           reinterpret_cast<const float*>(operands.weight.data + layout.row_scale_offset(0, 0)),
@@ -103,10 +112,13 @@ void launch(const Gemm& gemm, const GemmOperands& operands, const plan::Hardware
       .out_width = narrow(operands.out.width, "output columns"),
       .row_blocks = static_cast<int>(row_blocks),
       .rank_chunks = static_cast<int>(ceil_div(layout.chunks(), gemm.plan.cluster))};
+  if (tiling.feed != format::Feed::Threads) {
+    cuda::encode_tensor_map(*gemm.kernel, boxed(operands.x, layout, tiling), params.x_map);
+  }
   cuda::launch(*gemm.kernel,
                {.blocks = static_cast<unsigned>(plan::grid_blocks(problem, gemm.plan, hardware)),
                 .threads = static_cast<unsigned>(tiling.threads()),
-                .cluster = static_cast<unsigned>(gemm.plan.cluster),
+                .cluster = static_cast<unsigned>(gemm.plan.cluster * tiling.sharers()),
                 .dependent = true},
                &params, stream);
 }

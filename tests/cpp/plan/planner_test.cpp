@@ -16,10 +16,10 @@ using format::Encoding;
 using format::Loop;
 using format::ScaleType;
 
-constexpr Hardware kHopper = {132, 228 * 1024, 3.35e12, 1.98e9, true, true};
+constexpr Hardware kHopper = {132, 228 * 1024, 3.35e12, 1.98e9, true, true, true};
 constexpr Hardware kAmpere = {108, 164 * 1024, 2.0e12, 1.41e9, false, false};
 constexpr Hardware kAda = {128, 100 * 1024, 1.0e12, 2.5e9, false, false};
-constexpr Hardware kSliceOfHopper = {8, 228 * 1024, 3.35e12, 1.98e9, true, true};
+constexpr Hardware kSliceOfHopper = {8, 228 * 1024, 3.35e12, 1.98e9, true, true, true};
 constexpr Encoding kNvfp4 = {CodeType::E2M1, ScaleType::E5M3, 4};
 
 i64 log_uniform(test::Random& random, double largest) {

@@ -22,12 +22,11 @@ Rows rows_of(const Tensor& matrix) {
   return {matrix.data(), matrix.dtype(), matrix.shape()[0], matrix.shape()[1], matrix.strides()[0]};
 }
 
-/// N and K end inside a panel and a chunk, and K wraps around every ring.
-void check_every_candidate(const plan::Hardware& hardware, const test::WeightKind& kind, DType dtype,
-                           const std::string& prelude = "") {
+/// N ends inside a panel. K wraps around every ring, and ends inside a stage, or else a chunk.
+void check_every_candidate(const plan::Hardware& hardware, const test::WeightKind& kind,
+                           DType dtype, i64 columns, const std::string& prelude = "") {
   constexpr i64 kTokens = 275;
-  constexpr i64 kRows = 330;
-  const i64 columns = 2560 + kind.column_multiple();
+  constexpr i64 kRows = 300;
   test::Random random(7);
   const test::PlainWeight plain = random.weight(kind, {kRows, columns});
   const Weight weight = plain.pack(kGpu);
@@ -61,8 +60,8 @@ plan::Hardware small_budget() {
 
 TEST(GpuTilings, EveryCandidateIsRight) {
   TURNOUT_SKIP_WITHOUT_GPU();
-  check_every_candidate(small_budget(), test::kNvfp4, DType::BFloat16);
-  check_every_candidate(small_budget(), test::kW8, DType::Float16);
+  check_every_candidate(small_budget(), test::kNvfp4, DType::BFloat16, 4160);
+  check_every_candidate(small_budget(), test::kW8, DType::Float16, 4128);
 }
 
 TEST(GpuTilings, CodeForOlderGpusIsRight) {
@@ -71,7 +70,8 @@ TEST(GpuTilings, CodeForOlderGpusIsRight) {
   hardware.shared_bytes_per_sm = 100 * 1024;
   hardware.wgmma = false;
   hardware.clusters = false;
-  check_every_candidate(hardware, test::kNvfp4, DType::BFloat16, "#define TURNOUT_SM90 0\n");
+  hardware.tensor_copy = false;
+  check_every_candidate(hardware, test::kNvfp4, DType::BFloat16, 4112, "#define TURNOUT_SM90 0\n");
 }
 
 }  // namespace

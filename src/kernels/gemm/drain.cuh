@@ -1,0 +1,67 @@
+// The role that moves a finished tile from shared to global memory. All blocks finish a tile at
+// about the same time, which is more than L2 takes at once; meanwhile the math warps go on.
+#pragma once
+
+#include "base/integers.hpp"
+#include "format/tiling.hpp"
+#include "kernels/gemm/epilogues.cuh"
+#include "kernels/gemm/ring.cuh"
+#include "kernels/gemm/row_maps.cuh"
+
+namespace turnout::kernels {
+
+template <class Gemm>
+class Drain {
+ public:
+  static constexpr int kThreads = 2 * format::kWarpThreads;
+
+  __device__ Drain(typename Gemm::Ring& ring, int thread)
+      : ring_(ring), first_token_(thread / 8), piece_(thread % 8) {}
+
+  __device__ void serve(const GemmParams& params, const Work& work, ChunkRange /*range*/) {
+    const PanelMap<Gemm> map(params, work);
+    const i64 stride = params.out_stride;
+    u16* const out = static_cast<u16*>(params.out) + (work.tile.first + first_token_) * stride;
+    const bool aligned = (reinterpret_cast<u64>(params.out) | stride * 2) % 16 == 0;
+    ring_.staging_gate.full.wait(parity_);
+#pragma unroll 1
+    for (int output = 0; output < Gemm::kTiling.panels() / kInputs; ++output) {
+      const int column = map.output_panel(output * kInputs) * format::kPanelRows + piece_ * 8;
+      const int room = params.out_width - column;
+      const u8* source = ring_.staging(output) + format::swizzled_offset(first_token_, piece_);
+      u16* destination = out + column;
+      if (aligned && room >= 8) {
+#pragma unroll 4
+        for (int token = first_token_; token < work.stored_tokens; token += kPassTokens) {
+          *reinterpret_cast<uint4*>(destination) = *reinterpret_cast<const uint4*>(source);
+          source += format::kSwizzleAlignment;
+          destination += kPassTokens * stride;
+        }
+      } else {
+#pragma unroll 1
+        for (int token = first_token_; token < work.stored_tokens; token += kPassTokens) {
+#pragma unroll 1
+          for (int i = 0; i < min(8, room); ++i) {
+            destination[i] = reinterpret_cast<const u16*>(source)[i];
+          }
+          source += format::kSwizzleAlignment;
+          destination += kPassTokens * stride;
+        }
+      }
+    }
+    ring_.staging_gate.empty.arrive();
+    parity_ ^= 1;
+  }
+
+ private:
+  static constexpr int kInputs = Gemm::Epilogue::kInputs;
+  static constexpr int kPassTokens = kThreads / 8;
+  static_assert(kPassTokens * format::kTokenChunkBytes == format::kSwizzleAlignment);
+
+  typename Gemm::Ring& ring_;
+  int first_token_;
+  int piece_;
+  u32 parity_ = 0;
+};
+
+}  // namespace turnout::kernels

@@ -1,0 +1,73 @@
+// Compiles the covering set of kernels for each architecture, which needs no GPU. For Hopper, where
+// they are tuned, a register spill or a serialized wgmma is a failure too. TURNOUT_NVRTC chooses
+// the compiler.
+#include <iostream>
+#include <mutex>
+#include <regex>
+#include <string>
+#include <vector>
+
+#include "base/parallel.hpp"
+#include "cuda/compiler.hpp"
+#include "ops/gpu/covering.hpp"
+#include "turnout/error.hpp"
+#include "turnout/system.hpp"
+
+namespace turnout {
+namespace {
+
+cuda::Capabilities typical_device(int number) {
+  const bool large = number == 90 || number == 100;
+  const int shared_kib = number == 80 ? 164 : 100;
+  return {.name = "sm_" + std::to_string(number),
+          .major = number / 10,
+          .minor = number % 10,
+          .shared_bytes_per_sm = (large ? 228 : shared_kib) * 1024,
+          .wgmma = number == 90,
+          .bulk_copy = number >= 90,
+          .clusters = number >= 90};
+}
+
+/// Empty if there is none.
+std::string fault_of(const cuda::KernelSource& source, const cuda::Capabilities& device) {
+  static const std::regex slow("[1-9][0-9]* bytes spill stores|serialized|setmaxnreg.* ignored");
+  try {
+    const std::string log = cuda::compile(source, {device.major, device.minor}).log;
+    return device.wgmma && std::regex_search(log, slow) ? log : "";
+  } catch (const Error& error) {
+    return error.what();
+  }
+}
+
+int run() {
+  const SystemReport::Compiler compiler = system_report().compiler;
+  if (!compiler.problem.empty()) {
+    std::cerr << compiler.problem << '\n';
+    return 2;
+  }
+  int all_failed = 0;
+  for (const int number : {80, 89, 90, 100, 120}) {
+    const cuda::Capabilities device = typical_device(number);
+    const std::vector<cuda::KernelSource> sources = gpu::covering_kernels(device);
+    std::mutex mutex;
+    int failed = 0;
+    parallel_for(std::ssize(sources), [&](i64 index, int /*thread*/) {
+      const cuda::KernelSource& source = sources[static_cast<std::size_t>(index)];
+      if (const std::string fault = fault_of(source, device); !fault.empty()) {
+        const std::scoped_lock lock(mutex);
+        std::cout << source.text << fault << '\n';
+        ++failed;
+      }
+    });
+    std::cout << "NVRTC " << compiler.version << ", " << device.name << ": "
+              << std::ssize(sources) - failed << " passed, " << failed << " failed\n"
+              << std::flush;
+    all_failed += failed;
+  }
+  return all_failed == 0 ? 0 : 1;
+}
+
+}  // namespace
+}  // namespace turnout
+
+int main() { return turnout::run(); }
