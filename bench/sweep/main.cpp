@@ -1,11 +1,13 @@
 // Checks and times the planner's candidates for GEMMs, to compare its picks with the best.
 #include <algorithm>
+#include <chrono>
 #include <cmath>
 #include <iostream>
 #include <map>
 #include <regex>
 #include <sstream>
 #include <string>
+#include <thread>
 #include <vector>
 
 #include "base/fail.hpp"
@@ -87,6 +89,7 @@ Case parse_case(const std::string& text) {
 
 double time_call(const Workload& workload, const gpu::Gemm& gemm, double estimate, Stream stream) {
   constexpr double kGraphSeconds = 4e-4;
+  constexpr double kRest = 8;
   const int calls = round_up(static_cast<int>(kGraphSeconds / estimate) + 1, workload.rotation());
   const cuda::Graph graph(0, stream, [&] {
     for (int call = 0; call < calls; ++call) workload.launch(gemm, call);
@@ -94,10 +97,12 @@ double time_call(const Workload& workload, const gpu::Gemm& gemm, double estimat
   std::vector<double> times(3);
   for (double& time : times) {
     // The untimed replay keeps the GPU busy while the timed one is being queued.
-    graph.replay(stream);
+    if (calls > 1) graph.replay(stream);
     time = cuda::time_seconds(0, stream, [&] { graph.replay(stream); }) / calls;
   }
   std::ranges::sort(times);
+  // Unrested, the card would reach its power limit and slow down whichever candidates came next.
+  std::this_thread::sleep_for(std::chrono::duration<double>(kRest * times[1] * calls));
   return times[1];
 }
 

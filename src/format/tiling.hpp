@@ -16,7 +16,6 @@ enum class Loop : u8 {
 enum class Feed : u8 {
   Threads,    ///< cp.async: any rows and any K, on any GPU.
   Tensor,     ///< The copy engine: consecutive rows, and K in whole chunks.
-  Multicast,  ///< The same, but two blocks with neighbouring panels each load half for both.
 };
 
 inline constexpr int kWarpThreads = 32;
@@ -52,14 +51,6 @@ struct Tiling {
 
   [[nodiscard]] constexpr int panels() const { return row_groups * group_panels; }
   [[nodiscard]] constexpr int stage_chunks() const { return k_groups * group_chunks; }
-  /// The blocks of a cluster that read the same activations.
-  [[nodiscard]] constexpr int sharers() const { return feed == Feed::Multicast ? 2 : 1; }
-  /// What one copy of a tensor feed moves. Sharers divide a stage by chunks if they can.
-  [[nodiscard]] constexpr int box_chunks() const { return ceil_div(stage_chunks(), sharers()); }
-  [[nodiscard]] constexpr int box_tokens() const {
-    return stage_chunks() == 1 ? tokens / sharers() : tokens;
-  }
-  [[nodiscard]] constexpr bool may_split_k() const { return sharers() == 1 && !staged; }
   /// The next height below `height` that has a main loop of its own, or 0. ptxas sets registers
   /// aside for each wgmma loop, so there are only the top three and a half.
   [[nodiscard]] constexpr int height_below(int height) const {

@@ -23,18 +23,14 @@ struct BlockShape {
 
 constexpr auto kShapes = std::to_array<BlockShape>({
     {Loop::Mma, 1, 1, 2, 2, 8, 32},
-    {Loop::Mma, 1, 1, 4, 2, 8, 16},
     {Loop::Mma, 1, 1, 4, 1, 8, 16},
     {Loop::Mma, 1, 2, 1, 3, 8, 32},
     {Loop::Mma, 1, 2, 2, 2, 8, 32},
-    {Loop::Mma, 2, 1, 2, 2, 8, 16},
     {Loop::Mma, 2, 2, 1, 2, 8, 16},
     {Loop::Mma, 1, 2, 4, 1, 8, 16},
     {Loop::Mma, 2, 2, 1, 1, 32, 64},
     {Loop::Wgmma, 1, 1, 2, 2, 16, 64},
-    {Loop::Wgmma, 1, 1, 3, 2, 16, 32},
-    {Loop::Wgmma, 1, 1, 4, 1, 16, 64},
-    {Loop::Wgmma, 1, 1, 2, 1, 64, 128},
+    {Loop::Wgmma, 1, 1, 2, 1, 48, 160},
     {Loop::Wgmma, 1, 2, 1, 2, 16, 128},
     {Loop::Wgmma, 1, 2, 2, 1, 32, 128},
     {Loop::Wgmma, 2, 1, 1, 2, 16, 96},
@@ -45,7 +41,7 @@ constexpr auto kShapes = std::to_array<BlockShape>({
     {Loop::Wgmma, 4, 1, 1, 1, 32, 128},
 });
 
-constexpr std::array kHeights = {8, 16, 32, 64, 96, 128, 160, 192, 256};
+constexpr std::array kHeights = {8, 16, 32, 48, 64, 96, 112, 128, 160, 192, 256};
 constexpr int kMaxStages = 8;
 constexpr int kMaxCluster = 8;
 /// CUDA keeps this much shared memory for each resident block.
@@ -54,7 +50,7 @@ constexpr int kReservedSharedBytes = 1024;
 int token_step(const GemmProblem& problem, Loop loop, int tokens) {
   // Dense tiles are full but for the last, so further heights would only cost compile time.
   if (!problem.grouped) return tokens;
-  if (loop == Loop::Mma) return std::max(format::kFragmentTokens, tokens / 4);
+  if (loop == Loop::Mma) return tokens <= 32 ? 8 : 16;
   return tokens <= 160 ? 16 : 32;
 }
 
@@ -67,7 +63,7 @@ void add_rings(Tiling tiling, const format::Encoding& encoding, const Hardware& 
     tiling.stages = kMaxStages;
     while (tiling.stages > 0 && tiling.shared_bytes(encoding) > budget) --tiling.stages;
     const int enough = group_chunks == 1 ? 2 : 3 + (tiling.loop == Loop::Wgmma ? 1 : 0);
-    if (tiling.stages >= enough && wanted-- > 0) result.push_back(tiling);
+    if (tiling.stages >= enough && (tiling.loop == Loop::Mma || tiling.stage_chunks() <= 4) && wanted-- > 0) result.push_back(tiling);
   }
 }
 
@@ -76,11 +72,9 @@ void add_splits(const Tiling& tiling, const GemmProblem& problem, const Hardware
   const int ring_bytes = tiling.stages * tiling.stage_bytes(problem.weight.encoding);
   for (int cluster = 1; cluster <= (hardware.clusters ? kMaxCluster : 1); cluster *= 2) {
     const GemmPlan plan = {tiling, cluster};
-    if (cluster > 1 && (problem.weight.chunks() < 2 * cluster || !tiling.may_split_k())) return;
+    if (cluster > 1 && (problem.weight.chunks() < 2 * cluster || tiling.staged)) return;
     if (plan.splits_k() && tiling.partial_bytes(cluster) > ring_bytes) continue;
     plans.push_back(plan);
-    const i64 blocks = grid_blocks(problem, plan, hardware);
-    if (!problem.grouped && tiling.blocks_per_sm > 1 && blocks < hardware.sms && 2 * blocks > hardware.sms) plans.push_back({tiling, cluster, true});
   }
 }
 
@@ -92,6 +86,7 @@ std::vector<Tiling> tilings(const GemmProblem& problem, const Hardware& hardware
     if (shape.loop == Loop::Wgmma && !hardware.wgmma) continue;
     if (shape.group_panels % problem.inputs != 0) continue;
     for (const int tokens : kHeights) {
+      if (problem.grouped && tokens == 112) continue;
       if (tokens < shape.min_tokens || tokens > shape.max_tokens) continue;
       Tiling block = {
           .loop = shape.loop,
@@ -107,18 +102,14 @@ std::vector<Tiling> tilings(const GemmProblem& problem, const Hardware& hardware
       if (tokens * shape.group_panels <= 128 && registers(2) + (problem.grouped ? 12 * shape.group_panels : 0) <= block.math_registers()) block.batch_steps = 2;
       const bool boxes = hardware.tensor_copy && !problem.gathered && problem.weight.columns > 0 &&
                          problem.weight.columns % format::kChunkColumns == 0;
-      const auto add = [&] { add_rings(block, problem.weight.encoding, hardware, result, problem.grouped || tokens > 64 ? 1 : 2); };
+      const auto add = [&] { add_rings(block, problem.weight.encoding, hardware, result, 1); };
       if (!boxes || problem.grouped) add();
       if (!boxes) continue;
       const bool whole_k = shape.loop == Loop::Wgmma && shape.k_groups == 1 && tokens >= 64;
-      for (const auto feed : {format::Feed::Tensor, format::Feed::Multicast}) {
-        block.feed = feed;
-        block.staged = false;
-        if (feed == format::Feed::Multicast && (!whole_k || problem.grouped)) continue;
-        add();
-        block.staged = true;
-        if (whole_k && !problem.float32_output && shape.blocks_per_sm == 1 && tokens > 64) add();
-      }
+      block.feed = format::Feed::Tensor;
+      add();
+      block.staged = true;
+      if (whole_k && !problem.float32_output && shape.blocks_per_sm == 1) add();
     }
   }
   return result;

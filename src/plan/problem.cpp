@@ -8,14 +8,14 @@ namespace turnout::plan {
 
 std::string to_string(const GemmPlan& plan) {
   const format::Tiling& tiling = plan.tiling;
-  constexpr std::array kFeeds = {"threads", "tensor", "multicast"};
+  constexpr std::array kFeeds = {"threads", "tensor"};
   std::ostringstream text;
   text << (tiling.loop == format::Loop::Mma ? "mma" : "wgmma") << " tokens=" << tiling.tokens << '/'
        << tiling.token_step << " panels=" << tiling.row_groups << 'x' << tiling.group_panels
        << " chunks=" << tiling.k_groups << 'x' << tiling.group_chunks
        << " batch=" << tiling.batch_steps << " stages=" << tiling.stages
        << " resident=" << tiling.blocks_per_sm << " cluster=" << plan.cluster
-       << " feed=" << kFeeds.at(static_cast<std::size_t>(tiling.feed)) << (tiling.staged ? " staged" : "") << (plan.spares ? " spares" : "");
+       << " feed=" << kFeeds.at(static_cast<std::size_t>(tiling.feed)) << (tiling.staged ? " staged" : "");
   return text.str();
 }
 
@@ -30,13 +30,9 @@ i64 max_tiles(const GemmProblem& problem, int height) {
 }
 
 i64 grid_blocks(const GemmProblem& problem, const GemmPlan& plan, const Hardware& hardware) {
-  const format::Tiling& tiling = plan.tiling;
-  const int ranks = plan.cluster * tiling.sharers();
-  const i64 pieces =
-      max_tiles(problem, tiling.tokens) * ceil_div(row_blocks(problem, tiling), tiling.sharers());
-  if (plan.spares) return std::max<i64>(pieces, hardware.sms / ranks) * ranks;
-  if (plan.splits_k()) return pieces * ranks;
-  return std::min(pieces, i64{hardware.sms} * tiling.blocks_per_sm / ranks) * ranks;
+  const i64 pieces = max_tiles(problem, plan.tiling.tokens) * row_blocks(problem, plan.tiling);
+  if (plan.splits_k()) return pieces * plan.cluster;
+  return std::min(pieces, i64{hardware.sms} * plan.tiling.blocks_per_sm);
 }
 
 }  // namespace turnout::plan

@@ -34,7 +34,6 @@ struct GemmProblem {
 struct GemmPlan {
   format::Tiling tiling;
   int cluster = 1;  ///< Blocks that split K.
-  bool spares = false;
 
   [[nodiscard]] bool splits_k() const { return cluster > 1 || tiling.k_groups > 1; }
   friend bool operator==(const GemmPlan&, const GemmPlan&) = default;

@@ -59,7 +59,8 @@ class _LayerMaker:
         for index, matrix in enumerate(matrices):
             for name, tensor in self._tensors(matrix).items():
                 parameter = getattr(layer, name)
-                (parameter[index] if stacked else parameter).copy_(tensor)
+                place = parameter[index] if stacked else parameter
+                place.copy_(tensor.view(place.shape))
         layer.transform()
         return layer
 

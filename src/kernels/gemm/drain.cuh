@@ -32,14 +32,14 @@ class Drain {
       u16* destination = out + column;
       if (aligned && room >= 8) {
 #pragma unroll 4
-        for (int token = first_token_; token < work.stored_tokens; token += kPassTokens) {
+        for (int token = first_token_; token < work.tile.tokens; token += kPassTokens) {
           *reinterpret_cast<uint4*>(destination) = *reinterpret_cast<const uint4*>(source);
           source += format::kSwizzleAlignment;
           destination += kPassTokens * stride;
         }
       } else {
 #pragma unroll 1
-        for (int token = first_token_; token < work.stored_tokens; token += kPassTokens) {
+        for (int token = first_token_; token < work.tile.tokens; token += kPassTokens) {
 #pragma unroll 1
           for (int i = 0; i < min(8, room); ++i) {
             destination[i] = reinterpret_cast<const u16*>(source)[i];

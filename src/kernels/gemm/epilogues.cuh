@@ -69,7 +69,7 @@ class Writer {
 
   /// Made before the main loop, which hides the latency of its loads.
   __device__ Writer(const GemmParams& params, const Work& work, const Seat& seat)
-      : params_(params), seat_(seat), first_row_(work.tile.first), tokens_(work.stored_tokens) {
+      : params_(params), seat_(seat), first_row_(work.tile.first), tokens_(work.tile.tokens) {
     const PanelMap<Gemm> map(params, work);
     const int first_slot = seat.row_group * kPanels;
     column_ = map.output_panel(first_slot) * format::kPanelRows + row();

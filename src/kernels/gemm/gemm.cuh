@@ -57,17 +57,15 @@ struct Gemm : Spec {
   static constexpr int kMathWarps = kTiling.math_threads() / format::kWarpThreads;
   static constexpr int kFragments = kTiling.fragments();
   static constexpr int kGroupChunks = kTiling.group_chunks;
-  static constexpr int kSharers = kTiling.sharers();
-  static constexpr bool kMaySplit = kTiling.may_split_k();
   static constexpr bool kFedByThreads = kTiling.feed == format::Feed::Threads;
-  using Agenda = kernels::Agenda<typename Spec::RowMap, kTiling.tokens, kSharers>;
+  using Agenda = kernels::Agenda<typename Spec::RowMap, kTiling.tokens>;
 
   __device__ static void set_up(const GemmParams& params, Ring& ring) {
     if (threadIdx.x < Ring::kStages) {
       ring.gates[threadIdx.x].full.init(
           WeightLoader<Gemm>::kArrivals +
           (kFedByThreads ? ThreadLoader<Gemm>::kArrivals : TensorLoader<Gemm>::kArrivals));
-      ring.gates[threadIdx.x].empty.init(kMathWarps * kSharers);
+      ring.gates[threadIdx.x].empty.init(kMathWarps);
       if (threadIdx.x == 0) {
         ring.staging_gate.full.init(kMathWarps * format::kWarpThreads);
         ring.staging_gate.empty.init(Drain<Gemm>::kThreads);
@@ -78,7 +76,6 @@ struct Gemm : Spec {
       ptx::fence_async_proxy();
     }
     __syncthreads();
-    if constexpr (kSharers > 1) ptx::meet_cluster();
   }
 
   template <int kRegisters>
@@ -89,7 +86,7 @@ struct Gemm : Spec {
   }
 
   __device__ static ChunkRange chunk_range(const GemmParams& params) {
-    const int first = kMaySplit ? ptx::cluster_rank() * params.rank_chunks : 0;
+    const int first = ptx::cluster_rank() * params.rank_chunks;
     return {first, max(0, min(params.rank_chunks, params.chunks - first))};
   }
 
@@ -142,7 +139,7 @@ struct Gemm : Spec {
         drained_parity ^= 1;
         writer.stage_all(ring, fragments);
         ring.staging_gate.full.arrive();
-      } else if (kMaySplit && (kTiling.k_groups > 1 || ptx::cluster_size() > 1)) {
+      } else if (kTiling.k_groups > 1 || ptx::cluster_size() > 1) {
         reduce_and_write<Gemm>(ring, sums, tokens, seat, writer);
       } else {
         writer.write_all(fragments);
@@ -150,8 +147,6 @@ struct Gemm : Spec {
     }
     // Even without work: the next kernel counts on this one ending after the previous.
     ptx::wait_for_predecessor();
-    // A block must outlive its sharers' arrivals at its barriers.
-    if constexpr (kSharers > 1) ptx::sync_cluster();
   }
 
   /// Runs the main loop at the lowest height that holds the tile.

@@ -32,15 +32,6 @@ class WeightLoader {
     for (int done = 0; done < range.count; done += kStageChunks, cursor_.advance()) {
       const u32 bytes = min(kStageChunks, range.count - done) * kChunkBytes;
       ptx::Barrier& full = ring_.gates[cursor_.stage].full;
-#ifdef AHEAD
-      if (done == Gemm::Ring::kStages * kStageChunks && first_) {
-        first_ = false;
-#pragma unroll
-        for (int slot = 0; slot < kPanels; ++slot) {
-          if (slot < slots) ptx::prefetch_to_l2(sources[slot], min(AHEAD / kPanels / kChunkBytes, range.count - done) * kChunkBytes);
-        }
-      }
-#endif
       ring_.gates[cursor_.stage].empty.wait(cursor_.lap_parity ^ 1);
       if constexpr (ptx::kHasBulkCopy) full.arrive_expecting(bytes * slots);
 #pragma unroll
@@ -70,7 +61,6 @@ class WeightLoader {
 
   typename Gemm::Ring& ring_;
   int lane_;
-  bool first_ = true;
   Cursor<Gemm::kTiling.stages> cursor_;
 };
 
@@ -84,20 +74,14 @@ class TensorLoader {
   __device__ explicit TensorLoader(typename Gemm::Ring& ring) : ring_(ring) {}
 
   __device__ void serve(const GemmParams& params, const Work& work, ChunkRange range) {
-    constexpr format::Tiling kTiling = Gemm::kTiling;
-    const int share = kTiling.sharers() > 1 ? ptx::cluster_rank() : 0;
-    const int token = work.tile.first + share * (kTiling.tokens - kTiling.box_tokens());
-    const int chunk = range.first + share * (kTiling.stage_chunks() - kTiling.box_chunks());
-    constexpr u32 kStageBytes = kTiling.stage_chunks() * sizeof(ring_.tiles[0]);
-
+    constexpr int kStageChunks = Gemm::Ring::kChunks;
     ptx::wait_for_predecessor();
-    for (int done = 0; done < range.count; done += kTiling.stage_chunks(), cursor_.advance()) {
+    for (int done = 0; done < range.count; done += kStageChunks, cursor_.advance()) {
       ptx::Barrier& full = ring_.gates[cursor_.stage].full;
       ring_.gates[cursor_.stage].empty.wait(cursor_.lap_parity ^ 1);
-      full.arrive_expecting(kStageBytes);
-      ptx::copy_box<kTiling.sharers()>(ptx::shared_address(ring_.activations(cursor_.stage)) +
-                                           share * (kStageBytes / kTiling.sharers()),
-                                       params.x_map, token, chunk + done, full);
+      full.arrive_expecting(kStageChunks * sizeof(ring_.tiles[0]));
+      ptx::copy_box(ptx::shared_address(ring_.activations(cursor_.stage)), params.x_map,
+                    work.tile.first, range.first + done, full);
     }
   }
 

@@ -5,7 +5,6 @@
 #include "format/tiling.hpp"
 #include "kernels/gemm/ring.cuh"
 #include "kernels/ptx/barrier.cuh"
-#include "kernels/ptx/cluster.cuh"
 
 namespace turnout::kernels {
 
@@ -53,18 +52,13 @@ class Reader {
     return empty;
   }
 
-  /// Once the whole warp has read the stage. Every sharer writes to it, so each must be told.
+  /// Once the whole warp has read the stage.
   __device__ void release(u32 stage) const {
-    if constexpr (kSharers == 1) {
-      if (lane_ == 0) ptx::Barrier::arrive_at(stage);
-    } else {
-      if (lane_ < kSharers) ptx::arrive_at_rank(stage, lane_);
-    }
+    if (lane_ == 0) ptx::Barrier::arrive_at(stage);
   }
 
  private:
   static constexpr int kStages = Gemm::kTiling.stages;
-  static constexpr int kSharers = Gemm::kTiling.sharers();
   static constexpr int kPanels = Gemm::kTiling.group_panels;
   static constexpr int kGroupChunks = Gemm::kTiling.group_chunks;
   static constexpr int kStageChunks = Gemm::kTiling.stage_chunks();

@@ -12,8 +12,6 @@ struct DenseRows {
   /// Whether the tiles are known before the previous kernel ends, so weights can load early.
   static constexpr bool kKnownEarly = true;
   static constexpr bool kGathered = false;
-  /// Whether the host knows the tiles, so that any block beyond them is a spare that it asked for.
-  static constexpr bool kKnownToHost = true;
 
   __device__ static int tile_count(const GemmParams& params, int height) {
     return ceil_div(params.tokens, height);
@@ -27,7 +25,6 @@ struct DenseRows {
 struct GroupedRows {
   static constexpr bool kKnownEarly = true;
   static constexpr bool kGathered = false;
-  static constexpr bool kKnownToHost = false;
 
   // These read past L1, which may hold an older batch's table until the predecessor is awaited.
   __device__ static int tile_count(const GemmParams& params, int /*height*/) {
@@ -49,55 +46,42 @@ struct GatheredRows : GroupedRows {
 struct Work {
   TokenTile tile;
   int row_block;
-  /// The tile's tokens, or none for a spare block, which repeats another's work.
-  int stored_tokens;
 };
 
 /// A block's share of the work. Every warp walks the same sequence by itself, so the roles need no
 /// messages beyond the ring's barriers.
-template <class RowMap, int kHeight, int kSharers>
+template <class RowMap, int kHeight>
 class Agenda {
  public:
   __device__ explicit Agenda(const GemmParams& params)
-      : params_(params),
-        tiles_(RowMap::tile_count(params, kHeight)),
-        index_(ptx::cluster_index()),
-        open_(RowMap::kKnownToHost || index_ < count()) {
-    if (open_) fetch();
+      : params_(params), tiles_(RowMap::tile_count(params, kHeight)), index_(ptx::cluster_index()) {
+    if (open()) fetch();
   }
 
-  __device__ bool open() const { return open_; }
+  __device__ bool open() const { return index_ < tiles_ * params_.row_blocks; }
   __device__ Work work() const { return work_; }
 
   /// It may load from global memory, so call it well before the next `work()`.
   __device__ void advance() {
     index_ += ptx::cluster_count();
-    open_ = index_ < count();
-    if (open_) fetch();
+    if (open()) fetch();
   }
 
  private:
   /// Blocks that run together cover a band of token tiles, so both operands are reused from L2.
   static constexpr u32 kBandTiles = kHeight > 160 ? 4 : 8;
 
-  __device__ u32 across() const { return ceil_div(u32(params_.row_blocks), u32{kSharers}); }
-  __device__ u32 count() const { return tiles_ * across(); }
-
   __device__ void fetch() {
-    const u32 index = RowMap::kKnownToHost ? min(index_, count() - 1) : index_;
-    const u32 band_start = index / (kBandTiles * across()) * kBandTiles;
+    const u32 band_start = index_ / (kBandTiles * params_.row_blocks) * kBandTiles;
     const u32 band_tiles = min(kBandTiles, tiles_ - band_start);
-    const u32 within = index - band_start * across();
-    const TokenTile tile = RowMap::tile(params_, kHeight, band_start + within % band_tiles);
-    const int row_block = within / band_tiles * kSharers + (kSharers > 1 ? ptx::cluster_rank() : 0);
-    const bool overhangs = kSharers > 1 && row_block == params_.row_blocks;
-    work_ = {tile, row_block - overhangs, overhangs || index != index_ ? 0 : tile.tokens};
+    const u32 within = index_ - band_start * params_.row_blocks;
+    work_ = {RowMap::tile(params_, kHeight, band_start + within % band_tiles),
+             static_cast<int>(within / band_tiles)};
   }
 
   const GemmParams& params_;
   u32 tiles_;
   u32 index_;
-  bool open_;
   Work work_;
 };
 

@@ -24,12 +24,8 @@ TURNOUT_SPECIAL_REGISTER(cluster_index, "clusterid.x")
 TURNOUT_SPECIAL_REGISTER(cluster_count, "nclusterid.x")
 #undef TURNOUT_SPECIAL_REGISTER
 
-/// A barrier among the threads of the cluster that have not exited.
-__device__ __forceinline__ void sync_cluster() {
-  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
-}
-
-/// The same, several times faster, because it does not wait for earlier stores to land.
+/// A barrier among the threads of the cluster that have not exited. It does not wait for earlier
+/// stores to land, which would take several times as long.
 __device__ __forceinline__ void meet_cluster() {
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
@@ -44,11 +40,6 @@ __device__ __forceinline__ u32 at_rank(u32 local, int rank) {
   u32 remote;
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote) : "r"(local), "r"(rank));
   return remote;
-}
-
-__device__ __forceinline__ void arrive_at_rank(u32 barrier, int rank) {
-  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(at_rank(barrier, rank))
-               : "memory");
 }
 
 /// Stores to another block, and counts the bytes on that block's `barrier`.
@@ -69,10 +60,8 @@ __device__ __forceinline__ int cluster_index() { return blockIdx.x; }
 __device__ __forceinline__ int cluster_count() { return gridDim.x; }
 
 // A cluster of one has nobody to talk to, so these are never called.
-__device__ void sync_cluster();
 __device__ void meet_cluster();
 __device__ void publish_barriers();
-__device__ void arrive_at_rank(u32 barrier, int rank);
 __device__ void send_to_rank(float4* place, int rank, const float* values, Barrier& barrier);
 
 #endif

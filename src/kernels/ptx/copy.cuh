@@ -47,31 +47,18 @@ __device__ __forceinline__ void copy_bulk(u32 destination, const void* source, u
       : "memory");
 }
 
-__device__ __forceinline__ void prefetch_to_l2(const void* source, u32 bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));
-}
-
 __device__ __forceinline__ void prefetch_tensor_map(const void* map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(map));
 }
 
-/// Copies the box at (0, y, z) of a tensor map to the same place in the cluster's first `kRanks`
-/// blocks, or to this one alone, and counts its bytes on the `barrier` of each.
-template <int kRanks>
+/// Copies the box at (0, y, z) of a tensor map, and counts its bytes on `barrier`.
 __device__ __forceinline__ void copy_box(u32 destination, const void* map, int y, int z,
                                          Barrier& barrier) {
-#define TURNOUT_COPY_BOX "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-  if constexpr (kRanks == 1) {
-    asm volatile(TURNOUT_COPY_BOX " [%0], [%1, {0, %2, %3}], [%4];" ::"r"(destination), "l"(map),
-                 "r"(y), "r"(z), "r"(barrier.address())
-                 : "memory");
-  } else {
-    asm volatile(TURNOUT_COPY_BOX ".multicast::cluster [%0], [%1, {0, %2, %3}], [%4], %5;" ::"r"(
-                     destination),
-                 "l"(map), "r"(y), "r"(z), "r"(barrier.address()), "h"(u16{(1 << kRanks) - 1})
-                 : "memory");
-  }
-#undef TURNOUT_COPY_BOX
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {0, %2, %3}], [%4];" ::"r"(destination),
+      "l"(map), "r"(y), "r"(z), "r"(barrier.address())
+      : "memory");
 }
 
 /// Orders ordinary writes to shared memory before the copy engine's use of it.

@@ -36,8 +36,8 @@ cuda::BoxedTensor boxed(const Rows& x, const format::Layout& weight, const forma
   return {x.data,
           {format::kChunkColumns, static_cast<u64>(x.count), static_cast<u64>(weight.chunks())},
           {static_cast<u64>(x.stride * 2), format::kTokenChunkBytes},
-          {format::kChunkColumns, static_cast<u32>(tiling.box_tokens()),
-           static_cast<u32>(tiling.box_chunks())}};
+          {format::kChunkColumns, static_cast<u32>(tiling.tokens),
+           static_cast<u32>(tiling.stage_chunks())}};
 }
 
 }  // namespace
@@ -90,7 +90,7 @@ void launch(const Gemm& gemm, const GemmOperands& operands, const plan::Hardware
             Stream stream) {
   const format::Layout& layout = operands.weight.layout;
   const format::Tiling& tiling = gemm.plan.tiling;
-  const plan::GemmProblem problem = {.weight = layout, .rows = operands.out.count, .grouped = operands.sorted.tiles != nullptr};
+  const plan::GemmProblem problem = {.weight = layout, .rows = operands.out.count};
   const i64 row_blocks = plan::row_blocks(problem, tiling);
   narrow(plan::max_tiles(problem, tiling.tokens) * row_blocks * gemm.plan.cluster, "tiles");
 
@@ -118,7 +118,7 @@ void launch(const Gemm& gemm, const GemmOperands& operands, const plan::Hardware
   cuda::launch(*gemm.kernel,
                {.blocks = static_cast<unsigned>(plan::grid_blocks(problem, gemm.plan, hardware)),
                 .threads = static_cast<unsigned>(tiling.threads()),
-                .cluster = static_cast<unsigned>(gemm.plan.cluster * tiling.sharers()),
+                .cluster = static_cast<unsigned>(gemm.plan.cluster),
                 .dependent = true},
                &params, stream);
 }
