@@ -1,0 +1,100 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+import turnout as tn
+from turnout._cli import main
+from turnout._run.sample import write_sample
+
+
+def report_of(capsys, *words):
+    assert main([*words, "--json"]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+def in_new_process(*words, **environment):
+    return subprocess.run(
+        [sys.executable, *words], env=os.environ | environment, capture_output=True, text=True
+    )
+
+
+def test_run_generates_a_model_and_says_so(capsys, device):
+    assert main(["run", "--device", device, "--tokens", "3"]) == 0
+    text = capsys.readouterr().out
+    assert all(word in text for word in ("generated", "nvfp4", "relative L2", "floor"))
+
+
+def test_run_reports_on_a_folder(capsys, device, tmp_path):
+    write_sample(tmp_path)
+    report = report_of(capsys, "run", str(tmp_path), "--quantize", "w8", "--device", device)
+    assert (report["format"], report["device"], report["tokens"]) == ("w8", device, 16)
+    assert 0 < report["error"]["relative_l2"] < 1e-2
+    assert report["share_of_floor"] == report["floor_seconds"] / report["seconds"]
+
+
+def test_run_fails_on_a_wrong_result(capsys, monkeypatch):
+    from turnout._run import reference
+
+    right = reference.run_experts
+    monkeypatch.setattr(reference, "run_experts", lambda *arguments: right(*arguments) * 1.02)
+    assert main(["run", "--device", "cpu", "--tokens", "2"]) == 1
+    assert "outside the tolerance" in capsys.readouterr().err
+
+
+def test_bench_checks_times_and_draws(capsys, device, tmp_path):
+    saved, chart = tmp_path / "results.json", tmp_path / "chart.svg"
+    options = f"--device {device} --formats w8 --tokens 9 --peers torch --skew 0.25".split()
+    files = ["--output", str(saved), "--chart", str(chart)]
+    report = report_of(capsys, "bench", "1024x2048", "512x256x8x2", *options, *files)
+    cells = report["cells"]
+    assert [cell["op"] for cell in cells] == ["linear", "moe"]
+    assert all(set(cell["seconds"]) == {"turnout", "torch"} for cell in cells)
+    assert json.loads(saved.read_text()) == report
+    assert "512x256x8x2" in chart.read_text()
+
+
+def test_bench_never_times_a_wrong_result(capsys, monkeypatch):
+    from turnout._bench import ceilings, command
+
+    right = tn.linear
+    monkeypatch.setattr(tn, "linear", lambda x, weight: right(x, weight) * 1.02)
+    monkeypatch.setattr(command, "measure_ceilings", lambda _: ceilings.Ceilings(1e9, 1e9))
+    assert main(["bench", "512x1024", "--device", "cpu", "--tokens", "1", "--peers", "none"]) == 1
+    assert "wrong result" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("run /no/such/folder", "/no/such/folder"),
+        ("run --layer 7", "layer 7"),
+        ("run --tokens 0", "'0'"),
+        ("run --quantize int3", "int3"),
+        ("run --device tpu", "tpu"),
+        ("run --device cuda:99", "cuda:99|driver"),
+        ("bench 12x", "12x"),
+        ("bench --output /no/such/file", "/no/such/file"),
+        ("fly", "fly"),
+    ],
+)
+def test_an_error_takes_one_line(words, cause):
+    result = in_new_process("-m", "turnout", *words.split())
+    assert result.returncode != 0
+    assert len(result.stderr.splitlines()) == 1
+    assert any(word in result.stderr for word in cause.split("|"))
+
+
+def test_doctor_says_how_to_get_what_is_missing(tmp_path):
+    settings = {"TURNOUT_NVRTC": "/no/libnvrtc.so", "TURNOUT_CACHE_DIR": str(tmp_path)}
+    report = json.loads(in_new_process("-m", "turnout", "doctor", "--json", **settings).stdout)
+    assert "pip install" in report["compiler"]["problem"]
+    assert report["cache"]["folder"] == str(tmp_path)
+    assert "ready on  cpu\n" in in_new_process("-m", "turnout", "doctor", **settings).stdout
+
+
+def test_importing_loads_no_array_library():
+    code = "import sys, turnout; print({'torch', 'numpy'} & set(sys.modules))"
+    assert in_new_process("-c", code).stdout == "set()\n"
