@@ -5,14 +5,15 @@
 #include <iostream>
 #include <map>
 #include <regex>
-#include <sstream>
 #include <string>
 #include <thread>
 #include <vector>
 
 #include "base/fail.hpp"
+#include "cases.hpp"
 #include "cuda/graph.hpp"
 #include "cuda/stream.hpp"
+#include "fit.hpp"
 #include "plan/candidates.hpp"
 #include "plan/cost.hpp"
 #include "plan/planner.hpp"
@@ -23,73 +24,27 @@ namespace {
 
 constexpr const char* kUsage =
     "usage: sweep [--within=RATIO] [--only=REGEX] [--prelude=TEXT] CASE...\n"
+    "       sweep --fit CSV...\n"
     "  CASE is KIND:FORMAT:SHAPE:TOKENS, such as linear:nvfp4:8192x8192:1,16,64\n"
     "  KIND is linear with SHAPE NxK, or gate_up or down with SHAPE HxIxEXPERTSxTOP_K\n"
-    "  --within  time the candidates estimated within RATIO of the best (default 1.5)\n"
+    "  --within  time the candidates estimated within RATIO of the best (default 1.3)\n"
     "  --only    time the candidates whose description matches REGEX\n"
     "  --prelude put TEXT before each kernel's source, such as a #define on trial\n"
+    "  --fit     fit the cost model to earlier output\n"
     "It prints a line of CSV for each candidate, and each case's summary on stderr.\n";
 
 /// Above any rounding, and far below any misplaced tile.
 constexpr double kTolerance = 6e-3;
 
 struct Options {
-  double within = 1.5;
+  double within = 1.3;
   std::regex only{""};
   std::string prelude;
 };
 
-struct Case {
-  std::string name;
-  Shape shape;
-  std::vector<i64> tokens;
-};
-
-std::vector<std::string> split(const std::string& text, char separator) {
-  std::vector<std::string> parts;
-  std::istringstream stream(text);
-  for (std::string part; std::getline(stream, part, separator);) parts.push_back(part);
-  return parts;
-}
-
-std::vector<i64> numbers(const std::string& text, char separator) {
-  std::vector<i64> values;
-  for (const std::string& part : split(text, separator)) values.push_back(std::stol(part));
-  return values;
-}
-
-Shape parse_shape(const std::string& kind, Format format, const std::vector<i64>& sizes) {
-  using gpu::Epilogue, gpu::RowMap;
-  constexpr DType kType = DType::BFloat16;
-  if (kind == "linear" && sizes.size() == 2) {
-    return {{kType, RowMap::Dense, Epilogue::Store}, format, sizes[0], sizes[1]};
-  }
-  if (kind == "gate_up" && sizes.size() == 4) {
-    return {{kType, RowMap::Gathered, Epilogue::SwiGlu},
-            format,
-            2 * round_up(sizes[1], format::kPanelRows),
-            sizes[0],
-            sizes[2],
-            sizes[3]};
-  }
-  if (kind == "down" && sizes.size() == 4) {
-    return {
-        {kType, RowMap::Grouped, Epilogue::Store}, format, sizes[0], sizes[1], sizes[2], sizes[3]};
-  }
-  fail(ErrorCode::InvalidArgument, "no kind ", kind, " has ", sizes.size(), " sizes\n", kUsage);
-}
-
-Case parse_case(const std::string& text) {
-  const std::vector<std::string> fields = split(text, ':');
-  if (fields.size() != 4) fail(ErrorCode::InvalidArgument, text, " is not a case\n", kUsage);
-  return {text.substr(0, text.rfind(':')),
-          parse_shape(fields[0], parse_format(fields[1]), numbers(fields[2], 'x')),
-          numbers(fields[3], ',')};
-}
-
 double time_call(const Workload& workload, const gpu::Gemm& gemm, double estimate, Stream stream) {
   constexpr double kGraphSeconds = 4e-4;
-  constexpr double kRest = 8;
+  constexpr double kRest = 4;
   const int calls = round_up(static_cast<int>(kGraphSeconds / estimate) + 1, workload.rotation());
   const cuda::Graph graph(0, stream, [&] {
     for (int call = 0; call < calls; ++call) workload.launch(gemm, call);
@@ -102,7 +57,7 @@ double time_call(const Workload& workload, const gpu::Gemm& gemm, double estimat
   }
   std::ranges::sort(times);
   // Unrested, the card would reach its power limit and slow down whichever candidates came next.
-  std::this_thread::sleep_for(std::chrono::duration<double>(kRest * times[1] * calls));
+  if (calls < 8) std::this_thread::sleep_for(std::chrono::duration<double>(kRest * times[1] * calls));
   return times[1];
 }
 
@@ -129,11 +84,10 @@ cuda::KernelSource source_of(const Shape& shape, const plan::GemmProblem& proble
 }
 
 /// All at once, so that every core has a kernel to compile.
-void compile(const Case& one, const Weights& weights, const Options& options) {
+void compile(const Case& one, const Options& options) {
   std::vector<cuda::KernelSource> sources;
   for (const i64 tokens : one.tokens) {
-    const auto problem =
-        gpu::problem_of(one.shape.kind, weights.layout(), tokens * one.shape.top_k);
+    const plan::GemmProblem problem = problem_of(one.shape, tokens);
     for (const plan::GemmPlan& plan : plans_to_time(problem, options)) {
       sources.push_back(source_of(one.shape, problem, plan, options));
     }
@@ -152,7 +106,7 @@ bool sweep(const std::string& name, const Shape& shape, Workload& workload, cons
   for (const plan::GemmPlan& plan : plans_to_time(problem, options)) {
     const gpu::Gemm gemm = {plan, &cuda::load(0, source_of(shape, problem, plan, options))};
     const double estimate = plan::estimate(problem, plan, hardware());
-    std::cout << name << ',' << to_string(plan) << ',' << estimate * 1e6 << ',' << std::flush;
+    std::cout << card_text(hardware()) << ',' << name << ',' << to_string(plan) << ',' << estimate * 1e6 << ',' << std::flush;
     workload.prepare(plan.tiling);
     const double error = workload.error(gemm);
     const double seconds = time_call(workload, gemm, estimate, stream);
@@ -171,6 +125,10 @@ bool sweep(const std::string& name, const Shape& shape, Workload& workload, cons
 }
 
 int run(const std::vector<std::string>& arguments) {
+  if (!arguments.empty() && arguments[0] == "--fit") {
+    fit({arguments.begin() + 1, arguments.end()});
+    return 0;
+  }
   Options options;
   std::vector<Case> cases;
   for (const std::string& argument : arguments) {
@@ -189,11 +147,11 @@ int run(const std::vector<std::string>& arguments) {
 
   const cuda::OwnedStream stream(0);
   std::cerr.precision(4);
-  std::cout << "case,tokens,plan,estimate_us,us,error\n";
+  std::cout << kCsvHeader << '\n';
   bool right = true;
   for (const Case& one : cases) {
     const Weights weights(one.shape);
-    compile(one, weights, options);
+    compile(one, options);
     for (const i64 tokens : one.tokens) {
       Workload workload(one.shape, weights, tokens, stream.get());
       right &= sweep(one.name + ',' + std::to_string(tokens), one.shape, workload, options,

@@ -115,7 +115,7 @@ Workload::Routed Workload::random_routing(u64 seed) const {
 }
 
 plan::GemmProblem Workload::problem() const {
-  return gpu::problem_of(shape_.kind, weights_.layout(), slots_);
+  return problem_of(shape_, slots_ / shape_.top_k);
 }
 
 void Workload::prepare(const format::Tiling& tiling) {

@@ -3,21 +3,12 @@
 #include <string>
 #include <vector>
 
+#include "cases.hpp"
 #include "ops/gpu/gemm.hpp"
 #include "turnout/array.hpp"
 #include "turnout/weight.hpp"
 
 namespace turnout::sweep {
-
-/// One GEMM: a linear layer, or one of an MoE layer's two.
-struct Shape {
-  gpu::GemmKind kind;
-  Format format;
-  i64 rows;
-  i64 columns;
-  i64 experts = 1;
-  i64 top_k = 1;
-};
 
 /// Random weights on the GPU, several times its L2 in all. Every expert of every copy holds the
 /// same values, which the memory system cannot tell.

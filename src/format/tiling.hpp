@@ -75,14 +75,17 @@ struct Tiling {
     const int registers = 16384 / (file_warps * kWarpThreads) / 8 * 8;
     return registers < 255 ? registers : 255;
   }
-  [[nodiscard]] constexpr int loader_registers() const { return tokens > 160 && feed == Feed::Threads ? 56 : 40; }
+  [[nodiscard]] constexpr int block_registers() const { return launch_registers() * threads(); }
   [[nodiscard]] constexpr bool hands_over_registers() const {
     return loop == Loop::Wgmma && launch_registers() < 255;
   }
   [[nodiscard]] constexpr int math_registers() const {
     if (!hands_over_registers()) return launch_registers();
-    const int pool = launch_registers() * threads() - loader_registers() * loader_threads();
-    return pool / math_threads() / 8 * 8;
+    const int loaders_need = tokens > 160 && feed == Feed::Threads ? 56 : 40;
+    return (block_registers() - loaders_need * loader_threads()) / math_threads() / 8 * 8;
+  }
+  [[nodiscard]] constexpr int loader_registers() const {
+    return (block_registers() - math_registers() * math_threads()) / loader_threads() / 8 * 8;
   }
 
   [[nodiscard]] constexpr int stage_bytes(const Encoding& encoding) const {

@@ -4,28 +4,118 @@
 #include <cmath>
 
 namespace turnout::plan {
+namespace {
+
+using format::Loop;
+using format::Tiling;
+
+/// Between the larger of two times and their sum, for work that overlaps in part.
+double joined(double a, double b, double norm) {
+  return std::pow(std::pow(a, norm) + std::pow(b, norm), 1 / norm);
+}
+
+/// A cluster must lie within one GPC, whose SMs are even in number but differ from GPC to GPC.
+double usable_sms(int cluster, const Hardware& hardware) {
+  if (cluster <= 2) return hardware.sms;
+  return hardware.sms * (cluster == 3 ? 0.955 : 0.91);
+}
+
+double decode_cycles(const format::Encoding& encoding, const CostConstants& constants) {
+  if (encoding.code == format::CodeType::E2M1) return constants.decode_e2m1;
+  return encoding.code == format::CodeType::Int8 ? constants.decode_int8 : constants.decode_plain;
+}
+
+class Model {
+ public:
+  Model(const GemmProblem& problem, const GemmPlan& plan, const Tiles& tiles,
+        const CostConstants& constants)
+      : problem_(problem), plan_(plan), tiling_(plan.tiling), tiles_(tiles), k_(constants) {}
+
+  /// The whole launch, if the busiest SM gets this many pieces of work.
+  [[nodiscard]] double cycles(int pieces, double memory_cycles) const {
+    const int room = tiling_.blocks_per_sm;
+    // A wide cluster waits until one GPC has room for all of it, so its last round is as slow.
+    if (plan_.cluster > 2 && pieces > room) pieces = round_up(pieces, room);
+    const int rounds = pieces / room;
+    const double sm = rounds * round_cycles(room) + round_cycles(pieces % room);
+    return k_.launch + (problem_.gathered ? k_.tile_look_up : 0) + (pieces >= room ? k_.alone : 0) +
+           joined(sm, memory_cycles, k_.memory_norm);
+  }
+
+ private:
+  /// What an SM takes for this many pieces side by side.
+  [[nodiscard]] double round_cycles(int resident) const {
+    if (resident == 0) return 0;
+    const double chunks =
+        round_up(ceil_div(problem_.weight.chunks(), plan_.cluster), tiling_.k_groups);
+    const double math = resident * chunks * chunk_cycles(resident) + piece_cycles();
+    const double laps = chunks / ((tiling_.stages - 1) * tiling_.stage_chunks());
+    const double feed =
+        std::max(resident * chunks * chunk_bytes() / k_.bytes_per_cycle, laps * k_.ring_lap);
+    return joined(math, feed, k_.feed_norm);
+  }
+
+  [[nodiscard]] bool fed_by_threads() const { return tiling_.feed == format::Feed::Threads; }
+  [[nodiscard]] double tile_tokens() const { return problem_.rows / tiles_.count; }
+
+  [[nodiscard]] double chunk_bytes() const {
+    const double box_tokens = std::min<i64>(tiling_.tokens, problem_.rows);
+    return tiling_.panels() * problem_.weight.encoding.chunk_bytes() +
+           (fed_by_threads() ? tile_tokens() : box_tokens) * format::kTokenChunkBytes;
+  }
+
+  [[nodiscard]] double chunk_cycles(double resident) const {
+    const bool wgmma = tiling_.loop == Loop::Wgmma;
+    const double tensor = tiles_.height * (wgmma ? k_.wgmma_token : k_.mma_token);
+    const double feed = fed_by_threads() ? k_.thread_feed_token * tiling_.tokens : 0;
+    const double decode = decode_cycles(problem_.weight.encoding, k_) + feed / tiling_.panels();
+    const double unit = joined(tensor, decode, k_.overlap);
+    const double alone = tiling_.group_panels * unit * (wgmma ? k_.wgmma_latency : k_.mma_latency) +
+                         k_.stage / tiling_.group_chunks +
+                         (wgmma ? k_.batch * format::kChunkSteps / tiling_.batch_steps : 0);
+    return joined(tiling_.panels() * unit, alone / (resident * tiling_.k_groups), k_.latency_norm);
+  }
+
+  [[nodiscard]] double piece_cycles() const {
+    const double rows = tiles_.height * tiling_.panels();
+    if (!plan_.splits_k()) return k_.piece + rows * (tiling_.staged ? k_.staged_row : k_.direct_row);
+    return k_.piece + k_.split + (plan_.cluster > 1 ? k_.cluster_split : 0) +
+           rows * tiling_.k_groups * k_.split_row;
+  }
+
+  const GemmProblem& problem_;
+  const GemmPlan& plan_;
+  const Tiling& tiling_;
+  const Tiles& tiles_;
+  const CostConstants& k_;
+};
+
+}  // namespace
+
+double estimate(const GemmProblem& problem, const GemmPlan& plan, const Hardware& hardware,
+                const Tiles& tiles, const CostConstants& constants) {
+  const Model model(problem, plan, tiles, constants);
+  const double bytes = tiles.experts * problem.weight.bytes() / problem.weight.experts +
+                       2.0 * problem.rows * problem.weight.rows / problem.inputs;
+  const double memory_cycles =
+      bytes / (hardware.memory_bytes_per_second * constants.bandwidth) * hardware.clock_hertz;
+  const double tile_blocks = row_blocks(problem, plan.tiling) * plan.cluster;
+
+  // The busiest SM decides, and one tile more or less can be a whole further wave.
+  double cycles = 0;
+  for (const double count : {tiles.count - tiles.deviation, tiles.count + tiles.deviation}) {
+    const double share = count * tile_blocks / usable_sms(plan.cluster, hardware);
+    const int pieces = static_cast<int>(std::clamp(std::ceil(share - 1e-6), 1.0, 1e9));
+    const bool crowds = pieces < plan.tiling.blocks_per_sm && pieces - share < 0.2;
+    cycles += std::lerp(model.cycles(pieces, memory_cycles),
+                        crowds ? model.cycles(pieces + 1, memory_cycles) : 0,
+                        crowds ? constants.crowding : 0);
+  }
+  return cycles / 2 / hardware.clock_hertz;
+}
 
 double estimate(const GemmProblem& problem, const GemmPlan& plan, const Hardware& hardware) {
-  const format::Tiling& t = plan.tiling;
-  const double experts = problem.weight.experts;
-  const double active = experts * (1 - std::pow(1 - 1 / experts, problem.rows));
-  const double per = problem.rows / active;
-  const double per_tiles = std::ceil((per + (problem.grouped ? std::sqrt(per) : 0)) / t.tokens);
-  const double height = std::ceil(per / per_tiles / t.token_step) * t.token_step;
-  const double blocks = active * per_tiles * row_blocks(problem, t) * plan.cluster;
-  const double chunks = ceil_div(problem.weight.chunks(), plan.cluster);
-  const double step = t.loop == format::Loop::Mma ? 18 + height * 0.7 : std::max(24.0, height / 2);
-  const double math =
-      std::ceil(blocks / (plan.cluster > 2 ? hardware.sms * 0.9 : hardware.sms)) *
-      (chunks * t.panels() * 4 * step + 500 + height * t.panels() * (plan.splits_k() ? 8 : 3));
-  const double l2 = blocks * chunks *
-                    (t.panels() * problem.weight.encoding.chunk_bytes() + per / per_tiles * 128) /
-                    9e12;
-  const double memory =
-      problem.weight.bytes() / experts * active / hardware.memory_bytes_per_second;
-  return 2e-6 +
-         std::pow(std::pow(math / hardware.clock_hertz, 4) + std::pow(l2, 4) + std::pow(memory, 4),
-                  0.25);
+  return estimate(problem, plan, hardware, expected_tiles(problem, plan.tiling), {});
 }
 
 }  // namespace turnout::plan

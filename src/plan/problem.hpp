@@ -29,6 +29,8 @@ struct GemmProblem {
   /// Whether a tile's rows lie apart in memory.
   bool gathered = false;
   bool float32_output = false;
+  /// The rows of one token, which go to different experts.
+  int top_k = 1;
 };
 
 struct GemmPlan {

@@ -118,7 +118,9 @@ def _row(
     absent = {}
     for name in peers:
         try:
-            entered[name] = _contender(name, problem)
+            contender = _contender(name, problem)
+            contender.prepare(tokens)
+            entered[name] = contender
         except Exception as error:  # A peer that cannot take a shape must not end the run.
             absent[name] = _one_line(error)
     for count in tokens:

@@ -2,10 +2,12 @@
 
 import json
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any, TypeAlias
 
 import torch
+from humming.kernel.humming import HummingKernel
 from humming.layer import HummingLayer
 from humming.testing.data import generate_moe_tensors
 from humming.tune import get_heuristics_config
@@ -70,6 +72,14 @@ def _tuning(layer: Any, rows: int, gemm_type: str) -> dict[str, Any]:
     return dict(get_heuristics_config(layer.humming_config, rows, gemm_type=gemm_type))
 
 
+def _compile(layer: Any, row_counts: Sequence[int], gemm_type: str) -> None:
+    """Given a list of choices, it compiles them in parallel."""
+    choices = [[rows - 1, rows, _tuning(layer, rows, gemm_type)] for rows in row_counts]
+    compute = json.dumps({"gemm_type": gemm_type})
+    config = layer.humming_config.to_str()
+    HummingKernel.prepare_kernels(config, compute, json.dumps(choices), layer.weight.device)
+
+
 class HummingLinear(Contender[LinearProblem, Any]):
     def __init__(self, problem: LinearProblem) -> None:
         self._make = _LayerMaker(problem.setting)
@@ -77,6 +87,9 @@ class HummingLinear(Contender[LinearProblem, Any]):
 
     def make_weights(self) -> Any:
         return self._make([self.problem.matrix], stacked=False)
+
+    def prepare(self, token_counts: Sequence[int]) -> None:
+        _compile(self.copies[0], token_counts, "dense")
 
     def bind(self, weights: Any, batch: Batch) -> Bound:
         tuning = json.dumps(_tuning(weights, len(batch.x), "dense"))
@@ -90,6 +103,11 @@ class HummingMoe(Contender[MoeProblem, _Pair]):
 
     def make_weights(self) -> _Pair:
         return self._make(self.problem.gate_ups, True), self._make(self.problem.downs, True)
+
+    def prepare(self, token_counts: Sequence[int]) -> None:
+        slots = [tokens * self.problem.shape.top_k for tokens in token_counts]
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(lambda layer: _compile(layer, slots, "indexed"), self.copies[0]))
 
     def bind(self, weights: _Pair, batch: Batch) -> Bound:
         ids, shares = batch.ids, batch.weights

@@ -18,11 +18,11 @@ __device__ __forceinline__ void reduce_and_write(typename Gemm::Ring& ring, cons
   constexpr int kPanels = kTiling.group_panels;
   constexpr int kPartThreads = kTiling.row_groups * format::kGroupThreads;
   const int ranks = ptx::cluster_size();
-  const int rank_bits = __ffs(ranks) - 1;
   const int parts = ranks * kTiling.k_groups;
   const int fragments = ceil_div(tokens, format::kFragmentTokens);
-  const auto slot = [&](int fragment, int part, int panel) {
-    return ring.partial_sums() + (((fragment >> rank_bits) * parts + part) * kPanels + panel) * kPartThreads +
+  // A block owns every `ranks`th fragment, and `turn` counts those.
+  const auto slot = [&](int turn, int part, int panel) {
+    return ring.partial_sums() + ((turn * parts + part) * kPanels + panel) * kPartThreads +
            threadIdx.x % kPartThreads;
   };
 
@@ -32,7 +32,7 @@ __device__ __forceinline__ void reduce_and_write(typename Gemm::Ring& ring, cons
     ptx::sync_first_threads<kTiling.math_threads()>();
   } else if constexpr (ptx::kHasClusters) {
     if (threadIdx.x == 0) {
-      const int owned = (fragments - rank + ranks - 1) >> rank_bits;
+      const int owned = ceil_div(fragments - rank, ranks);
       ring.partials_arrived.arrive_expecting(owned * (parts - kTiling.k_groups) * kPanels *
                                              kPartThreads * sizeof(float4));
     }
@@ -41,19 +41,24 @@ __device__ __forceinline__ void reduce_and_write(typename Gemm::Ring& ring, cons
 
   // Parts are pushed to their owner: a remote store costs no round trip, as a remote load would.
   const int own_part = rank * kTiling.k_groups + seat.k_group;
+  int owner = 0;
+  int turn = 0;
 #pragma unroll
   for (int fragment = 0; fragment < kTiling.fragments(); ++fragment) {
     if (fragment >= fragments) break;
-    const int owner = fragment & (ranks - 1);
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
       const float* values = &sums[panel][fragment * 4];
-      float4* place = slot(fragment, own_part, panel);
+      float4* place = slot(turn, own_part, panel);
       if (owner == rank) {
         *place = {values[0], values[1], values[2], values[3]};
       } else if constexpr (ptx::kHasClusters) {
         ptx::send_to_rank(place, owner, values, ring.partials_arrived);
       }
+    }
+    if (++owner == ranks) {
+      owner = 0;
+      ++turn;
     }
   }
   // With one warpgroup along K, a thread reads back only the local part that it wrote itself.
@@ -61,21 +66,20 @@ __device__ __forceinline__ void reduce_and_write(typename Gemm::Ring& ring, cons
   if (ranks > 1) ring.partials_arrived.wait(0);
 
   writer.write_all([&](const auto& write) {
-    for (int fragment = seat.k_group * ranks + rank; fragment < fragments;
-         fragment += parts) {
+    for (turn = seat.k_group; turn * ranks + rank < fragments; turn += kTiling.k_groups) {
       float totals[kPanels][4] = {};
 #pragma unroll 2
       for (int part = 0; part < parts; ++part) {
 #pragma unroll
         for (int panel = 0; panel < kPanels; ++panel) {
-          const float4 values = *slot(fragment, part, panel);
+          const float4 values = *slot(turn, part, panel);
           totals[panel][0] += values.x;
           totals[panel][1] += values.y;
           totals[panel][2] += values.z;
           totals[panel][3] += values.w;
         }
       }
-      write(fragment, [&](int panel) { return totals[panel]; });
+      write(turn * ranks + rank, [&](int panel) { return totals[panel]; });
     }
   });
 }
