@@ -8,11 +8,16 @@ target_link_libraries(test_support PUBLIC turnout GTest::gtest)
 # One program per folder of tests.
 foreach(area base format cuda cpu plan ops checkpoint)
   file(GLOB sources CONFIGURE_DEPENDS ${area}/*.cpp)
-  if(sources)
-    add_executable(test_${area} ${sources})
-    target_link_libraries(test_${area} PRIVATE test_support GTest::gtest_main)
-    add_test(NAME ${area} COMMAND test_${area} --gtest_brief=1)
-  endif()
+  add_executable(test_${area} ${sources})
+  target_link_libraries(test_${area} PRIVATE test_support GTest::gtest_main)
+  add_test(NAME ${area} COMMAND test_${area} --gtest_brief=1)
+endforeach()
+
+# `ops` took the fastest path. A processor that lacks one of the others skips it.
+foreach(isa avx512 avx2 portable)
+  add_test(NAME ops_${isa} COMMAND test_ops --gtest_brief=1 --gtest_filter=Cpu/*)
+  set_tests_properties(ops_${isa} PROPERTIES ENVIRONMENT TURNOUT_CPU_ISA=${isa}
+                       SKIP_REGULAR_EXPRESSION "this processor runs only")
 endforeach()
 
 # A project of its own builds the example against the installed package, and runs it.

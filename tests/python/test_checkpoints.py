@@ -6,11 +6,11 @@ import re
 import pytest
 import torch
 import transformers
-from producers import PRODUCERS
 from safetensors.torch import load_file, save_file
-from support import LINEAR, MOE, assert_close, random, values_of
 
 import turnout as tn
+from producers import PRODUCERS
+from support import LINEAR, MOE, assert_close, random, values_of
 
 SIZES = {
     "vocab_size": 32,
@@ -23,7 +23,10 @@ SIZES = {
     "eos_token_id": 1,
 }
 FAMILIES = {
-    "qwen3": ("qwen3_moe", {"num_experts": 6, "moe_intermediate_size": 128, "norm_topk_prob": True}),
+    "qwen3": (
+        "qwen3_moe",
+        {"num_experts": 6, "moe_intermediate_size": 128, "norm_topk_prob": True},
+    ),
     "qwen3-plain": ("qwen3_moe", {"num_experts": 6, "moe_intermediate_size": 128}),
     "mixtral": ("mixtral", {"num_local_experts": 6}),
     "olmoe": ("olmoe", {"num_experts": 6}),

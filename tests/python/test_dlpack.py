@@ -6,9 +6,9 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from support import random
 
 import turnout as tn
+from support import random
 
 
 class Exporter:

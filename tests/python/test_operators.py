@@ -8,9 +8,9 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import LINEAR, assert_close, random, small_layer, values_of
 
 import turnout as tn
+from support import LINEAR, assert_close, random, small_layer, values_of
 
 
 @pytest.fixture(scope="module")

@@ -2,10 +2,10 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from producers import PRODUCERS
-from support import random, values_of
 
 import turnout as tn
+from producers import PRODUCERS
+from support import random, values_of
 
 KINDS = [
     ("nvfp4", None),

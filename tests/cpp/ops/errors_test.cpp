@@ -66,9 +66,8 @@ TEST_P(Errors, OverlappingMemory) {
   expect_linear_error(kArgument, {"out overlaps x"}, x, w, x);
   expect_linear_error(kArgument, {"overlaps itself"}, x, w,
                       {kBFloat16, {2, 32}, {16, 1}, device()});
-  EXPECT_TRUE(fails_with(kArgument, {"workspace overlaps"}, [&] {
-    linear(x, w, std::nullopt, out, {nullptr, out.data(), 1 << 20});
-  }));
+  EXPECT_TRUE(fails_with(kArgument, {"workspace overlaps"},
+                         [&] { linear(x, w, std::nullopt, out, {nullptr, out.data(), 1 << 20}); }));
 }
 
 TEST_P(Errors, TooSmallAWorkspace) {
@@ -78,9 +77,8 @@ TEST_P(Errors, TooSmallAWorkspace) {
   const Workspace small(100, device());
   EXPECT_TRUE(fails_with(kArgument, {"MoE", "has 100 bytes", "needs"},
                          [&] { layer.moe(x, out, small.context()); }));
-  EXPECT_TRUE(fails_with(kArgument, {"has 0 bytes"}, [&] {
-    layer.moe(x, out, {nullptr, nullptr, 1 << 20});
-  }));
+  EXPECT_TRUE(fails_with(kArgument, {"has 0 bytes"},
+                         [&] { layer.moe(x, out, {nullptr, nullptr, 1 << 20}); }));
   EXPECT_TRUE(out.untouched());
 }
 

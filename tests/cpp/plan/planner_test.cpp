@@ -38,7 +38,8 @@ void expect_fits(const GemmPlan& plan, const GemmProblem& problem, const Hardwar
   SCOPED_TRACE(to_string(plan));
   const format::Tiling& tiling = plan.tiling;
   const Encoding& encoding = problem.weight.encoding;
-  EXPECT_LE((tiling.shared_bytes(encoding) + 1024) * tiling.blocks_per_sm, hardware.shared_bytes_per_sm);
+  EXPECT_LE((tiling.shared_bytes(encoding) + 1024) * tiling.blocks_per_sm,
+            hardware.shared_bytes_per_sm);
   EXPECT_GE(tiling.stages, 2);
   EXPECT_EQ(tiling.group_panels % problem.inputs, 0);
   EXPECT_EQ(tiling.tokens % tiling.token_step, 0);

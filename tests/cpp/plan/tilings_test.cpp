@@ -8,9 +8,9 @@
 #include "ops/gpu/gemm.hpp"
 #include "ops/weight_data.hpp"
 #include "plan/candidates.hpp"
+#include "support/buffers.hpp"
 #include "support/checks.hpp"
 #include "support/devices.hpp"
-#include "support/buffers.hpp"
 #include "support/random.hpp"
 
 namespace turnout::gpu {
@@ -45,7 +45,8 @@ void check_every_candidate(const plan::Hardware& hardware, const test::WeightKin
   for (std::size_t i = 0; i < plans.size(); ++i) {
     const test::Fenced out(dtype, {kTokens, kRows}, kGpu);
     synchronize(kGpu);
-    launch({plans[i], &cuda::load(0, sources[i])}, {rows_of(x), packed, rows_of(out)}, hardware, nullptr);
+    launch({plans[i], &cuda::load(0, sources[i])}, {rows_of(x), packed, rows_of(out)}, hardware,
+           nullptr);
     EXPECT_TRUE(test::matches_linear(out, expected)) << to_string(plans[i]);
     EXPECT_TRUE(out.fence_intact()) << to_string(plans[i]);
   }

@@ -1,0 +1,89 @@
+#include <gtest/gtest.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <cmath>
+#include <stdexcept>
+#include <thread>
+#include <vector>
+
+#include "base/float_bits.hpp"
+#include "base/parallel.hpp"
+#include "support/checks.hpp"
+#include "support/values.hpp"
+
+namespace turnout::test {
+namespace {
+
+/// Every finite value converts both ways, and a midpoint goes to the even neighbour.
+void check_conversions(DType dtype, u16 largest, float (*widen)(u16), u16 (*narrow)(float)) {
+  for (u16 bits = 0; bits < largest; ++bits) {
+    const float value = widen(bits);
+    ASSERT_EQ(value, element_at(Tensor(&bits, dtype, {1}), 0));
+    ASSERT_EQ(narrow(value), bits);
+    ASSERT_EQ(narrow(-value), bits | 0x8000);
+    const float middle = value + (widen(bits + 1) - value) / 2;
+    ASSERT_EQ(narrow(middle), bits + bits % 2);
+    ASSERT_EQ(narrow(std::nextafter(middle, 0.0F)), bits);
+  }
+  EXPECT_TRUE(std::isnan(widen(narrow(NAN))));
+  EXPECT_EQ(widen(narrow(INFINITY)), INFINITY);
+}
+
+TEST(FloatBits, RoundToNearestEven) {
+  check_conversions(DType::BFloat16, 0x7f7f, bf16_to_float, float_to_bf16);
+  check_conversions(DType::Float16, 0x7bff, fp16_to_float, float_to_fp16);
+}
+
+TEST(Device, ParsesWhatItPrints) {
+  for (const Device device : {Device::cpu(), Device::cuda(), Device::cuda(12)}) {
+    EXPECT_EQ(Device::parse(to_string(device)), device);
+  }
+  for (const char* name : {"gpu", "cuda:", "cuda:-1", "cuda:1x", "cuda:99999999999"}) {
+    EXPECT_TRUE(fails_with(ErrorCode::InvalidArgument, {name}, [&] { Device::parse(name); }));
+  }
+}
+
+i64 nested_count() {
+  std::atomic<i64> count = 0;
+  parallel_for(30, [&](i64, int) { parallel_for(20, [&](i64, int) { ++count; }); });
+  return count;
+}
+
+TEST(Parallel, RunsEachTaskOnce) {
+  std::vector<int> runs(10000);
+  parallel_for(std::ssize(runs), [&](i64 index, int thread) {
+    runs[index] += thread >= 0 && thread < thread_count() ? 1 : 100;
+  });
+  EXPECT_EQ(runs, std::vector<int>(runs.size(), 1));
+}
+
+TEST(Parallel, NestsAndServesManyCallers) {
+  std::vector<std::jthread> callers(4);
+  for (std::jthread& caller : callers) {
+    caller = std::jthread([] {
+      for (int round = 0; round < 50; ++round) EXPECT_EQ(nested_count(), 600);
+    });
+  }
+}
+
+TEST(Parallel, RethrowsAndCarriesOn) {
+  const auto task = [](i64 index, int /*thread*/) {
+    if (index == 70) throw std::out_of_range("70");
+  };
+  EXPECT_THROW(parallel_for(100, task), std::out_of_range);
+  EXPECT_EQ(nested_count(), 600);
+}
+
+TEST(Parallel, WorksAfterAFork) {
+  ASSERT_EQ(nested_count(), 600);
+  const pid_t child = fork();
+  if (child == 0) _exit(nested_count() == 600 ? 0 : 1);
+  int status = -1;
+  waitpid(child, &status, 0);
+  EXPECT_EQ(status, 0);
+}
+
+}  // namespace
+}  // namespace turnout::test
