@@ -18,7 +18,7 @@ MAX_TOKENS = 8192
 
 
 def random(*shape: int) -> torch.Tensor:
-    return torch.randn(shape, dtype=torch.bfloat16, device="cuda") * shape[-1] ** -0.5
+    return torch.randn(shape, dtype=torch.bfloat16, device="cuda").mul_(shape[-1] ** -0.5)
 
 
 def qwen3_layer() -> tn.MoE:
@@ -26,14 +26,14 @@ def qwen3_layer() -> tn.MoE:
     return tn.MoE(random(128, 2048), tn.quantize(gate_up, "nvfp4"), tn.quantize(down, "nvfp4"), 8)
 
 
-def host_microseconds(call: Callable[[], object]) -> float:
+def host_microseconds(call: Callable[..., object], *arguments: object) -> float:
     """The median over rounds that are too short to fill the driver's queue."""
     rounds = []
     for _ in range(ROUNDS):
         torch.cuda.synchronize()
         start = time.perf_counter()
         for _ in range(CALLS):
-            call()
+            call(*arguments)
         rounds.append((time.perf_counter() - start) / CALLS * 1e6)
     return sorted(rounds)[ROUNDS // 2]
 
@@ -42,9 +42,9 @@ def report_calls() -> None:
     dense, layer = random(2048, 2048), qwen3_layer()
     weight = tn.quantize(dense, "nvfp4")
     for x in (random(1, 2048), random(16, 2048), random(256, 2048)):
-        theirs = host_microseconds(lambda x=x: torch.nn.functional.linear(x, dense))
-        linear = host_microseconds(lambda x=x: tn.linear(x, weight))
-        moe = host_microseconds(lambda x=x: layer(x))
+        theirs = host_microseconds(torch.nn.functional.linear, x, dense)
+        linear = host_microseconds(tn.linear, x, weight)
+        moe = host_microseconds(layer, x)
         print(
             f"{len(x)} tokens: F.linear {theirs:.1f} us, linear {linear:.1f} us "
             f"({linear / theirs:.2f}x), layer {moe:.1f} us ({moe / theirs:.2f}x)"

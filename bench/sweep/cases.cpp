@@ -75,7 +75,13 @@ std::string card_text(const plan::Hardware& hardware) {
 plan::Hardware parse_card(const std::string& text) {
   const std::vector<i64> fields = numbers(text, '/');
   const bool hopper = fields.at(4) != 0;
-  return {static_cast<int>(fields[0]), static_cast<int>(fields[1] * 1024), fields[2] * 1e9, fields[3] * 1e6, hopper, hopper, hopper};
+  return {static_cast<int>(fields[0]),
+          static_cast<int>(fields[1] * 1024),
+          fields[2] * 1e9,
+          fields[3] * 1e6,
+          hopper,
+          hopper,
+          hopper};
 }
 
 }  // namespace turnout::sweep

@@ -99,7 +99,8 @@ double loss(const Cells& cells, const CostConstants& constants) {
   double drift = 0;
   const auto before = std::bit_cast<Values>(CostConstants{});
   const auto now = std::bit_cast<Values>(constants);
-  for (std::size_t i = 0; i < now.size(); ++i) drift += std::pow(std::log(now.at(i) / before.at(i)), 2);
+  for (std::size_t i = 0; i < now.size(); ++i)
+    drift += std::pow(std::log(now.at(i) / before.at(i)), 2);
   return total / static_cast<double>(cells.size()) + 0.001 * drift;
 }
 

@@ -57,7 +57,8 @@ double time_call(const Workload& workload, const gpu::Gemm& gemm, double estimat
   }
   std::ranges::sort(times);
   // Unrested, the card would reach its power limit and slow down whichever candidates came next.
-  if (calls < 8) std::this_thread::sleep_for(std::chrono::duration<double>(kRest * times[1] * calls));
+  if (calls < 8)
+    std::this_thread::sleep_for(std::chrono::duration<double>(kRest * times[1] * calls));
   return times[1];
 }
 
@@ -106,7 +107,8 @@ bool sweep(const std::string& name, const Shape& shape, Workload& workload, cons
   for (const plan::GemmPlan& plan : plans_to_time(problem, options)) {
     const gpu::Gemm gemm = {plan, &cuda::load(0, source_of(shape, problem, plan, options))};
     const double estimate = plan::estimate(problem, plan, hardware());
-    std::cout << card_text(hardware()) << ',' << name << ',' << to_string(plan) << ',' << estimate * 1e6 << ',' << std::flush;
+    std::cout << card_text(hardware()) << ',' << name << ',' << to_string(plan) << ','
+              << estimate * 1e6 << ',' << std::flush;
     workload.prepare(plan.tiling);
     const double error = workload.error(gemm);
     const double seconds = time_call(workload, gemm, estimate, stream);

@@ -114,9 +114,7 @@ Workload::Routed Workload::random_routing(u64 seed) const {
   return routed;
 }
 
-plan::GemmProblem Workload::problem() const {
-  return problem_of(shape_, slots_ / shape_.top_k);
-}
+plan::GemmProblem Workload::problem() const { return problem_of(shape_, slots_ / shape_.top_k); }
 
 void Workload::prepare(const format::Tiling& tiling) {
   if (tiling.tokens == sorted_for_.tokens && tiling.token_step == sorted_for_.token_step) return;

@@ -22,7 +22,8 @@ namespace {
 
 using namespace nb::literals;
 
-LoadOptions load_options(nb::handle device, std::optional<std::string_view> quantize, std::optional<int> group_size) {
+LoadOptions load_options(nb::handle device, std::optional<std::string_view> quantize,
+                         std::optional<int> group_size) {
   LoadOptions options{.device = parse_device(device), .group_size = group_size.value_or(0)};
   if (quantize) options.quantize = parse_format(*quantize);
   return options;

@@ -41,7 +41,7 @@ File::Descriptor::Descriptor(const Path& path)
 File::Descriptor::~Descriptor() { close(number); }
 
 File::File(Path path) : path_(std::move(path)), descriptor_(path_) {
-  struct stat status {};
+  struct stat status{};
   if (fstat(descriptor_.number, &status) != 0) reject_errno(path_, "examined");
   if (!S_ISREG(status.st_mode)) reject(path_, "is not a regular file");
   version_ = {status.st_ino, status.st_size, status.st_mtim.tv_sec, status.st_mtim.tv_nsec};

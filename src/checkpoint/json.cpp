@@ -16,8 +16,7 @@ const Value& value_at(const void* address) { return *static_cast<const Value*>(a
 /// Text from a file, made short and printable.
 std::string printable(std::string text, std::size_t limit) {
   if (text.size() > limit) text = text.substr(0, limit) + "...";
-  std::ranges::replace_if(
-      text, [](char c) { return c < ' ' || c > '~'; }, '?');
+  std::ranges::replace_if(text, [](char c) { return c < ' ' || c > '~'; }, '?');
   return text;
 }
 

@@ -40,7 +40,8 @@ struct BoxedTensor {
   std::array<u32, 3> box;
 };
 
-/// Writes the copy engine's description of `tensor`, for `kernel`, to `map`: 128 bytes, aligned to 128.
+/// Writes the copy engine's description of `tensor`, for `kernel`, to `map`: 128 bytes, aligned to
+/// 128.
 void encode_tensor_map(const Kernel& kernel, const BoxedTensor& tensor, void* map);
 
 struct LaunchShape {

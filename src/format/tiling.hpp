@@ -14,8 +14,8 @@ enum class Loop : u8 {
 
 /// How activations reach shared memory.
 enum class Feed : u8 {
-  Threads,    ///< cp.async: any rows and any K, on any GPU.
-  Tensor,     ///< The copy engine: consecutive rows, and K in whole chunks.
+  Threads,  ///< cp.async: any rows and any K, on any GPU.
+  Tensor,   ///< The copy engine: consecutive rows, and K in whole chunks.
 };
 
 inline constexpr int kWarpThreads = 32;
@@ -64,7 +64,7 @@ struct Tiling {
   /// the unit in which registers can be handed over.
   [[nodiscard]] constexpr int loader_threads() const {
     return loop == Loop::Mma && (tokens <= 16 || feed != Feed::Threads) ? 2 * kWarpThreads
- : kGroupThreads;
+                                                                        : kGroupThreads;
   }
   [[nodiscard]] constexpr int threads() const { return math_threads() + loader_threads(); }
 

@@ -50,7 +50,8 @@ constexpr int kReservedSharedBytes = 1024;
 bool fits_registers(const Tiling& tiling, const format::Encoding& encoding) {
   constexpr int kAddresses = 24;
   int other_heights = -1;
-  for (int height = tiling.tokens; height > 0; height = tiling.height_below(height)) ++other_heights;
+  for (int height = tiling.tokens; height > 0; height = tiling.height_below(height))
+    ++other_heights;
   // Each step of a batch has two sets of operands, one more for every other height, and a chunk.
   const int per_step = 4 * (2 + other_heights) + encoding.code_bits() + 2;
   const int per_panel = tiling.tokens / 2 + tiling.batch_steps * per_step;

@@ -78,7 +78,8 @@ class Model {
 
   [[nodiscard]] double piece_cycles() const {
     const double rows = tiles_.height * tiling_.panels();
-    if (!plan_.splits_k()) return k_.piece + rows * (tiling_.staged ? k_.staged_row : k_.direct_row);
+    if (!plan_.splits_k())
+      return k_.piece + rows * (tiling_.staged ? k_.staged_row : k_.direct_row);
     return k_.piece + k_.split + (plan_.cluster > 1 ? k_.cluster_split : 0) +
            rows * tiling_.k_groups * k_.split_row;
   }

@@ -44,7 +44,12 @@ GemmPlan plan_gemm(const GemmProblem& problem, const Hardware& hardware) {
 
 ExpertProblems expert_problems(const format::PackedLayer& layer, i64 tokens) {
   const i64 slots = tokens * layer.top_k;
-  return {{.weight = layer.gate_up.layout, .rows = slots, .grouped = true, .inputs = 2, .gathered = true, .top_k = layer.top_k},
+  return {{.weight = layer.gate_up.layout,
+           .rows = slots,
+           .grouped = true,
+           .inputs = 2,
+           .gathered = true,
+           .top_k = layer.top_k},
           {.weight = layer.down.layout, .rows = slots, .grouped = true, .top_k = layer.top_k}};
 }
 

@@ -15,7 +15,8 @@ std::string to_string(const GemmPlan& plan) {
        << " chunks=" << tiling.k_groups << 'x' << tiling.group_chunks
        << " batch=" << tiling.batch_steps << " stages=" << tiling.stages
        << " resident=" << tiling.blocks_per_sm << " cluster=" << plan.cluster
-       << " feed=" << kFeeds.at(static_cast<std::size_t>(tiling.feed)) << (tiling.staged ? " staged" : "");
+       << " feed=" << kFeeds.at(static_cast<std::size_t>(tiling.feed))
+       << (tiling.staged ? " staged" : "");
   return text.str();
 }
 

@@ -41,7 +41,7 @@ def run(args: argparse.Namespace) -> int:
     ):
         torch.manual_seed(0)
         ceilings = measure_ceilings(device)
-        cells = []
+        cells: list[dict[str, Any]] = []
         for shape, format in _rows(args, device):
             status.update(f"{shape.name} {format}")
             setting = Setting(format, getattr(torch, args.dtype), device, args.skew)

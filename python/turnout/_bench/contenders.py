@@ -34,7 +34,7 @@ class Contender(ABC, Generic[_Problem, _Weights]):
     def make_weights(self) -> _Weights:
         """In memory of their own."""
 
-    def prepare(self, token_counts: Sequence[int]) -> None:  # noqa: B027
+    def prepare(self, token_counts: Sequence[int]) -> None:
         """Compiles ahead, where that is faster than on first use."""
 
     @abstractmethod

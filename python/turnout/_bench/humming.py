@@ -11,12 +11,13 @@ from humming.kernel.humming import HummingKernel
 from humming.layer import HummingLayer
 from humming.testing.data import generate_moe_tensors
 from humming.tune import get_heuristics_config
+from torch.utils.dlpack import from_dlpack
 
 from turnout._bench.contenders import Bound, Contender, whole
 from turnout._bench.problems import Batch, LinearProblem, Matrix, MoeProblem, Setting, swiglu
 
 _Pair: TypeAlias = tuple[Any, Any]
-_CONFIGS = {
+_CONFIGS: dict[str, dict[str, object]] = {
     "nvfp4": {"quant_method": "modelopt", "quant_algo": "nvfp4"},
     "w8": {"dtype": "int8", "group_size": 32},
 }
@@ -25,7 +26,7 @@ _CONFIGS = {
 def _tensors(matrix: Matrix, setting: Setting) -> dict[str, torch.Tensor]:
     """Turnout's codes and scales, under Humming's names."""
     parts = {
-        name: torch.from_dlpack(view).to(setting.device)
+        name: from_dlpack(view).to(setting.device)
         for name, view in matrix.weight.to_codes().items()
     }
     if setting.format == "w8":

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 import torch
+from torch.utils.dlpack import from_dlpack
 
 import turnout as tn
 from turnout._bench.shapes import LinearShape, MoeShape
@@ -39,7 +40,7 @@ class Matrix:
         self._dense = torch.randn(rows, columns, device=setting.device) * columns**-0.5
         self._format = setting.format
         self.weight = self.quantize()
-        self.values = torch.from_dlpack(self.weight.dequantize())
+        self.values = from_dlpack(self.weight.dequantize())
 
     def quantize(self) -> tn.Weight:
         return tn.quantize(self._dense, self._format)
@@ -54,8 +55,8 @@ class Batch:
     weights: torch.Tensor | None = None
 
     def checked_rows(self) -> torch.Tensor:
-        rows = torch.linspace(0, len(self.x) - 1, _CHECKED_TOKENS, device=self.x.device)
-        return rows.round().long().unique()
+        count = min(len(self.x), _CHECKED_TOKENS)
+        return torch.linspace(0, len(self.x) - 1, count, device=self.x.device).round().long()
 
 
 class LinearProblem:
@@ -108,7 +109,9 @@ class MoeProblem:
         """None is so near a tie that float32 could route it otherwise than the reference does."""
         top_k, device = self.shape.top_k, self.setting.device
         x = torch.empty(tokens, self.shape.hidden, dtype=self.setting.dtype, device=device)
-        pull = 8 * self.router[0].float() * (torch.rand(tokens, 1, device=device) < self.setting.skew)
+        pull = (
+            8 * self.router[0].float() * (torch.rand(tokens, 1, device=device) < self.setting.skew)
+        )
         redraw = torch.arange(tokens, device=device)
         while len(redraw) > 0:
             x[redraw] = (torch.randn_like(pull[redraw]) + pull[redraw]).to(x.dtype)
@@ -124,10 +127,12 @@ class MoeProblem:
         rows = batch.checked_rows()
         x, ids, weights = batch.x[rows].double(), batch.ids[rows], batch.weights[rows]
         y = torch.zeros_like(x)
-        for expert in ids.unique().tolist():
+        for expert in set(ids.flatten().tolist()):
             tokens, slots = torch.nonzero(ids == expert, as_tuple=True)
             hidden = swiglu(x[tokens] @ self.gate_ups[expert].values.double().T)
-            y[tokens] += weights[tokens, slots, None] * hidden @ self.downs[expert].values.double().T
+            y[tokens] += (
+                weights[tokens, slots, None] * hidden @ self.downs[expert].values.double().T
+            )
         return y
 
 

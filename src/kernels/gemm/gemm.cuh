@@ -1,7 +1,8 @@
 // The GEMM kernel: a main loop x a weight decoder x a row map x an epilogue.
 //
-// Weights are the tensor cores' A operand and tokens their narrow N. A block's warps have roles around
-// one ring of stages: math warpgroups, a weight loader, activation loaders and perhaps a drain.
+// Weights are the tensor cores' A operand and tokens their narrow N. A block's warps have roles
+// around one ring of stages: math warpgroups, a weight loader, activation loaders and perhaps a
+// drain.
 #pragma once
 
 #include "base/integers.hpp"

@@ -11,7 +11,8 @@ namespace turnout::kernels {
 template <class Gemm>
 class MmaLoop {
  public:
-  __device__ MmaLoop(typename Gemm::Ring& ring, const Seat& seat) : reader_(ring, seat), seat_(seat) {}
+  __device__ MmaLoop(typename Gemm::Ring& ring, const Seat& seat)
+      : reader_(ring, seat), seat_(seat) {}
 
   /// Adds `chunks` chunks to the sums of the first `kHeight` tokens.
   template <int kHeight>

@@ -11,9 +11,9 @@
 namespace turnout::kernels {
 
 template <class Gemm>
-__device__ __forceinline__ void reduce_and_write(typename Gemm::Ring& ring, const typename Gemm::Sums& sums,
-                                                 int tokens, const Seat& seat,
-                                                 const Writer<Gemm>& writer) {
+__device__ __forceinline__ void reduce_and_write(typename Gemm::Ring& ring,
+                                                 const typename Gemm::Sums& sums, int tokens,
+                                                 const Seat& seat, const Writer<Gemm>& writer) {
   constexpr format::Tiling kTiling = Gemm::kTiling;
   constexpr int kPanels = kTiling.group_panels;
   constexpr int kPartThreads = kTiling.row_groups * format::kGroupThreads;

@@ -48,7 +48,8 @@ __device__ __forceinline__ void send_to_rank(float4* place, int rank, const floa
   asm volatile(
       "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, "
       "[%1];" ::"r"(at_rank(shared_address(place), rank)),
-      "r"(at_rank(barrier.address(), rank)), "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3])
+      "r"(at_rank(barrier.address(), rank)), "f"(values[0]), "f"(values[1]), "f"(values[2]),
+      "f"(values[3])
       : "memory");
 }
 

@@ -37,6 +37,7 @@ __device__ __forceinline__ void set_registers() {
 // Inline PTX needs every accumulator spelled out. The inputs are passed as outputs so that they
 // come first and keep their numbers at every width.
 // clang-format off
+// NOLINTBEGIN(bugprone-macro-parentheses): the arguments are literals.
 #define TURNOUT_EIGHT(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3]), \
     "+f"(sums[i + 4]), "+f"(sums[i + 5]), "+f"(sums[i + 6]), "+f"(sums[i + 7])
 #define TURNOUT_NAMES_16 "%5,%6,%7,%8,%9,%10,%11,%12"
@@ -88,6 +89,7 @@ __device__ __forceinline__ void wgmma(float* sums, u32 (&a)[4], u64 b) {
   TURNOUT_WGMMA(144) TURNOUT_WGMMA(160) TURNOUT_WGMMA(176) TURNOUT_WGMMA(192)
   TURNOUT_WGMMA(208) TURNOUT_WGMMA(224) TURNOUT_WGMMA(240) TURNOUT_WGMMA(256)
 }
+// NOLINTEND(bugprone-macro-parentheses)
 // clang-format on
 
 }  // namespace turnout::ptx

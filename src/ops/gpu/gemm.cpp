@@ -48,11 +48,17 @@ plan::Hardware hardware_of(const cuda::Capabilities& capabilities) {
           .memory_bytes_per_second = capabilities.memory_bytes_per_second,
           .clock_hertz = capabilities.clock_hertz,
           .wgmma = capabilities.wgmma,
-          .clusters = capabilities.clusters, .tensor_copy = capabilities.bulk_copy};
+          .clusters = capabilities.clusters,
+          .tensor_copy = capabilities.bulk_copy};
 }
 
 plan::GemmProblem problem_of(const GemmKind& kind, const format::Layout& weight, i64 rows) {
-  return {weight, rows, kind.row_map != RowMap::Dense, kind.epilogue == Epilogue::SwiGlu ? 2 : 1, kind.row_map == RowMap::Gathered, kind.epilogue == Epilogue::StoreFloat32};
+  return {weight,
+          rows,
+          kind.row_map != RowMap::Dense,
+          kind.epilogue == Epilogue::SwiGlu ? 2 : 1,
+          kind.row_map == RowMap::Gathered,
+          kind.epilogue == Epilogue::StoreFloat32};
 }
 
 cuda::KernelSource gemm_source(const GemmKind& kind, const format::Encoding& encoding,

@@ -44,7 +44,8 @@ struct Plans {
   plan::ExpertPlans experts;
 
   Plans(const plan::Hardware& hardware, const PackedLayer& layer, i64 tokens)
-      : router(plan::plan_gemm({.weight = layer.router.layout, .rows = tokens, .float32_output = true}, hardware)),
+      : router(plan::plan_gemm(
+            {.weight = layer.router.layout, .rows = tokens, .float32_output = true}, hardware)),
         experts(plan::plan_experts(plan::expert_problems(layer, tokens), hardware)) {}
 };
 

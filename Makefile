@@ -1,0 +1,73 @@
+# Needs a C++20 compiler and Python 3.10 or newer. Everything else goes into .venv/ and build/.
+PYTHON ?= python3
+JOBS ?= $(shell nproc)
+
+BIN := $(CURDIR)/.venv/bin
+BUILD := build/make
+export PATH := $(BIN):$(PATH)
+export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
+
+# The files under these folders, less what builds leave there.
+files = $(shell find $(1) -type f -not -path '*/__pycache__/*' -not -name '*.so')
+CXX_FILES := $(filter %.cpp %.hpp %.cuh,$(call files,include src python tests bench tools examples))
+PACKAGE_FILES := CMakeLists.txt pyproject.toml $(call files,cmake include src python)
+
+.PHONY: demo test sanitize kernels lint format clean
+.NOTPARALLEL:
+.PRECIOUS: .venv/group-%
+
+demo: .venv/installed
+	$(BIN)/turnout run
+
+test: .venv/group-test $(BUILD)/tests/cpp
+	$(BIN)/cmake --build $(BUILD)
+	$(BIN)/ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
+	$(BIN)/pytest
+
+sanitize: .venv/group-build
+	$(BIN)/cmake --preset sanitize
+	$(BIN)/cmake --build --preset sanitize
+	$(BIN)/ctest --preset sanitize -j $(JOBS)
+
+kernels: $(BUILD)/tests/cpp
+	$(BIN)/cmake --build $(BUILD) --target compile_kernels
+	tools/check_compilers.sh $(BUILD)/compile_kernels build/nvrtc
+
+lint: .venv/group-lint $(BUILD)/tests/cpp
+	@$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	$(BIN)/mypy
+	$(BIN)/python tools/check_includes.py
+	$(BIN)/clang-tidy --quiet tools/tidy_kernels.cpp -- -std=c++20 -Isrc --target=nvptx64
+	@printf '%s\n' $(filter-out tools/tidy_kernels.cpp,$(filter %.cpp,$(CXX_FILES))) \
+	  | xargs -n 1 -P $(JOBS) $(BIN)/clang-tidy --quiet -p $(BUILD)
+
+format: .venv/group-lint
+	@$(BIN)/clang-format -i $(CXX_FILES)
+	$(BIN)/ruff format
+
+clean:
+	rm -rf .venv build
+
+.venv/ready:
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet 'pip>=25.1'
+	touch $@
+
+.venv/group-%: pyproject.toml .venv/ready
+	$(BIN)/pip install --quiet --group $*
+	touch $@
+
+# The package and the C++ tests share one build folder, so the library compiles once.
+.venv/installed: .venv/group-build $(PACKAGE_FILES)
+	@echo "Building Turnout. The first time, this takes a few minutes."
+	$(BIN)/pip install --quiet --no-build-isolation --config-settings build-dir=$(BUILD) '.$(EXTRAS)'
+	touch $@
+
+# NVRTC's wheel for the driver's CUDA, if there is a driver.
+EXTRAS = $(shell nvidia-smi 2>/dev/null | sed -nE 's/.*CUDA Version: (1[23])\..*/[cu\1]/p')
+
+$(BUILD)/tests/cpp: .venv/installed
+	$(BIN)/cmake -S . -B $(BUILD) -DTURNOUT_BUILD_TESTS=ON -DCMAKE_EXPORT_COMPILE_COMMANDS=ON
+	touch $@
