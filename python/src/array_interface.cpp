@@ -1,8 +1,8 @@
 #include "array_interface.hpp"
 
 #include <algorithm>
+#include <charconv>
 #include <cstdint>
-#include <cstdlib>
 #include <string>
 #include <string_view>
 
@@ -41,7 +41,8 @@ void check_byte_order(char order, Name name) {
 
 /// From a type string such as "<f4". That of an ml_dtypes type gives only its size.
 DLDataType interface_dtype(nb::handle object, const std::string& text, Name name) {
-  const int bytes = text.size() > 2 && text.size() < 5 ? std::atoi(text.c_str() + 2) : 0;
+  int bytes = 0;
+  if (text.size() > 2 && text.size() < 5) std::from_chars(&text[2], &text[text.size()], bytes);
   std::optional<DLDataType> dtype;
   if (bytes > 1) check_byte_order(text[0], name);
   if (bytes > 0) dtype = basic_dtype(text[1], std::to_string(8 * bytes));
@@ -165,6 +166,7 @@ nb::object to_numpy(nb::handle owner, const Description& description) {
   }
   const std::size_t item = item_bytes(description.dtype);
   Dims strides = description.strides;
+  // NOLINTNEXTLINE(modernize-loop-convert): the iterators of Dims are const.
   for (int axis = 0; axis < strides.size(); ++axis) strides[axis] *= static_cast<Py_ssize_t>(item);
 
   // The array starts as raw items, because a type string cannot name the types of ml_dtypes.

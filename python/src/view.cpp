@@ -83,7 +83,7 @@ nb::object dlpack(const View& view, std::optional<std::intptr_t> stream,
 }
 
 nb::object array(nb::handle self, nb::handle dtype, nb::handle copy) {
-  const nb::object shared = to_numpy(self, as_view(self, {"StridedView", "self"}).description);
+  nb::object shared = to_numpy(self, as_view(self, {"StridedView", "self"}).description);
   if (copy.ptr() == Py_True)
     return shared.attr("astype")(dtype.is_none() ? shared.attr("dtype") : dtype);
   if (dtype.is_none() || shared.attr("dtype").equal(dtype)) return shared;

@@ -71,6 +71,7 @@ struct BlockReader {
                                                      i64 rows, i64 columns) const {
     if (!has(names, 0)) return {weight(module(names, name, {}), {experts, rows, columns})};
     std::vector<StoredWeight> weights;
+    weights.reserve(static_cast<std::size_t>(experts));
     for (i64 expert = 0; expert < experts; ++expert) {
       weights.push_back(weight(module(names, name, expert), {rows, columns}));
     }

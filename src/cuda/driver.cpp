@@ -24,8 +24,8 @@ std::string open(Driver& table) {
   if (library == nullptr) {
     return "no NVIDIA driver was found (libcuda.so.1 did not load); install one, or use the CPU";
   }
-  const std::string too_old = "the NVIDIA driver is too old; update it to one for CUDA " +
-                              version_text(kDriverApiVersion) + " or newer";
+  std::string too_old = "the NVIDIA driver is too old; update it to one for CUDA " +
+                        version_text(kDriverApiVersion) + " or newer";
   const auto look_up =
       reinterpret_cast<decltype(&::cuGetProcAddress)>(dlsym(library, "cuGetProcAddress_v2"));
   if (look_up == nullptr) return too_old;

@@ -64,6 +64,7 @@ inline constexpr int kDriverApiVersion = 12000;
 struct Driver {
   int version = 0;  ///< The newest CUDA that the driver runs, such as 12080 for 12.8.
   int device_count = 0;
+// NOLINTNEXTLINE(bugprone-macro-parentheses): it declares a member.
 #define TURNOUT_DECLARE(name) decltype(&::name) name = nullptr;
   TURNOUT_DRIVER_FUNCTIONS(TURNOUT_DECLARE)
 #undef TURNOUT_DECLARE

@@ -140,8 +140,10 @@ Weight Weight::stack(std::span<const Weight> experts) {
   if (share_encoding(experts)) return stack_packed(experts);
   const HostRows host(experts);
   std::vector<RowRun> runs;
-  for (std::size_t expert = 0; expert < experts.size(); ++expert)
+  runs.reserve(experts.size());
+  for (std::size_t expert = 0; expert < experts.size(); ++expert) {
     runs.push_back(host.matrix(expert, 0));
+  }
   return join(experts, runs, {std::ssize(experts), shape[0], shape[1]});
 }
 

@@ -37,9 +37,15 @@ def _share(text: str) -> float:
 def _new_file(text: str) -> Path:
     """Checked now, so that a long run's results are not lost at its end."""
     path = Path(text)
-    if path.is_dir() or not path.parent.is_dir():
+    if (path.exists() and not path.is_file()) or not path.parent.is_dir():
         raise argparse.ArgumentTypeError(f"{text!r} must name a file in a folder that exists")
     return path
+
+
+def _new_chart(text: str) -> Path:
+    if Path(text).suffix not in (".svg", ".png", ".pdf"):
+        raise argparse.ArgumentTypeError(f"{text!r} must end in .svg, .png or .pdf")
+    return _new_file(text)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -81,7 +87,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
     parser.add_argument("--output", type=_new_file, metavar="FILE", help="also save them as JSON")
     parser.add_argument(
-        "--chart", type=_new_file, metavar="FILE", help="draw share of floor against tokens"
+        "--chart", type=_new_chart, metavar="FILE", help="draw share of floor against tokens"
     )
 
 

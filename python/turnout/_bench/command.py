@@ -5,11 +5,12 @@ import json
 import math
 import platform
 import statistics
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext, redirect_stdout
 from importlib.metadata import version
 from importlib.util import find_spec
-from sys import stderr
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -36,29 +37,29 @@ def run(args: argparse.Namespace) -> int:
     with (
         torch.no_grad(),
         torch.cuda.device(device) if device.type == "cuda" else nullcontext(),
-        redirect_stdout(stderr),
+        redirect_stdout(sys.stderr),
         Console(stderr=True).status("measuring the ceilings") as status,
     ):
         torch.manual_seed(0)
         ceilings = measure_ceilings(device)
         cells: list[dict[str, Any]] = []
+        results = {
+            "device": _device_name(device),
+            "versions": {"turnout": __version__, **{p: version(_PACKAGES[p]) for p in peers}},
+            "dtype": args.dtype,
+            "skew": args.skew,
+            **ceilings._asdict(),
+            "cells": cells,
+        }
         for shape, format in _rows(args, device):
             status.update(f"{shape.name} {format}")
             setting = Setting(format, getattr(torch, args.dtype), device, args.skew)
             default = shapes.CPU_TOKENS if device.type == "cpu" else shapes.GPU_TOKENS
             cells += _row(shape, setting, args.tokens or default, peers, ceilings)
+            if args.output:
+                _save(results, args.output)
 
-    results = {
-        "device": _device_name(device),
-        "versions": {"turnout": __version__, **{p: version(_PACKAGES[p]) for p in peers}},
-        "dtype": args.dtype,
-        "skew": args.skew,
-        **ceilings._asdict(),
-        "cells": cells,
-    }
     print(json.dumps(results, indent=2) if args.json else report.table(results))
-    if args.output:
-        args.output.write_text(json.dumps(results, indent=2) + "\n")
     if args.chart:
         from turnout._bench.chart import draw
 
@@ -66,6 +67,13 @@ def run(args: argparse.Namespace) -> int:
     if any("turnout" in cell["failures"] for cell in cells):
         raise ArithmeticError("Turnout failed in a cell, as noted above")
     return 0
+
+
+def _save(results: dict[str, Any], path: Path) -> None:
+    """Whole or not at all, so that an interrupted run keeps the rows it has finished."""
+    draft = path.with_name(f"{path.name}.part")
+    draft.write_text(json.dumps(results, indent=2) + "\n")
+    draft.replace(path)
 
 
 def _peers(asked: list[str] | None, device: torch.device) -> list[str]:
@@ -128,6 +136,9 @@ def _row(
         cell["failures"].update(absent)
         label = {"op": "linear" if is_linear else "moe", "shape": shape.name}
         yield {**label, "format": setting.format, "tokens": count, **cell}
+    # PyTorch would keep this row's memory, and Turnout's weights do not come from its pool.
+    entered.clear()
+    torch.cuda.empty_cache()
 
 
 def _cell(

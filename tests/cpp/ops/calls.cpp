@@ -250,20 +250,20 @@ AssertionResult LayerCall::compare() const { return matches_moe(out(), expected_
 Array run_linear(const Tensor& x, const Weight& weight) {
   const Device device = weight.device();
   const Array input = on_device(x, device);
-  const Fenced out(x.dtype(), with_width(x.shape(), weight.shape()[0]), device);
+  Fenced out(x.dtype(), with_width(x.shape(), weight.shape()[0]), device);
   const Workspace workspace(linear_workspace_bytes(weight, tokens_of(x)), device);
   linear(input, weight, std::nullopt, out, workspace.context());
   finish(out, workspace);
-  return {out};
+  return out;
 }
 
 Array run_layer(const Tensor& x, const MoE& layer) {
   const Array input = on_device(x, layer.device());
-  const Fenced out(x.dtype(), x.shape(), layer.device());
+  Fenced out(x.dtype(), x.shape(), layer.device());
   const Workspace workspace(layer.workspace_bytes(tokens_of(x)), layer.device());
   layer(input, out, workspace.context());
   finish(out, workspace);
-  return {out};
+  return out;
 }
 
 Array run_experts(const Tensor& x, const MoE& layer, const Tensor& ids, const Tensor& weights) {
@@ -271,11 +271,11 @@ Array run_experts(const Tensor& x, const MoE& layer, const Tensor& ids, const Te
   const Array input = on_device(x, device);
   const Array slot_ids = on_device(ids, device);
   const Array slot_weights = on_device(weights, device);
-  const Fenced out(x.dtype(), x.shape(), device);
+  Fenced out(x.dtype(), x.shape(), device);
   const Workspace workspace(layer.workspace_bytes(tokens_of(x)), device);
   layer.experts(input, slot_ids, slot_weights, out, workspace.context());
   finish(out, workspace);
-  return {out};
+  return out;
 }
 
 Routes run_route(const Tensor& x, const MoE& layer) {

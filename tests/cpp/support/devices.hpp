@@ -18,10 +18,12 @@
   } while (false)
 
 /// Declares a suite whose TEST_Ps run twice, as Cpu/Suite.Name/0 and Gpu/Suite.Name/0.
+// NOLINTBEGIN(bugprone-macro-parentheses): it declares a class.
 #define TURNOUT_SUITE_ON_BOTH_DEVICES(Suite)                                         \
   class Suite : public ::turnout::test::OnDevice {};                                 \
   INSTANTIATE_TEST_SUITE_P(Cpu, Suite, ::testing::Values(::turnout::Device::cpu())); \
   INSTANTIATE_TEST_SUITE_P(Gpu, Suite, ::testing::Values(::turnout::Device::cuda()))
+// NOLINTEND(bugprone-macro-parentheses)
 
 namespace turnout {
 
