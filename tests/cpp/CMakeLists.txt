@@ -14,8 +14,9 @@ foreach(area base format cuda cpu plan ops checkpoint)
 endforeach()
 
 # `ops` took the fastest path. A processor that lacks one of the others skips it.
+set(TURNOUT_PATH_TESTS "Cpu/*" CACHE STRING "The operator tests to run on each other CPU path")
 foreach(isa avx512 avx2 portable)
-  add_test(NAME ops_${isa} COMMAND test_ops --gtest_brief=1 --gtest_filter=Cpu/*)
+  add_test(NAME ops_${isa} COMMAND test_ops --gtest_brief=1 --gtest_filter=${TURNOUT_PATH_TESTS})
   set_tests_properties(ops_${isa} PROPERTIES ENVIRONMENT TURNOUT_CPU_ISA=${isa}
                        SKIP_REGULAR_EXPRESSION "this processor runs only")
 endforeach()
