@@ -46,6 +46,10 @@ constexpr int kMaxStages = 8;
 /// CUDA keeps this much shared memory for each resident block.
 constexpr int kReservedSharedBytes = 1024;
 
+/// An unquantized chunk is wgmma's operand as it is loaded. ptxas serializes a loop that loads one
+/// while the last is in flight, within a stage or behind a batch of two.
+bool fetches_ahead(const format::Encoding& encoding) { return encoding.code_bits() < 16; }
+
 /// Whether ptxas should manage a wgmma loop without spilling.
 bool fits_registers(const Tiling& tiling, const format::Encoding& encoding) {
   constexpr int kAddresses = 24;
@@ -65,7 +69,7 @@ std::optional<Tiling> with_ring(Tiling tiling, const format::Encoding& encoding,
   const bool wgmma = tiling.loop == Loop::Wgmma;
   for (const int group_chunks : {4, 2, 1}) {
     tiling.group_chunks = group_chunks;
-    if (wgmma && tiling.stage_chunks() > 4) continue;
+    if (wgmma && tiling.stage_chunks() > (fetches_ahead(encoding) ? 4 : tiling.k_groups)) continue;
     tiling.stages = kMaxStages;
     while (tiling.stages > 0 && tiling.shared_bytes(encoding) > budget) --tiling.stages;
     // wgmma holds a stage until it has started on the next.
@@ -92,7 +96,8 @@ void add_tilings(const BlockShape& shape, int tokens, const GemmProblem& problem
   if (shape.loop == Loop::Wgmma) {
     if (!fits_registers(tiling, weight.encoding)) return;
     // A tall tile's single step is long enough to decode the next behind it.
-    tiling.batch_steps = tokens * shape.group_panels <= 128 ? 2 : 1;
+    tiling.batch_steps =
+        fetches_ahead(weight.encoding) && tokens * shape.group_panels <= 128 ? 2 : 1;
     if (!fits_registers(tiling, weight.encoding)) tiling.batch_steps = 1;
   }
   const bool may_stage = boxes && shape.loop == Loop::Wgmma && shape.k_groups == 1 &&

@@ -34,21 +34,36 @@ constexpr auto kKinds = std::to_array<GemmKind>({
     {DType::Float16, RowMap::Dense, Epilogue::StoreFloat32},
 });
 
+std::vector<format::Tiling> tilings_of(const GemmKind& kind, const format::Encoding& encoding,
+                                       bool whole_chunks, const plan::Hardware& hardware) {
+  const format::Layout weight = {.encoding = encoding,
+                                 .columns = whole_chunks ? format::kChunkColumns : 1};
+  return plan::tilings(problem_of(kind, weight, 0), hardware);
+}
+
 }  // namespace
 
 std::vector<GemmVariant> covering_gemms(const plan::Hardware& hardware) {
-  // Kinds and encodings take turns as the tilings go by. Their counts have no common factor, so
-  // the pairs vary too.
   std::vector<GemmVariant> variants;
-  for (std::size_t turn = 0;; ++turn) {
+  // Every decoder in both types, on the shortest wgmma tile, which keeps the most in flight.
+  for (const format::Encoding& encoding : kEncodings) {
+    for (const DType dtype : {DType::BFloat16, DType::Float16}) {
+      const GemmKind kind = {dtype, RowMap::Dense, Epilogue::Store};
+      const std::vector<format::Tiling> tilings = tilings_of(kind, encoding, true, hardware);
+      const auto tiling = std::ranges::find(tilings, format::Loop::Wgmma, &format::Tiling::loop);
+      if (tiling != tilings.end()) variants.push_back({kind, encoding, *tiling});
+    }
+  }
+  // Kinds, encodings and feeds take turns as the tilings go by. Their counts have no common factor,
+  // so their combinations vary too.
+  const std::size_t turns = tilings_of(kKinds[0], kEncodings[0], true, hardware).size();
+  for (std::size_t turn = 0; turn < turns; ++turn) {
     const GemmKind kind = kKinds.at(turn % kKinds.size());
     const format::Encoding encoding = kEncodings.at(turn % kEncodings.size());
-    const std::vector<format::Tiling> tilings =
-        plan::tilings(problem_of(kind, {encoding}, 0), hardware);
+    const std::vector<format::Tiling> tilings = tilings_of(kind, encoding, turn % 3 != 0, hardware);
     variants.push_back({kind, encoding, tilings.at(turn % tilings.size())});
-    if (turn + 1 >= std::max(kEncodings.size(), plan::tilings({}, hardware).size()))
-      return variants;
   }
+  return variants;
 }
 
 std::vector<cuda::KernelSource> covering_kernels(const cuda::Capabilities& device) {
