@@ -5,6 +5,7 @@
 #include "kernels/moe/select.cuh"
 #include "kernels/moe/sort.cuh"
 #include "kernels/ptx/barrier.cuh"
+#include "kernels/ptx/cluster.cuh"
 
 namespace turnout::kernels {
 
@@ -20,11 +21,15 @@ __device__ __forceinline__ void route(const SortParams& params) {
   sort_slots<kMaxExperts>(params);
 }
 
-/// For few tokens one block does both, and saves a launch. The sort's first barrier orders the two.
+/// For few tokens one cluster does both, and saves a launch. Within one block, the sort's first
+/// barrier orders the two.
 template <int kMaxExperts>
 __device__ __forceinline__ void route(const SelectAndSortParams& params) {
   ptx::wait_for_predecessor();
   select_experts<kMaxExperts>(params.select);
+  if constexpr (ptx::kHasClusters) {
+    if (gridDim.x > 1) ptx::sync_cluster();
+  }
   sort_slots<kMaxExperts>(params.sort);
 }
 

@@ -24,8 +24,12 @@ TURNOUT_SPECIAL_REGISTER(cluster_index, "clusterid.x")
 TURNOUT_SPECIAL_REGISTER(cluster_count, "nclusterid.x")
 #undef TURNOUT_SPECIAL_REGISTER
 
-/// A barrier among the threads of the cluster that have not exited. It does not wait for earlier
-/// stores to land, which would take several times as long.
+/// A barrier among the threads of the cluster that have not exited.
+__device__ __forceinline__ void sync_cluster() {
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
+
+/// The same, but it does not wait for earlier stores to land, which takes several times as long.
 __device__ __forceinline__ void meet_cluster() {
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
@@ -61,6 +65,7 @@ __device__ __forceinline__ int cluster_index() { return blockIdx.x; }
 __device__ __forceinline__ int cluster_count() { return gridDim.x; }
 
 // A cluster of one has nobody to talk to, so these are never called.
+__device__ void sync_cluster();
 __device__ void meet_cluster();
 __device__ void publish_barriers();
 __device__ void send_to_rank(float4* place, int rank, const float* values, Barrier& barrier);

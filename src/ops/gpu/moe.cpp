@@ -154,7 +154,7 @@ std::vector<cuda::KernelSource> MoeKernels::sources(const plan::Hardware& hardwa
       select_source(layer.experts()),
       sort_source(layer.experts()),
       combine_source(dtype, layer.top_k)};
-  if (selects_in_sort(layer.experts(), tokens)) {
+  if (selects_in_sort(layer.experts(), tokens, hardware)) {
     sources.push_back(select_and_sort_source(layer.experts()));
   }
   return sources;

@@ -12,6 +12,9 @@ namespace {
 
 using format::kWarpThreads;
 
+constexpr int kSortWarps = kernels::kSortThreads / kWarpThreads;
+constexpr int kMaxCluster = 8;
+
 /// Expert counts share a kernel up to the next power of two.
 int expert_capacity(i64 experts) {
   return std::max(kWarpThreads, static_cast<int>(std::bit_ceil(static_cast<u64>(experts))));
@@ -65,9 +68,9 @@ cuda::KernelSource combine_source(DType dtype, int top_k) {
                 std::string("combine<") + half_name(dtype) + ", " + std::to_string(top_k) + ">");
 }
 
-bool selects_in_sort(i64 experts, i64 tokens) {
-  // A warp for each token, and logits that fit the registers of so large a block.
-  return tokens <= kernels::kSortThreads / kWarpThreads && experts <= 1024;
+bool selects_in_sort(i64 experts, i64 tokens, const plan::Hardware& hardware) {
+  // A warp for every token or two, and logits that fit the registers of so large a block.
+  return tokens <= (hardware.clusters ? 2 * kMaxCluster : 1) * kSortWarps && experts <= 1024;
 }
 
 void launch(const cuda::Kernel& kernel, const kernels::SelectParams& params, Stream stream) {
@@ -83,8 +86,13 @@ void launch(const cuda::Kernel& kernel, kernels::SortParams params, const plan::
 }
 
 void launch(const cuda::Kernel& kernel, kernels::SelectAndSortParams params, Stream stream) {
-  params.sort.block_slots = params.sort.slots;
-  launch_dependent(kernel, 1, kernels::kSortThreads, &params, stream);
+  const auto blocks =
+      static_cast<unsigned>(std::min(ceil_div(params.select.tokens, kSortWarps), kMaxCluster));
+  params.sort.block_slots = static_cast<int>(ceil_div(params.sort.slots, blocks));
+  cuda::launch(
+      kernel,
+      {.blocks = blocks, .threads = kernels::kSortThreads, .cluster = blocks, .dependent = true},
+      &params, stream);
 }
 
 void launch(const cuda::Kernel& kernel, const kernels::CombineParams& params, Stream stream) {

@@ -13,8 +13,8 @@ namespace turnout::gpu {
 [[nodiscard]] cuda::KernelSource select_and_sort_source(i64 experts);
 [[nodiscard]] cuda::KernelSource combine_source(DType dtype, int top_k);
 
-/// Whether one block selects and sorts sooner than two launches do.
-[[nodiscard]] bool selects_in_sort(i64 experts, i64 tokens);
+/// Whether one cluster selects and sorts sooner than two launches do.
+[[nodiscard]] bool selects_in_sort(i64 experts, i64 tokens, const plan::Hardware& hardware);
 
 void launch(const cuda::Kernel& kernel, const kernels::SelectParams& params, Stream stream);
 /// Chooses `block_slots` itself.
