@@ -45,3 +45,4 @@ void __syncwarp();
 #include "kernels/gemm/gemm.cuh"
 #include "kernels/moe/combine.cuh"
 #include "kernels/moe/routing.cuh"
+#include "kernels/moe/spread.cuh"

@@ -41,7 +41,8 @@ Result Call::allocate_result(DType dtype, const Dims& shape) {
     object =
         to_object(*library.table, allocate_with(*library.table, dtype, shape, device, name), name);
   } else if (operands_.on_current_stream()) {
-    object = pytorch::empty(x_object_, dtype, shape);
+    const bool alike = dtype == x().dtype() && shape == x().shape() && x().is_contiguous();
+    object = alike ? pytorch::empty_like(x_object_) : pytorch::empty(x_object_, dtype, shape);
   } else {
     object = pytorch::empty_on_stream(x_object_, dtype, shape, device, operands_.stream());
   }

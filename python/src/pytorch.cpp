@@ -17,6 +17,7 @@ struct Torch {
   nb::object requires_grad = tensor_type.attr("requires_grad");
   nb::object is_neg = tensor_type.attr("is_neg");
   nb::object new_empty = tensor_type.attr("new_empty");
+  nb::object empty_like = module.attr("empty_like");
   nb::object is_grad_enabled = module.attr("is_grad_enabled");
   nb::object dtype_keyword = nb::make_tuple(checked(PyUnicode_InternFromString("dtype")));
   std::unordered_map<DType, nb::object> dtypes;
@@ -70,6 +71,10 @@ nb::object empty(nb::handle like, DType dtype, const Dims& shape) {
   const std::array arguments{like.ptr(), size.ptr(), api.dtype(dtype).ptr()};
   return checked(
       PyObject_Vectorcall(api.new_empty.ptr(), arguments.data(), 2, api.dtype_keyword.ptr()));
+}
+
+nb::object empty_like(nb::handle like) {
+  return checked(PyObject_CallOneArg(torch().empty_like.ptr(), like.ptr()));
 }
 
 nb::object empty_on_stream(nb::handle like, DType dtype, const Dims& shape, Device device,

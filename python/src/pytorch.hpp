@@ -19,7 +19,9 @@ void check_no_gradient(nb::handle tensor, Name name);
 /// An ordinary tensor on the device of `like`. One from the exchange API's allocator would wrap
 /// foreign memory, which cannot be resized and on which `record_stream` silently does nothing.
 [[nodiscard]] nb::object empty(nb::handle like, DType dtype, const Dims& shape);
-/// The same, as if `stream` were current: the allocator reuses memory within a stream.
+/// With the dtype and the shape of `like`, which is contiguous. It takes half the time of `empty`.
+[[nodiscard]] nb::object empty_like(nb::handle like);
+/// `empty`, as if `stream` were current: the allocator reuses memory within a stream.
 [[nodiscard]] nb::object empty_on_stream(nb::handle like, DType dtype, const Dims& shape,
                                          Device device, Stream stream);
 

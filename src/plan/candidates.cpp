@@ -101,7 +101,8 @@ void add_tilings(const BlockShape& shape, int tokens, const GemmProblem& problem
     if (!fits_registers(tiling, weight.encoding)) tiling.batch_steps = 1;
   }
   const bool may_stage = boxes && shape.loop == Loop::Wgmma && shape.k_groups == 1 &&
-                         shape.blocks_per_sm == 1 && tokens >= 64 && !problem.float32_output;
+                         shape.blocks_per_sm == 1 && tokens >= 64 && !problem.float32_output &&
+                         problem.inputs == 1;
   for (const bool staged : {false, true}) {
     if (staged && !may_stage) return;
     tiling.staged = staged;

@@ -31,21 +31,26 @@ class Model {
         const CostConstants& constants)
       : problem_(problem), plan_(plan), tiling_(plan.tiling), tiles_(tiles), k_(constants) {}
 
-  /// The whole launch, if the busiest SM gets this many pieces of work.
-  [[nodiscard]] double cycles(int pieces, double memory_cycles) const {
+  /// The whole launch, if an SM gets `share` pieces of work on average, and at most `pieces`.
+  [[nodiscard]] double cycles(double share, int pieces, double memory_cycles) const {
     const int room = tiling_.blocks_per_sm;
-    // A wide cluster waits until one GPC has room for all of it, so its last round is as slow.
-    if (plan_.cluster > 2 && pieces > room) pieces = round_up(pieces, room);
-    const int rounds = pieces / room;
-    const double sm = rounds * round_cycles(room) + round_cycles(pieces % room);
+    // A last round may be full on some SMs and empty on others: blocks that stay have their pieces
+    // whichever SM they share, and a wide cluster waits for one GPC to have room for all of it.
+    if ((!plan_.splits_k() || plan_.cluster > 2) && pieces > room) pieces = round_up(pieces, room);
+    const int rounds = (pieces - 1) / room;
+    const double round_memory = memory_cycles * room / share;
+    const double early_memory = std::min(memory_cycles, rounds * round_memory);
+    // A last round with few blocks cannot use all the bandwidth.
+    const double last_memory =
+        std::lerp(memory_cycles - early_memory, round_memory, rounds > 0 ? k_.tail : 0);
     return k_.launch + (problem_.gathered ? k_.tile_look_up : 0) + (pieces >= room ? k_.alone : 0) +
-           joined(sm, memory_cycles, k_.memory_norm);
+           joined(rounds * round_cycles(room), early_memory, k_.memory_norm) +
+           joined(round_cycles(pieces - rounds * room), last_memory, k_.memory_norm);
   }
 
  private:
   /// What an SM takes for this many pieces side by side.
   [[nodiscard]] double round_cycles(int resident) const {
-    if (resident == 0) return 0;
     const double chunks =
         round_up(ceil_div(problem_.weight.chunks(), plan_.cluster), tiling_.k_groups);
     const double math = resident * chunks * chunk_cycles(resident) + piece_cycles();
@@ -105,11 +110,11 @@ double estimate(const GemmProblem& problem, const GemmPlan& plan, const Hardware
   // The busiest SM decides, and one tile more or less can be a whole further wave.
   double cycles = 0;
   for (const double count : {tiles.count - tiles.deviation, tiles.count + tiles.deviation}) {
-    const double share = count * tile_blocks / usable_sms(plan.cluster, hardware);
+    const double share = std::max(count, 1.0) * tile_blocks / usable_sms(plan.cluster, hardware);
     const int pieces = static_cast<int>(std::clamp(std::ceil(share - 1e-6), 1.0, 1e9));
     const bool crowds = pieces < plan.tiling.blocks_per_sm && pieces - share < 0.2;
-    cycles += std::lerp(model.cycles(pieces, memory_cycles),
-                        crowds ? model.cycles(pieces + 1, memory_cycles) : 0,
+    cycles += std::lerp(model.cycles(share, pieces, memory_cycles),
+                        crowds ? model.cycles(share, pieces + 1, memory_cycles) : 0,
                         crowds ? constants.crowding : 0);
   }
   return cycles / 2 / hardware.clock_hertz;
@@ -117,6 +122,13 @@ double estimate(const GemmProblem& problem, const GemmPlan& plan, const Hardware
 
 double estimate(const GemmProblem& problem, const GemmPlan& plan, const Hardware& hardware) {
   return estimate(problem, plan, hardware, expected_tiles(problem, plan.tiling), {});
+}
+
+double spread_seconds(const GemmProblem& problem, const Hardware& hardware) {
+  // It counts the host's time for a launch too, so that small batches do without.
+  constexpr double kLaunchSeconds = 8e-6;
+  const double bytes = 2.0 * problem.weight.columns * problem.rows * (1.5 + 1.0 / problem.top_k);
+  return kLaunchSeconds + bytes / hardware.memory_bytes_per_second;
 }
 
 }  // namespace turnout::plan

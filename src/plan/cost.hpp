@@ -16,6 +16,7 @@ struct CostConstants {
   /// The share of the time that it loses if two of its blocks take one SM's room, and leave another
   /// SM idle.
   double crowding = 0.167;
+  double tail = 0.4;        ///< How near a last round comes to the memory time of a full one.
   double bandwidth = 1.19;  ///< A multiple of the nominal one, which the soft norm takes back.
 
   // A unit, when the SM has enough warps.
@@ -55,7 +56,10 @@ struct CostConstants {
 [[nodiscard]] double estimate(const GemmProblem& problem, const GemmPlan& plan,
                               const Hardware& hardware);
 
-/// The same, for fitting: `tiles` is `expected_tiles` of the plan.
+/// What it costs to copy a GEMM's rows into sorted order first, and to read them from there.
+[[nodiscard]] double spread_seconds(const GemmProblem& problem, const Hardware& hardware);
+
+/// `estimate`, for fitting: `tiles` is `expected_tiles` of the plan.
 [[nodiscard]] double estimate(const GemmProblem& problem, const GemmPlan& plan,
                               const Hardware& hardware, const Tiles& tiles,
                               const CostConstants& constants);

@@ -57,11 +57,19 @@ ExpertPlans plan_experts(const ExpertProblems& problems, const Hardware& hardwar
   std::map<int, Choice> downs = best_by_height(problems.down, hardware);
   ExpertPlans best;
   double best_seconds = std::numeric_limits<double>::infinity();
-  for (const auto& [height, gate_up] : best_by_height(problems.gate_up, hardware)) {
-    const Choice& down = downs[height];
-    if (gate_up.seconds + down.seconds < best_seconds) {
-      best_seconds = gate_up.seconds + down.seconds;
-      best = {gate_up.plan, down.plan};
+  for (const bool spreads : {false, true}) {
+    GemmProblem input = problems.gate_up;
+    input.gathered = !spreads;
+    const double before = spreads ? spread_seconds(input, hardware) : 0;
+    for (const auto& [height, gate_up] : best_by_height(input, hardware)) {
+      // Shorter tiles wait for their weights, however their rows come.
+      const bool gains = gate_up.plan.tiling.feed == format::Feed::Tensor && height >= 96;
+      if (spreads && !gains) continue;
+      const Choice& down = downs[height];
+      if (const double seconds = before + gate_up.seconds + down.seconds; seconds < best_seconds) {
+        best_seconds = seconds;
+        best = {gate_up.plan, down.plan, spreads};
+      }
     }
   }
   return best;

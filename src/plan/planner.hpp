@@ -24,6 +24,8 @@ struct ExpertProblems {
 struct ExpertPlans {
   GemmPlan gate_up;
   GemmPlan down;
+  /// Whether the rows are first copied into sorted order, so that the copy engine can feed them.
+  bool spreads = false;
 };
 
 [[nodiscard]] ExpertPlans plan_experts(const ExpertProblems& problems, const Hardware& hardware);

@@ -83,6 +83,10 @@ def test_the_layer_is_route_then_experts(device, layer):
     assert torch.equal(out[1], weights)
 
 
+def test_a_result_is_contiguous_whatever_its_input(device, layer):
+    assert layer(random(128, 9, device=device).T).is_contiguous()
+
+
 def test_routing_options(device):
     x = random(9, 128, device=device)
     plain = small_layer(device, routing=tn.Routing(renormalize=False))

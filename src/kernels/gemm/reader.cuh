@@ -52,7 +52,7 @@ class Reader {
     return empty;
   }
 
-  /// Once the whole warp has read the stage.
+  /// One lane speaks for the warp, which must have synchronized since it read the stage.
   __device__ void release(u32 stage) const {
     if (lane_ == 0) ptx::Barrier::arrive_at(stage);
   }

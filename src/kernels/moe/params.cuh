@@ -54,6 +54,16 @@ struct SortShared {
 
 constexpr int sort_shared_bytes(int max_experts) { return max_experts * 8 + kSortThreads / 32 * 8; }
 
+struct SpreadParams {
+  const u16* x = nullptr;
+  i64 x_stride = 0;
+  const int* positions = nullptr;
+  int tokens = 0;
+  int top_k = 0;
+  u16* rows = nullptr;
+  int row_pieces = 0;  ///< A row is whole 16-byte pieces.
+};
+
 struct CombineParams {
   const u16* rows = nullptr;  ///< Sorted rows, padded to whole 16-byte pieces.
   int row_pieces = 0;

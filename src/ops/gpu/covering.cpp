@@ -29,7 +29,7 @@ constexpr auto kEncodings = std::to_array<format::Encoding>({
 constexpr auto kKinds = std::to_array<GemmKind>({
     {DType::BFloat16, RowMap::Dense, Epilogue::Store},
     {DType::BFloat16, RowMap::Gathered, Epilogue::SwiGlu},
-    {DType::Float16, RowMap::Grouped, Epilogue::Store},
+    {DType::Float16, RowMap::Grouped, Epilogue::SwiGlu},
     {DType::BFloat16, RowMap::Grouped, Epilogue::Store},
     {DType::Float16, RowMap::Dense, Epilogue::StoreFloat32},
 });
@@ -71,6 +71,7 @@ std::vector<cuda::KernelSource> covering_kernels(const cuda::Capabilities& devic
       select_source(format::kMaxExperts), sort_source(format::kMaxExperts),
       select_and_sort_source(128), combine_source(DType::BFloat16, 8),
       combine_source(DType::Float16, format::kMaxTopK)};
+  sources.push_back(spread_source());
   sources.push_back(copy_source());
   for (const cuda::KernelSource& source : quantize_sources()) sources.push_back(source);
   for (const GemmVariant& variant : covering_gemms(hardware_of(device))) {

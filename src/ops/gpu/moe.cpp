@@ -82,7 +82,11 @@ class MoeKernels::Run {
   }
 
   void experts(const Rows& weights, const Rows& out) const {
-    gemm(kernels_.gate_up_, {x_, layer_.gate_up, scratch.hidden, {}, scratch.sorted});
+    gemm(kernels_.gate_up_, {kernels_.spread_ == nullptr ? x_ : spread(),
+                             layer_.gate_up,
+                             scratch.hidden,
+                             {},
+                             scratch.sorted});
     gemm(kernels_.down_, {scratch.hidden, layer_.down, scratch.expert_out, {}, scratch.sorted});
     const kernels::CombineParams params = {
         .rows = static_cast<const u16*>(scratch.expert_out.data),
@@ -101,6 +105,21 @@ class MoeKernels::Run {
  private:
   void gemm(const Gemm& gemm, const GemmOperands& operands) const {
     launch(gemm, operands, kernels_.hardware_, stream_);
+  }
+
+  /// The sorted rows borrow the memory of the experts' results, which come later.
+  [[nodiscard]] Rows spread() const {
+    const Rows& rows = scratch.expert_out;
+    const kernels::SpreadParams params = {
+        .x = static_cast<const u16*>(x_.data),
+        .x_stride = x_.stride,
+        .positions = scratch.positions,
+        .tokens = static_cast<int>(x_.count),
+        .top_k = layer_.top_k,
+        .rows = static_cast<u16*>(rows.data),
+        .row_pieces = static_cast<int>(rows.stride / kernels::kCombineColumns)};
+    launch(*kernels_.spread_, params, stream_);
+    return rows;
   }
 
   [[nodiscard]] kernels::SelectParams select_params(const Rows& ids, const Rows& weights) const {
@@ -144,16 +163,18 @@ std::vector<cuda::KernelSource> MoeKernels::sources(const plan::Hardware& hardwa
                                                     const PackedLayer& layer, DType dtype,
                                                     i64 tokens) {
   const Plans plans(hardware, layer, tokens);
+  const RowMap input = plans.experts.spreads ? RowMap::Grouped : RowMap::Gathered;
   std::vector<cuda::KernelSource> sources = {
       gemm_source({dtype, RowMap::Dense, Epilogue::StoreFloat32}, layer.router.layout.encoding,
                   plans.router.tiling),
-      gemm_source({dtype, RowMap::Gathered, Epilogue::SwiGlu}, layer.gate_up.layout.encoding,
+      gemm_source({dtype, input, Epilogue::SwiGlu}, layer.gate_up.layout.encoding,
                   plans.experts.gate_up.tiling),
       gemm_source({dtype, RowMap::Grouped, Epilogue::Store}, layer.down.layout.encoding,
                   plans.experts.down.tiling),
       select_source(layer.experts()),
       sort_source(layer.experts()),
       combine_source(dtype, layer.top_k)};
+  if (plans.experts.spreads) sources.push_back(spread_source());
   if (selects_in_sort(layer.experts(), tokens, hardware)) {
     sources.push_back(select_and_sort_source(layer.experts()));
   }
@@ -174,6 +195,7 @@ MoeKernels::MoeKernels(int device, const plan::Hardware& hardware, const PackedL
   select_ = next();
   sort_ = next();
   combine_ = next();
+  if (plans.experts.spreads) spread_ = next();
   select_and_sort_ = next();
 }
 

@@ -39,6 +39,7 @@ class MoeKernels {
   const cuda::Kernel* sort_ = nullptr;
   const cuda::Kernel* combine_ = nullptr;
   const cuda::Kernel* select_and_sort_ = nullptr;  ///< Null where two launches are faster.
+  const cuda::Kernel* spread_ = nullptr;           ///< Null where the GEMM gathers its rows itself.
 };
 
 }  // namespace turnout::gpu

@@ -49,6 +49,14 @@ void launch_dependent(const cuda::Kernel& kernel, i64 blocks, unsigned threads, 
                params, stream);
 }
 
+/// A thread for each piece of each token's row.
+template <class Params>
+void launch_by_piece(const cuda::Kernel& kernel, const Params& params, Stream stream) {
+  launch_dependent(kernel,
+                   i64{params.tokens} * ceil_div(params.row_pieces, kernels::kCombineThreads),
+                   kernels::kCombineThreads, &params, stream);
+}
+
 }  // namespace
 
 cuda::KernelSource select_source(i64 experts) {
@@ -61,6 +69,10 @@ cuda::KernelSource sort_source(i64 experts) {
 
 cuda::KernelSource select_and_sort_source(i64 experts) {
   return sorting_source("turnout_select_and_sort", "SelectAndSortParams", experts);
+}
+
+cuda::KernelSource spread_source() {
+  return source("turnout_spread", "spread.cuh", kernels::kCombineThreads, "SpreadParams", "spread");
 }
 
 cuda::KernelSource combine_source(DType dtype, int top_k) {
@@ -95,10 +107,12 @@ void launch(const cuda::Kernel& kernel, kernels::SelectAndSortParams params, Str
       &params, stream);
 }
 
+void launch(const cuda::Kernel& kernel, const kernels::SpreadParams& params, Stream stream) {
+  launch_by_piece(kernel, params, stream);
+}
+
 void launch(const cuda::Kernel& kernel, const kernels::CombineParams& params, Stream stream) {
-  launch_dependent(kernel,
-                   i64{params.tokens} * ceil_div(params.row_pieces, kernels::kCombineThreads),
-                   kernels::kCombineThreads, &params, stream);
+  launch_by_piece(kernel, params, stream);
 }
 
 }  // namespace turnout::gpu

@@ -11,6 +11,7 @@ namespace turnout::gpu {
 [[nodiscard]] cuda::KernelSource select_source(i64 experts);
 [[nodiscard]] cuda::KernelSource sort_source(i64 experts);
 [[nodiscard]] cuda::KernelSource select_and_sort_source(i64 experts);
+[[nodiscard]] cuda::KernelSource spread_source();
 [[nodiscard]] cuda::KernelSource combine_source(DType dtype, int top_k);
 
 /// Whether one cluster selects and sorts sooner than two launches do.
@@ -21,6 +22,7 @@ void launch(const cuda::Kernel& kernel, const kernels::SelectParams& params, Str
 void launch(const cuda::Kernel& kernel, kernels::SortParams params, const plan::Hardware& hardware,
             Stream stream);
 void launch(const cuda::Kernel& kernel, kernels::SelectAndSortParams params, Stream stream);
+void launch(const cuda::Kernel& kernel, const kernels::SpreadParams& params, Stream stream);
 void launch(const cuda::Kernel& kernel, const kernels::CombineParams& params, Stream stream);
 
 }  // namespace turnout::gpu

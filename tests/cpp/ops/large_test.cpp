@@ -1,4 +1,5 @@
-// Offsets that pass 2^31. Each test takes up to 6 GB of GPU memory.
+// Sizes that only a GPU gets through quickly, and offsets that pass 2^31.
+// Each test takes up to 6 GB of GPU memory.
 #include "ops/calls.hpp"
 #include "ops/workspace.hpp"
 #include "support/checks.hpp"
@@ -54,6 +55,17 @@ TEST(GpuLarge, ManyTokensThroughALayer) {
     EXPECT_TRUE(matches_moe(slice(out, 0, first, first + kPeriod), expected))
         << "from token " << first;
   }
+}
+
+// Their rows are spread into sorted order first.
+TEST(GpuLarge, WideExperts) {
+  TURNOUT_SKIP_WITHOUT_GPU();
+  const Layer layer(kNvfp4, {.experts = 4, .hidden = 1024, .intermediate = 4096}, Device::cuda());
+  EXPECT_TRUE(LayerCall(layer, kBFloat16, 6000).check());
+  const CallOptions skipping = {
+      .inputs = Placement::PaddedRows,
+      .expert_of = [](Random& random, int64_t, int) { return random.integer(-1, 3); }};
+  EXPECT_TRUE(ExpertsCall(layer, kFloat16, 6000, skipping).check());
 }
 
 TEST(GpuLarge, ManyTokensThroughLinear) {

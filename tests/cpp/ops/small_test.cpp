@@ -13,7 +13,7 @@ TEST_P(Small, Linear) {
   EXPECT_TRUE(LinearCall({kind(), {1100, 96}, device()}, dtype(), tokens(), staged).check());
 }
 
-// K is split, and long enough to wrap around the ring of stages.
+// K is split.
 TEST_P(Small, LongLinear) {
   EXPECT_TRUE(LinearCall({kind(), {65, 4128}, device()}, dtype(), tokens()).check());
 }

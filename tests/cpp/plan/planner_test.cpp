@@ -83,6 +83,22 @@ TEST(Planner, SplitsKWhenTheRowsCannotFillTheCard) {
   EXPECT_GT(plan_gemm({{kNvfp4, 16, 1, 512, 32768}, 1}, kHopper).cluster, 1);
 }
 
+// GpuLarge.WideExperts counts on this.
+TEST(Planner, SpreadsRowsOnlyForManyTokensOfWideExperts) {
+  const auto spreads = [](i64 intermediate, i64 tokens, const Hardware& hardware) {
+    const format::PackedLayer layer = {
+        .router = {},
+        .gate_up = {nullptr, {kNvfp4, 16, 4, 2 * intermediate, 1024}},
+        .down = {nullptr, {kNvfp4, 16, 4, 1024, intermediate}},
+        .top_k = 2};
+    return plan_experts(expert_problems(layer, tokens), hardware).spreads;
+  };
+  EXPECT_TRUE(spreads(4096, 6144, kHopper));
+  EXPECT_FALSE(spreads(4096, 16, kHopper));
+  EXPECT_FALSE(spreads(256, 6144, kHopper));
+  EXPECT_FALSE(spreads(4096, 6144, kAmpere));
+}
+
 TEST(Planner, BoundsTheTilesOfAnyRouting) {
   test::Random random(2);
   for (int round = 0; round < 1000; ++round) {

@@ -2,16 +2,20 @@
 // shapes happen to get.
 #include <gtest/gtest.h>
 
+#include <set>
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "ops/gpu/gemm.hpp"
+#include "ops/gpu/moe_kernels.hpp"
 #include "ops/weight_data.hpp"
 #include "plan/candidates.hpp"
 #include "support/buffers.hpp"
 #include "support/checks.hpp"
 #include "support/devices.hpp"
 #include "support/random.hpp"
+#include "support/values.hpp"
 
 namespace turnout::gpu {
 namespace {
@@ -22,20 +26,31 @@ Rows rows_of(const Tensor& matrix) {
   return {matrix.data(), matrix.dtype(), matrix.shape()[0], matrix.shape()[1], matrix.strides()[0]};
 }
 
+/// The first plan with each combination of the things that change how warps synchronize.
+std::vector<plan::GemmPlan> one_of_each_kind(std::vector<plan::GemmPlan> plans) {
+  std::set<std::tuple<format::Loop, bool, bool, bool>> seen;
+  std::erase_if(plans, [&](const plan::GemmPlan& plan) {
+    const format::Tiling& tiling = plan.tiling;
+    return !seen.emplace(tiling.loop, tiling.staged, tiling.k_groups > 1, plan.cluster > 1).second;
+  });
+  return plans;
+}
+
 /// N ends inside a panel. K wraps around every ring, and ends inside a stage, or else a chunk.
-void check_every_candidate(const plan::Hardware& hardware, const test::WeightKind& kind,
-                           DType dtype, i64 columns, const std::string& prelude = "") {
-  constexpr i64 kTokens = 275;
-  constexpr i64 kRows = 300;
+void check_candidates(const plan::Hardware& hardware, const test::WeightKind& kind, DType dtype,
+                      i64 columns, bool small = false, const std::string& prelude = "") {
+  const i64 tokens = small ? 17 : 275;
+  const i64 rows = small ? 70 : 300;
   test::Random random(7);
-  const test::PlainWeight plain = random.weight(kind, {kRows, columns});
+  const test::PlainWeight plain = random.weight(kind, {rows, columns});
   const Weight weight = plain.pack(kGpu);
   const format::PackedWeight packed = detail::WeightData::of(weight).packed();
-  const Array x = random.array(dtype, {kTokens, columns}, kGpu);
+  const Array x = random.array(dtype, {tokens, columns}, kGpu);
   const test::Expected expected = test::reference_linear(x, plain);
 
   const GemmKind dense = {dtype, RowMap::Dense, Epilogue::Store};
-  const auto plans = plan::candidates(problem_of(dense, packed.layout, kTokens), hardware);
+  auto plans = plan::candidates(problem_of(dense, packed.layout, tokens), hardware);
+  if (small) plans = one_of_each_kind(plans);
   std::vector<cuda::KernelSource> sources;
   for (const plan::GemmPlan& plan : plans) {
     sources.push_back(gemm_source(dense, packed.layout.encoding, plan.tiling));
@@ -43,7 +58,7 @@ void check_every_candidate(const plan::Hardware& hardware, const test::WeightKin
   }
   cuda::preload(0, sources);
   for (std::size_t i = 0; i < plans.size(); ++i) {
-    const test::Fenced out(dtype, {kTokens, kRows}, kGpu);
+    const test::Fenced out(dtype, {tokens, rows}, kGpu);
     synchronize(kGpu);
     launch({plans[i], &cuda::load(0, sources[i])}, {rows_of(x), packed, rows_of(out)}, hardware,
            nullptr);
@@ -61,8 +76,37 @@ plan::Hardware small_budget() {
 
 TEST(GpuTilings, EveryCandidateIsRight) {
   TURNOUT_SKIP_WITHOUT_GPU();
-  check_every_candidate(small_budget(), test::kNvfp4, DType::BFloat16, 4160);
-  check_every_candidate(small_budget(), test::kW8, DType::Float16, 4128);
+  check_candidates(small_budget(), test::kNvfp4, DType::BFloat16, 4160);
+  check_candidates(small_budget(), test::kW8, DType::Float16, 4128);
+}
+
+// The Small cases are for compute-sanitizer: other small shapes never get some of these kernels.
+TEST(GpuTilings, SmallWithEachKindFedByTensor) {
+  TURNOUT_SKIP_WITHOUT_GPU();
+  check_candidates(small_budget(), test::kNvfp4, DType::BFloat16, 2368, true);
+}
+
+TEST(GpuTilings, SmallWithEachKindFedByThreads) {
+  TURNOUT_SKIP_WITHOUT_GPU();
+  check_candidates(small_budget(), test::kW8, DType::Float16, 1568, true);
+}
+
+TEST(GpuTilings, SmallSpread) {
+  TURNOUT_SKIP_WITHOUT_GPU();
+  const Array x = test::Random(8).array(DType::BFloat16, {2, 1088}, kGpu);
+  const Array positions = test::make_array(DType::Int32, {2, 2}, {2, -1, 0, 1}, kGpu);
+  const test::Fenced rows(DType::BFloat16, {3, 1088}, kGpu);
+  synchronize(kGpu);
+  launch(cuda::load(0, spread_source()),
+         kernels::SpreadParams{static_cast<const u16*>(x.data()), 1088,
+                               static_cast<const int*>(positions.data()), 2, 2,
+                               static_cast<u16*>(rows.data()), 1088 / 8},
+         nullptr);
+  for (const auto& [row, token] : {std::pair{0, 1}, {1, 1}, {2, 0}}) {
+    EXPECT_TRUE(
+        test::same_bits(test::slice(rows, 0, row, row + 1), test::slice(x, 0, token, token + 1)));
+  }
+  EXPECT_TRUE(rows.fence_intact());
 }
 
 TEST(GpuTilings, CodeForOlderGpusIsRight) {
@@ -72,7 +116,8 @@ TEST(GpuTilings, CodeForOlderGpusIsRight) {
   hardware.wgmma = false;
   hardware.clusters = false;
   hardware.tensor_copy = false;
-  check_every_candidate(hardware, test::kNvfp4, DType::BFloat16, 4112, "#define TURNOUT_SM90 0\n");
+  check_candidates(hardware, test::kNvfp4, DType::BFloat16, 4112, false,
+                   "#define TURNOUT_SM90 0\n");
 }
 
 }  // namespace
