@@ -12,7 +12,7 @@ files = $(shell find $(1) -type f -not -path '*/__pycache__/*' -not -name '*.so'
 CXX_FILES := $(filter %.cpp %.hpp %.cuh,$(call files,include src python tests bench tools examples))
 PACKAGE_FILES := CMakeLists.txt pyproject.toml $(call files,cmake include src python)
 
-.PHONY: demo test sanitize kernels lint format clean
+.PHONY: demo test sanitize emulate kernels lint format clean
 .NOTPARALLEL:
 .PRECIOUS: .venv/group-%
 
@@ -28,6 +28,14 @@ sanitize: .venv/group-build
 	$(BIN)/cmake --preset sanitize
 	$(BIN)/cmake --build --preset sanitize
 	$(BIN)/ctest --preset sanitize -j $(JOBS)
+
+# The GPU tests, less those that would take hours or need real timing.
+EMULATED ?= Gpu*:-*Large*:*Repeats*
+emulate: $(BUILD)/tests/cpp
+	$(BIN)/cmake --build $(BUILD) --target emulator test_ops test_plan
+	for tests in $(BUILD)/tests/cpp/test_ops $(BUILD)/tests/cpp/test_plan; do \
+	  tests/emulator/run.sh $(BUILD) $$tests --gtest_brief=1 --gtest_filter='$(EMULATED)' || exit; \
+	done
 
 kernels: $(BUILD)/tests/cpp
 	$(BIN)/cmake --build $(BUILD) --target compile_kernels

@@ -6,6 +6,7 @@
 #include "format/dense_params.hpp"
 #include "format/layout.hpp"
 #include "format/scaling.hpp"
+#include "kernels/ptx/half.cuh"
 
 namespace turnout::kernels {
 
@@ -20,12 +21,6 @@ struct StepValues {
   }
 };
 
-__device__ __forceinline__ float widen_fp16(u32 bits) {
-  float value;
-  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(static_cast<u16>(bits)));
-  return value;
-}
-
 __device__ __forceinline__ float load_element(const format::QuantizeParams& params, const u8* at) {
   using format::DenseType;
   if (params.type == DenseType::Float32) return *reinterpret_cast<const float*>(at);
@@ -33,7 +28,7 @@ __device__ __forceinline__ float load_element(const format::QuantizeParams& para
     return format::narrow(*reinterpret_cast<const double*>(at), params.layout.encoding.code);
   }
   const u16 bits = *reinterpret_cast<const u16*>(at);
-  return params.type == DenseType::BFloat16 ? bf16_to_float(bits) : widen_fp16(bits);
+  return params.type == DenseType::BFloat16 ? bf16_to_float(bits) : ptx::widen_fp16(bits);
 }
 
 template <format::DenseType kType>
@@ -52,7 +47,7 @@ __device__ __forceinline__ StepValues load_vectors(const u8* start) {
       } else if constexpr (kType == format::DenseType::BFloat16) {
         values.at[column + i] = bf16_to_float(static_cast<u16>(bits));
       } else {
-        values.at[column + i] = widen_fp16(bits);
+        values.at[column + i] = ptx::widen_fp16(bits);
       }
     }
   }

@@ -33,7 +33,7 @@ __device__ __forceinline__ float decode(const u8* chunk, int row, int column, fl
   } else if constexpr (kCode == CodeType::BFloat16) {
     return bf16_to_float(format::scale_bf16(static_cast<u16>(load_bits<2>(code)), row_scale));
   } else {
-    return widen_fp16(load_bits<2>(code));
+    return ptx::widen_fp16(load_bits<2>(code));
   }
 }
 

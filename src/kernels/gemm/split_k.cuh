@@ -66,7 +66,7 @@ __device__ __forceinline__ void reduce_and_write(typename Gemm::Ring& ring,
   if (ranks > 1) ring.partials_arrived.wait(0);
 
   writer.write_all([&](const auto& write) {
-    for (turn = seat.k_group; turn * ranks + rank < fragments; turn += kTiling.k_groups) {
+    for (turn = seat.k_group; turn * ranks + rank < fragments; turn += Gemm::kTiling.k_groups) {
       float totals[kPanels][4] = {};
 #pragma unroll 2
       for (int part = 0; part < parts; ++part) {

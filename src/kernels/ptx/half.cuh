@@ -66,6 +66,13 @@ struct Float16 {
   }
 };
 
+/// The low half alone.
+__device__ __forceinline__ float widen_fp16(u32 bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(static_cast<u16>(bits)));
+  return value;
+}
+
 /// Converts a pair, rounding to nearest.
 template <class To, class From>
 __device__ __forceinline__ u32 convert(u32 pair) {

@@ -1,0 +1,25 @@
+// A product is finished as it is issued, so there is nothing to fence or wait for.
+#pragma once
+
+#include "emulator/machine.hpp"
+
+namespace turnout::ptx {
+
+inline u64 swizzled_operand(u32 address) { return address >> 4; }
+inline void wgmma_fence() {}
+inline void wgmma_commit() {}
+
+template <int kPending>
+void wgmma_wait() {}
+
+template <int kFrom, int kTo>
+void set_registers() {}
+
+template <class Half, int kColumns>
+void wgmma(float* sums, u32 (&a)[4], u64 b) {
+  emulator::Product product = {Half::kIsBFloat16,       kColumns, sums, a, nullptr,
+                               static_cast<u32>(b << 4)};
+  emulator::warp_collective(&product, emulator::multiply);
+}
+
+}  // namespace turnout::ptx
