@@ -1,6 +1,7 @@
 // Compiles the covering set of kernels for each architecture, which needs no GPU. For Hopper, where
 // they are tuned, a register spill or a serialized wgmma is a failure too. TURNOUT_NVRTC chooses
 // the compiler.
+// usage: compile_kernels [ARCHITECTURE...], such as 90
 #include <iostream>
 #include <mutex>
 #include <regex>
@@ -39,14 +40,14 @@ std::string fault_of(const cuda::KernelSource& source, const cuda::Capabilities&
   }
 }
 
-int run() {
+int run(const std::vector<int>& architectures) {
   const SystemReport::Compiler compiler = system_report().compiler;
   if (!compiler.problem.empty()) {
     std::cerr << compiler.problem << '\n';
     return 2;
   }
   int all_failed = 0;
-  for (const int number : {80, 89, 90, 100, 120}) {
+  for (const int number : architectures) {
     const cuda::Capabilities device = typical_device(number);
     const std::vector<cuda::KernelSource> sources = gpu::covering_kernels(device);
     std::mutex mutex;
@@ -70,4 +71,9 @@ int run() {
 }  // namespace
 }  // namespace turnout
 
-int main() { return turnout::run(); }
+int main(int argc, char** argv) {
+  std::vector<int> architectures;
+  for (int i = 1; i < argc; ++i) architectures.push_back(std::stoi(argv[i]));
+  if (architectures.empty()) architectures = {80, 89, 90, 100, 120};
+  return turnout::run(architectures);
+}

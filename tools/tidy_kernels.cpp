@@ -20,6 +20,7 @@ extern const uint4 threadIdx, blockIdx, blockDim, gridDim;
 template <class A, class B> auto min(A a, B b) -> decltype(a + b);
 template <class A, class B> auto max(A a, B b) -> decltype(a + b);
 template <class T> T atomicAdd(T* place, T value);
+template <class T> T __ldg(const T* place);
 template <class T> T __ldcg(const T* place);
 template <class T> T __shfl_sync(unsigned mask, T value, int lane);
 template <class T> T __shfl_up_sync(unsigned mask, T value, int distance);
@@ -42,6 +43,8 @@ void __syncwarp();
 #include "kernels/format/dequantize.cuh"
 #include "kernels/format/encode.cuh"
 #include "kernels/format/row_maxima.cuh"
+#include "kernels/gather/sort.cuh"
+#include "kernels/gather/strided_product.cuh"
 #include "kernels/gemm/gemm.cuh"
 #include "kernels/moe/combine.cuh"
 #include "kernels/moe/routing.cuh"

@@ -9,6 +9,8 @@ void bind_errors(nanobind::module_& module);
 void bind_view(nanobind::module_& module);
 void bind_weight(nanobind::module_& module);
 void bind_linear(nanobind::module_& module);
+void bind_projections(nanobind::module_& module);
+void bind_gather(nanobind::module_& module);
 void bind_moe(nanobind::module_& module);
 void bind_checkpoint(nanobind::module_& module);
 void bind_system(nanobind::module_& module);

@@ -13,12 +13,39 @@ Call::~Call() {
   cuda::free_on_stream(x().device().index, stream_workspace_, operands_.stream());
 }
 
-Result Call::output(nb::handle out, DType dtype, std::int64_t width) {
+Result Call::output(nb::handle out, DType dtype, const Dims& shape) {
   if (!out.is_none()) return {operands_.add("out", out, Use::Write), nb::borrow(out)};
+  return allocate_result(dtype, shape);
+}
+
+Result Call::output(nb::handle out, DType dtype, std::int64_t width) {
   // The operator itself refuses an x without dimensions.
   Dims shape = x().rank() == 0 ? Dims{width} : x().shape();
   shape[-1] = width;
-  return allocate_result(dtype, shape);
+  return output(out, dtype, shape);
+}
+
+nb::handle Call::part_of(nb::handle out, int index, int count) const {
+  if (out.is_none()) return out;
+  if (!nb::isinstance<nb::tuple>(out) || PyTuple_GET_SIZE(out.ptr()) != count) {
+    raise(PyExc_TypeError, operands_.name("out"), " is a ", name_of_type(out),
+          ", but must be a tuple of ", count, " tensors");
+  }
+  return PyTuple_GET_ITEM(out.ptr(), index);
+}
+
+std::vector<Result> Call::outputs(nb::handle out, const Dims& widths) {
+  std::vector<Result> results;
+  results.reserve(static_cast<std::size_t>(widths.size()));
+  for (int i = 0; i < widths.size(); ++i) {
+    results.push_back(output(part_of(out, i, widths.size()), x().dtype(), widths[i]));
+    if (const Tensor& given = results.back().tensor;
+        given.rank() == 0 || given.shape()[-1] != widths[i]) {
+      raise(PyExc_ValueError, operands_.name("out"), '[', i, "] has shape ",
+            to_string(given.shape()), ", but must be [..., ", widths[i], ']');
+    }
+  }
+  return results;
 }
 
 Result Call::allocate_result(DType dtype, const Dims& shape) {
@@ -54,7 +81,7 @@ Context Call::use_workspace(nb::handle workspace) {
   const Name name = operands_.name("workspace");
   if (tensor.device() != x().device()) {
     raise(PyExc_ValueError, name, " is on ", to_string(tensor.device()), ", but must be on ",
-          to_string(x().device()), ", as x is");
+          to_string(x().device()), ", as the operands are");
   }
   if (!tensor.is_contiguous()) {
     raise(PyExc_ValueError, name, " has shape ", to_string(tensor.shape()), " and strides ",
@@ -87,6 +114,12 @@ Context Call::allocate_workspace(std::size_t bytes) {
 
 nb::object Call::finish(const Result& result) const {
   return result.needs_conversion ? convert_like(x_object_, result.object) : result.object;
+}
+
+nb::tuple Call::finish(const std::vector<Result>& results) const {
+  nb::list objects;
+  for (const Result& result : results) objects.append(finish(result));
+  return nb::tuple(objects);
 }
 
 }  // namespace turnout::python

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <optional>
 #include <string_view>
+#include <vector>
 
 #include "bindings.hpp"
 #include "exporter.hpp"
@@ -21,8 +22,8 @@ struct Result {
 /// One call of an operator on activations `x`: its results, its workspace and its stream.
 class Call {
  public:
-  Call(std::string_view operation, nb::handle x, nb::handle stream)
-      : operands_({operation, "x"}, x, Use::Read, stream), x_object_(x) {}
+  Call(std::string_view operation, nb::handle x, nb::handle stream, std::string_view x_name = "x")
+      : operands_({operation, x_name}, x, Use::Read, stream), x_object_(x) {}
   ~Call();
   Call(const Call&) = delete;
   Call& operator=(const Call&) = delete;
@@ -35,19 +36,31 @@ class Call {
     return operands_.add_optional(name, tensor, Use::Read);
   }
 
-  /// `out`, or if that is None, new memory with a row of `width` for each row of x.
-  [[nodiscard]] Result output(nb::handle out, DType dtype, std::int64_t width);
+  [[nodiscard]] Tensor updated(std::string_view name, nb::handle tensor) {
+    return operands_.add(name, tensor, Use::Write);
+  }
 
-  /// Calls `compute(Context)` without the GIL. If `workspace` is None, it gets `bytes_needed()`.
-  template <class BytesNeeded, class Compute>
-  void run(nb::handle workspace, const BytesNeeded& bytes_needed, const Compute& compute) {
+  /// `out`, or if that is None, new memory.
+  [[nodiscard]] Result output(nb::handle out, DType dtype, const Dims& shape);
+  /// The same with a row of `width` for each row of x.
+  [[nodiscard]] Result output(nb::handle out, DType dtype, std::int64_t width);
+  /// The same for a tuple, in x's dtype. Whatever `out` holds must have these widths.
+  [[nodiscard]] std::vector<Result> outputs(nb::handle out, const Dims& widths);
+  /// One of the `count` tensors in the tuple `out`, or None if that is None.
+  [[nodiscard]] nb::handle part_of(nb::handle out, int index, int count) const;
+
+  /// Runs one of ops/operators.hpp without the GIL. If `workspace` is None, it gets what it asks
+  /// for.
+  template <class Operator>
+  void run(nb::handle workspace, const Operator& op) {
     const Context context =
-        workspace.is_none() ? allocate_workspace(bytes_needed()) : use_workspace(workspace);
-    without_gil([&] { compute(context); });
+        workspace.is_none() ? allocate_workspace(op(nullptr)) : use_workspace(workspace);
+    without_gil([&] { op(&context); });
   }
 
   /// What the operator returns, once it has run.
   [[nodiscard]] nb::object finish(const Result& result) const;
+  [[nodiscard]] nb::tuple finish(const std::vector<Result>& results) const;
 
  private:
   [[nodiscard]] Result allocate_result(DType dtype, const Dims& shape);
@@ -61,5 +74,13 @@ class Call {
   std::optional<Array> host_workspace_;
   void* stream_workspace_ = nullptr;
 };
+
+/// Binds an operator. Its last arguments are the keywords `out`, `stream` and `workspace`.
+template <class Scope, class Function, class... Arguments>
+void define_operator(Scope& scope, const char* name, Function function, const char* doc,
+                     const Arguments&... arguments) {
+  scope.def(name, function, arguments..., nb::kw_only(), nb::arg("out") = nb::none(),
+            nb::arg("stream") = nb::none(), nb::arg("workspace") = nb::none(), doc);
+}
 
 }  // namespace turnout::python

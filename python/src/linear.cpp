@@ -5,7 +5,7 @@
 #include "arguments.hpp"
 #include "bindings.hpp"
 #include "call.hpp"
-#include "ops/workspace.hpp"
+#include "ops/operators.hpp"
 
 namespace turnout::python {
 namespace {
@@ -18,9 +18,9 @@ nb::object call_linear(nb::handle x, nb::handle w, nb::handle bias, nb::handle o
   Call call("linear", x, stream);
   const std::optional<Tensor> bias_tensor = call.optional_input("bias", bias);
   const Result y = call.output(out, call.x().dtype(), weight.shape()[-2]);
-  call.run(
-      workspace, [&] { return ops::workspace_for_linear(call.x(), weight, bias_tensor, y.tensor); },
-      [&](const Context& context) { linear(call.x(), weight, bias_tensor, y.tensor, context); });
+  call.run(workspace, [&](const Context* context) {
+    return ops::linear(call.x(), weight, bias_tensor, y.tensor, context);
+  });
   return call.finish(y);
 }
 
@@ -32,10 +32,10 @@ void prepare(const Weight& weight, nb::handle dtype, std::int64_t max_tokens) {
 }  // namespace
 
 void bind_linear(nb::module_& module) {
-  module.def("linear", call_linear, "x"_a.none(), "w"_a.none(), "bias"_a = nb::none(),
-             nb::kw_only(), "out"_a = nb::none(), "stream"_a = nb::none(),
-             "workspace"_a = nb::none(),
-             "x [..., K] times the transpose of w [N, K], plus bias [N], in x's type and dtype.");
+  define_operator(
+      module, "linear", call_linear,
+      "x [..., K] times the transpose of w [N, K], plus bias [N], in x's type and dtype.",
+      "x"_a.none(), "w"_a.none(), "bias"_a = nb::none());
   module.def("linear_workspace_bytes", linear_workspace_bytes, "w"_a, "max_tokens"_a,
              "Enough workspace for any linear call with up to max_tokens rows.");
   module.def("prepare_linear", prepare, "w"_a, "dtype"_a, "max_tokens"_a,

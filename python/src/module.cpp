@@ -10,6 +10,8 @@ NB_MODULE(_core, module) {
   bind_view(module);
   bind_weight(module);
   bind_linear(module);
+  bind_projections(module);
+  bind_gather(module);
   bind_moe(module);
   bind_checkpoint(module);
   bind_system(module);

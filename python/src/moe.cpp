@@ -10,7 +10,7 @@
 #include "arguments.hpp"
 #include "bindings.hpp"
 #include "call.hpp"
-#include "ops/workspace.hpp"
+#include "ops/operators.hpp"
 
 namespace turnout::python {
 namespace {
@@ -77,28 +77,20 @@ nb::object forward(const MoE& layer, nb::handle x, nb::handle out, nb::handle st
                    nb::handle workspace) {
   Call call("MoE", x, stream);
   const Result y = call.output(out, call.x().dtype(), layer.hidden_size());
-  call.run(
-      workspace, [&] { return ops::workspace_for_moe(layer, call.x(), y.tensor); },
-      [&](const Context& context) { layer(call.x(), y.tensor, context); });
+  call.run(workspace,
+           [&](const Context* context) { return ops::moe(layer, call.x(), y.tensor, context); });
   return call.finish(y);
 }
 
 nb::tuple route(const MoE& layer, nb::handle x, nb::handle out, nb::handle stream,
                 nb::handle workspace) {
-  if (!out.is_none() && (!nb::isinstance<nb::tuple>(out) || nb::len(out) != 2)) {
-    raise(PyExc_TypeError, "MoE.route: out is a ", name_of_type(out),
-          ", but must be a tuple of two tensors, (ids, weights)");
-  }
-  const auto part = [out](int index) {
-    return out.is_none() ? out : nb::handle(PyTuple_GET_ITEM(out.ptr(), index));
-  };
   Call call("MoE.route", x, stream);
-  const Result ids = call.output(part(0), DType::Int32, layer.options().top_k);
-  const Result weights = call.output(part(1), DType::Float32, layer.options().top_k);
-  call.run(
-      workspace,
-      [&] { return ops::workspace_for_route(layer, call.x(), ids.tensor, weights.tensor); },
-      [&](const Context& context) { layer.route(call.x(), ids.tensor, weights.tensor, context); });
+  const Result ids = call.output(call.part_of(out, 0, 2), DType::Int32, layer.options().top_k);
+  const Result weights =
+      call.output(call.part_of(out, 1, 2), DType::Float32, layer.options().top_k);
+  call.run(workspace, [&](const Context* context) {
+    return ops::route(layer, call.x(), ids.tensor, weights.tensor, context);
+  });
   return nb::make_tuple(call.finish(ids), call.finish(weights));
 }
 
@@ -108,14 +100,9 @@ nb::object experts(const MoE& layer, nb::handle x, nb::handle ids, nb::handle we
   const Tensor id_tensor = call.input("ids", ids);
   const Tensor weight_tensor = call.input("weights", weights);
   const Result y = call.output(out, call.x().dtype(), layer.hidden_size());
-  call.run(
-      workspace,
-      [&] {
-        return ops::workspace_for_experts(layer, call.x(), id_tensor, weight_tensor, y.tensor);
-      },
-      [&](const Context& context) {
-        layer.experts(call.x(), id_tensor, weight_tensor, y.tensor, context);
-      });
+  call.run(workspace, [&](const Context* context) {
+    return ops::experts(layer, call.x(), id_tensor, weight_tensor, y.tensor, context);
+  });
   return call.finish(y);
 }
 

@@ -89,6 +89,106 @@ def linear(
 ) -> _T: ...
 def linear_workspace_bytes(w: Weight, max_tokens: int) -> int: ...
 def prepare_linear(w: Weight, dtype: _DType, max_tokens: int) -> None: ...
+def linear_add(
+    x: _Tensor,
+    w: Weight,
+    residual: _T,
+    *,
+    out: _T | None = None,
+    stream: _Stream | None = None,
+    workspace: _Tensor | None = None,
+) -> _T: ...
+def linear_pair(
+    x: _T,
+    w0: Weight,
+    w1: Weight,
+    *,
+    out: tuple[_T, _T] | None = None,
+    stream: _Stream | None = None,
+    workspace: _Tensor | None = None,
+) -> tuple[_T, _T]: ...
+def linear_swiglu(
+    x: _T,
+    w: Weight,
+    *,
+    out: _T | None = None,
+    stream: _Stream | None = None,
+    workspace: _Tensor | None = None,
+) -> _T: ...
+def attn_input_proj(
+    x: _T,
+    w: Weight,
+    sizes: Sequence[int],
+    *,
+    out: tuple[_T, ...] | None = None,
+    stream: _Stream | None = None,
+    workspace: _Tensor | None = None,
+) -> tuple[_T, ...]: ...
+def gdn_input_proj(
+    x: _T,
+    w: Weight,
+    sizes: Sequence[int],
+    conv: _Tensor | None = None,
+    state: _Tensor | None = None,
+    state_slots: _Tensor | None = None,
+    seq_offsets: _Tensor | None = None,
+    *,
+    out: tuple[_T, _T] | None = None,
+    stream: _Stream | None = None,
+    workspace: _Tensor | None = None,
+) -> tuple[_T, _T]: ...
+def dynamic_grouped_conv(
+    u: _T,
+    base: _Tensor,
+    delta: _Tensor,
+    *,
+    out: _T | None = None,
+    stream: _Stream | None = None,
+    workspace: _Tensor | None = None,
+) -> _T: ...
+def linear_dynamic_grouped_conv_add(
+    x: _Tensor,
+    w: Weight,
+    base: _Tensor,
+    delta: _Tensor,
+    residual: _T,
+    *,
+    out: _T | None = None,
+    stream: _Stream | None = None,
+    workspace: _Tensor | None = None,
+) -> _T: ...
+def projection_workspace_bytes(w: Weight, max_tokens: int) -> int: ...
+def gather_mm(
+    a: _T,
+    b: _Tensor,
+    lhs_indices: _Tensor | None = None,
+    rhs_indices: _Tensor | None = None,
+    sorted_indices: bool = False,
+    *,
+    out: _T | None = None,
+    stream: _Stream | None = None,
+    workspace: _Tensor | None = None,
+) -> _T: ...
+def gather_qmm(
+    x: _T,
+    w: Weight,
+    lhs_indices: _Tensor | None = None,
+    rhs_indices: _Tensor | None = None,
+    sorted_indices: bool = False,
+    *,
+    out: _T | None = None,
+    stream: _Stream | None = None,
+    workspace: _Tensor | None = None,
+) -> _T: ...
+def segmented_mm(
+    a: _T,
+    b: _Tensor,
+    segments: _Tensor,
+    *,
+    out: _T | None = None,
+    stream: _Stream | None = None,
+    workspace: _Tensor | None = None,
+) -> _T: ...
 
 _RoutingKind: TypeAlias = Literal["softmax_topk", "topk_softmax"]
 

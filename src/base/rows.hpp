@@ -1,5 +1,6 @@
 #pragma once
 
+#include "base/any_type.hpp"
 #include "base/integers.hpp"
 #include "turnout/tensor.hpp"
 
@@ -13,5 +14,19 @@ struct Rows {
   i64 width = 0;
   i64 stride = 0;  ///< In elements. It is not negative, and less than 2^32 bytes.
 };
+
+/// For float32, float16 or bfloat16 rows.
+inline AnyFloats any_floats(const Rows& rows) {
+  if (rows.dtype == DType::Float32) return {rows.data, FloatType::Float32};
+  return {rows.data, rows.dtype == DType::Float16 ? FloatType::Float16 : FloatType::BFloat16};
+}
+
+/// For a tensor of any integer type.
+inline AnyInts any_ints(const Tensor& tensor) {
+  const DType type = tensor.dtype();
+  return {
+      tensor.data(), static_cast<int>(size_of(type)),
+      type == DType::Int8 || type == DType::Int16 || type == DType::Int32 || type == DType::Int64};
+}
 
 }  // namespace turnout

@@ -6,10 +6,11 @@
 #include <vector>
 
 #include "base/fail.hpp"
-#include "cpu/epilogues.hpp"
-#include "cpu/gemm.hpp"
+#include "cpu/gather.hpp"
 #include "cpu/kernel.hpp"
+#include "cpu/mix.hpp"
 #include "cpu/moe.hpp"
+#include "cpu/projection.hpp"
 #include "cpu/tasks.hpp"
 
 namespace turnout::cpu {
@@ -20,15 +21,6 @@ using format::Layout;
 using format::PackedLayer;
 using format::PackedWeight;
 
-struct LinearScratch {
-  Gemm gemm;
-  std::byte* staged_x;
-
-  LinearScratch(Arena& arena, const Layout& weight, i64 tokens)
-      : gemm(arena, tokens, Store::kParts),
-        staged_x(Staged::take(arena, std::min(tokens, kBatchTokens), weight.columns)) {}
-};
-
 class CpuBackend final : public format::Backend {
  public:
   explicit CpuBackend(KernelSource kernels) : kernels_(kernels) {}
@@ -38,13 +30,25 @@ class CpuBackend final : public format::Backend {
 
   void linear(const Rows& x, const PackedWeight& weight, const Rows& bias, const Rows& out,
               Call call) const override {
-    const LinearScratch scratch(call.scratch, weight.layout, x.count);
-    const Staged input(scratch.staged_x, kernels_(weight.layout.encoding, x.dtype), x.width);
-    for (i64 first = 0; first < x.count; first += kBatchTokens) {
-      const Rows batch = batch_of(x, first);
-      input.fill(batch);
-      scratch.gemm(input, weight, DenseRows{batch.count}, Store{batch_of(out, first), bias});
-    }
+    cpu::linear(kernels_, x, weight, bias, out, call.scratch);
+  }
+
+  void project(const Rows& x, const format::Projection& projection, Call call) const override {
+    cpu::project(kernels_, x, projection, call.scratch);
+  }
+
+  void mix(format::Mixer mixer, DType dtype, const format::MixParams& params,
+           Call /*call*/) const override {
+    cpu::mix(mixer, dtype, params);
+  }
+
+  void gather_qmm(const Rows& x, const PackedWeight& weight, const format::Gathering& gathering,
+                  const Rows& out, Call call) const override {
+    cpu::gather_qmm(kernels_, x, weight, gathering, out, call.scratch);
+  }
+
+  void gather_mm(const format::StridedProduct& product, const Rows& out, Call call) const override {
+    cpu::gather_mm(kernels_({}, DType::Float32), product, out, call.scratch);
   }
 
   void route(const Rows& x, const PackedLayer& layer, const Rows& ids, const Rows& weights,
@@ -72,9 +76,12 @@ class CpuBackend final : public format::Backend {
   }
 
   [[nodiscard]] std::size_t linear_scratch_bytes(const Layout& weight, i64 tokens) const override {
-    Arena counter;
-    const LinearScratch scratch(counter, weight, tokens);
-    return counter.used();
+    return cpu::linear_scratch_bytes(weight, tokens);
+  }
+
+  [[nodiscard]] std::size_t gather_scratch_bytes(i64 slots, i64 matrices,
+                                                 i64 packed_columns) const override {
+    return cpu::gather_scratch_bytes(slots, matrices, packed_columns);
   }
 
   [[nodiscard]] std::size_t moe_scratch_bytes(const PackedLayer& layer, i64 tokens) const override {

@@ -2,6 +2,7 @@
 // is that many matrices joined along N, and it takes the matching panel of each.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <span>
@@ -16,6 +17,22 @@ namespace turnout::cpu {
 template <int kParts>
 using PartSums = std::array<std::array<float, format::kPanelRows>, kParts>;
 
+inline float silu(float value) { return value / (1 + std::exp(-value)); }
+
+/// Adds a panel's columns of one row to `sums`.
+inline void add_row(const Rows& rows, i64 row, i64 panel,
+                    std::span<float, format::kPanelRows> sums) {
+  float values[format::kPanelRows];
+  read_floats(rows, row, panel * format::kPanelRows, values);
+  for (int i = 0; i < format::kPanelRows; ++i) sums[i] += values[i];
+}
+
+/// Leaves silu(gate) * up in the second part.
+inline void swiglu(PartSums<2>& parts) {
+  auto& [gate, up] = parts;
+  for (int i = 0; i < format::kPanelRows; ++i) up[i] *= silu(gate[i]);
+}
+
 /// out = sums + bias, where `bias` may have null data.
 struct Store {
   static constexpr int kParts = 1;
@@ -23,26 +40,53 @@ struct Store {
   Rows bias = {};
 
   void operator()(i64 row, i64 panel, PartSums<kParts>& parts) const {
-    auto& [sums] = parts;
-    if (bias.data != nullptr) {
-      float biases[format::kPanelRows];
-      read_floats(bias, 0, panel * format::kPanelRows, biases);
-      for (int i = 0; i < format::kPanelRows; ++i) sums[i] += biases[i];
-    }
-    write_floats(out, row, panel * format::kPanelRows, sums);
+    if (bias.data != nullptr) add_row(bias, 0, panel, parts[0]);
+    write_floats(out, row, panel * format::kPanelRows, parts[0]);
   }
 };
 
-/// silu(gate) * up, staged as the input of the next product.
+struct Add {
+  static constexpr int kParts = 1;
+  Rows out;
+
+  void operator()(i64 row, i64 panel, PartSums<kParts>& parts) const {
+    add_row(out, row, panel, parts[0]);
+    write_floats(out, row, panel * format::kPanelRows, parts[0]);
+  }
+};
+
+/// Stores the weight's rows from `first_row` on.
+struct StorePart {
+  static constexpr int kParts = 1;
+  Rows out;
+  i64 first_row;
+
+  void operator()(i64 row, i64 panel, PartSums<kParts>& parts) const {
+    const i64 column = panel * format::kPanelRows - first_row;
+    const i64 skipped = std::max<i64>(0, -column);
+    write_floats(out, row, column + skipped, std::span(parts[0]).subspan(skipped));
+  }
+};
+
+struct StoreSwiGlu {
+  static constexpr int kParts = 2;
+  Rows out;
+
+  void operator()(i64 row, i64 panel, PartSums<kParts>& parts) const {
+    swiglu(parts);
+    write_floats(out, row, panel * format::kPanelRows, parts[1]);
+  }
+};
+
+/// The same, staged as the input of the next product.
 struct StageSwiGlu {
   static constexpr int kParts = 2;
   Staged out;
 
   void operator()(i64 row, i64 panel, PartSums<kParts>& parts) const {
     static_assert(format::kPanelRows == format::kChunkColumns);
-    auto& [gate, up] = parts;
-    for (int i = 0; i < format::kPanelRows; ++i) up[i] *= gate[i] / (1 + std::exp(-gate[i]));
-    out.store(row, panel, up.data());
+    swiglu(parts);
+    out.store(row, panel, parts[1].data());
   }
 };
 

@@ -14,6 +14,12 @@
 
 namespace turnout::cpu {
 
+/// Panels of one part of a weight.
+struct PanelRange {
+  i64 first;
+  i64 count;
+};
+
 /// No sum is ever split between tasks, so the result does not depend on the threads.
 class Gemm {
  public:
@@ -25,7 +31,13 @@ class Gemm {
   template <class RowMap, class Epilogue>
   void operator()(const Staged& x, const format::PackedWeight& weight, const RowMap& rows,
                   const Epilogue& epilogue) const {
-    const i64 panels = weight.layout.panels() / Epilogue::kParts;
+    (*this)(x, weight, rows, epilogue, {0, weight.layout.panels() / Epilogue::kParts});
+  }
+
+  template <class RowMap, class Epilogue>
+  void operator()(const Staged& x, const format::PackedWeight& weight, const RowMap& rows,
+                  const Epilogue& epilogue, PanelRange range) const {
+    const i64 panels = range.count;
     const i64 run = run_length(rows.blocks() * panels);
     const i64 runs = ceil_div(panels, run);
     parallel_for(rows.blocks() * runs, [&](i64 task, int thread) {
@@ -34,7 +46,8 @@ class Gemm {
       for (int i = 0; i < block.count; ++i) inputs[i] = x.row(rows.input(block.first + i));
       const i64 first = task % runs * run;
       for (i64 panel = first; panel < std::min(first + run, panels); ++panel) {
-        compute(x.kernel(), weight, block, inputs, panel, sums_ + thread * thread_sums_, epilogue);
+        compute(x.kernel(), weight, block, inputs, range.first + panel,
+                sums_ + thread * thread_sums_, epilogue);
       }
     });
   }

@@ -23,6 +23,17 @@ struct PanelProduct {
   PanelSums* sums = nullptr;                 ///< One per token, overwritten.
 };
 
+inline constexpr int kFloatDepth = 64;
+
+/// sums += a b, for operands that are floats already. `b` and `sums` are aligned to cache lines.
+struct FloatProduct {
+  const float (*a)[kFloatDepth] = nullptr;
+  const PanelSums* b = nullptr;
+  int rows = 0;
+  int depth = 0;
+  PanelSums* sums = nullptr;
+};
+
 /// The vector code for one encoding and one activation type. A token's sums do not depend on the
 /// other tokens of a product.
 struct Kernel {
@@ -30,6 +41,8 @@ struct Kernel {
   /// Puts one chunk of activations in the order and the precision in which `multiply` reads them.
   void (*stage)(const float* values, std::byte* staged) = nullptr;
   void (*multiply)(const PanelProduct& product) = nullptr;
+  /// Every kernel for float32 activations has it.
+  void (*multiply_floats)(const FloatProduct& product) = nullptr;
 };
 
 using KernelSource = Kernel (*)(const format::Encoding& encoding, DType activations);

@@ -21,13 +21,15 @@ Staged::Staged(std::byte* memory, const Kernel& kernel, i64 columns)
     : memory_(memory), kernel_(kernel), stride_(row_bytes(columns, kernel.staged_chunk_bytes)) {}
 
 void Staged::fill(const Rows& x) const {
-  for_each_row(x.count, x.width, [&](i64 row) {
-    for (i64 chunk = 0; chunk * format::kChunkColumns < x.width; ++chunk) {
-      float values[format::kChunkColumns];
-      read_floats(x, row, chunk * format::kChunkColumns, values);
-      store(row, chunk, values);
-    }
-  });
+  for_each_row(x.count, x.width, [&](i64 row) { fill_row(row, x, row); });
+}
+
+void Staged::fill_row(i64 row, const Rows& x, i64 x_row) const {
+  for (i64 chunk = 0; chunk * format::kChunkColumns < x.width; ++chunk) {
+    float values[format::kChunkColumns];
+    read_floats(x, x_row, chunk * format::kChunkColumns, values);
+    store(row, chunk, values);
+  }
 }
 
 }  // namespace turnout::cpu

@@ -18,6 +18,7 @@ class Staged {
 
   /// Stages every row of `x`, on all threads.
   void fill(const Rows& x) const;
+  void fill_row(i64 row, const Rows& x, i64 x_row) const;
   void store(i64 row, i64 chunk, const float* values) const {
     kernel_.stage(values, memory_ + row * stride_ + chunk * kernel_.staged_chunk_bytes);
   }

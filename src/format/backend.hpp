@@ -4,8 +4,10 @@
 
 #include "base/arena.hpp"
 #include "base/rows.hpp"
+#include "format/gather.hpp"
 #include "format/layer.hpp"
 #include "format/layout.hpp"
+#include "format/projection.hpp"
 #include "turnout/tensor.hpp"
 
 namespace turnout::format {
@@ -29,6 +31,16 @@ class Backend {
   /// `bias` is one row of float32, float16 or bfloat16, or has null data. K may be 0.
   virtual void linear(const Rows& x, const PackedWeight& weight, const Rows& bias, const Rows& out,
                       Call call) const = 0;
+  /// Its scratch is that of `linear`, after the input of its mixer.
+  virtual void project(const Rows& x, const Projection& projection, Call call) const = 0;
+  /// The input is aligned as `x` is.
+  virtual void mix(Mixer mixer, DType dtype, const MixParams& params, Call call) const = 0;
+
+  // On the CPU, every index of these two is in range. `out` has a row for each slot.
+  virtual void gather_qmm(const Rows& x, const PackedWeight& weight, const Gathering& gathering,
+                          const Rows& out, Call call) const = 0;
+  virtual void gather_mm(const StridedProduct& product, const Rows& out, Call call) const = 0;
+
   /// `ids` is int32 and `weights` float32.
   virtual void route(const Rows& x, const PackedLayer& layer, const Rows& ids, const Rows& weights,
                      Call call) const = 0;
@@ -41,6 +53,9 @@ class Backend {
   /// For any activation type.
   [[nodiscard]] virtual std::size_t linear_scratch_bytes(const Layout& weight,
                                                          i64 tokens) const = 0;
+  /// For `gather_qmm` with weights of `packed_columns`, or with 0 of them for `gather_mm`.
+  [[nodiscard]] virtual std::size_t gather_scratch_bytes(i64 slots, i64 matrices,
+                                                         i64 packed_columns) const = 0;
   /// For any activation type, and any of `route`, `experts` and `moe`.
   [[nodiscard]] virtual std::size_t moe_scratch_bytes(const PackedLayer& layer,
                                                       i64 tokens) const = 0;

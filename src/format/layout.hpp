@@ -101,6 +101,9 @@ struct PackedWeight {
   Layout layout;
 };
 
+/// The most outputs that one product is split into.
+inline constexpr int kMaxTargets = 4;
+
 /// Where an element of a chunk sits in the tensor cores' A operand.
 struct FragmentSlot {
   int tile;  ///< 0 to 3.

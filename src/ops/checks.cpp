@@ -5,8 +5,18 @@
 #include <string>
 
 #include "base/fail.hpp"
+#include "ops/weight_data.hpp"
 
 namespace turnout::ops {
+
+format::PackedWeight Checks::matrix(const Weight& weight) const {
+  const detail::WeightData& data = detail::WeightData::of(weight);
+  if (data.stacked) {
+    fail(ErrorCode::InvalidArgument, operation, ": the weight is a stack of shape ", weight.shape(),
+         ", but must be a matrix [N, K]");
+  }
+  return data.packed();
+}
 
 i64 Checks::activations(const Tensor& x, i64 width, i64 slots_per_token) const {
   memory("x", x);
@@ -30,11 +40,11 @@ void Checks::activation_dtype(std::string_view name, DType dtype) const {
   this->dtype(name, dtype, {DType::BFloat16, DType::Float16});
 }
 
-void Checks::token_count(i64 tokens, i64 slots_per_token) const {
-  const i64 limit = std::numeric_limits<std::int32_t>::max() / slots_per_token;
-  if (tokens < 0 || tokens > limit) {
-    fail(ErrorCode::InvalidArgument, operation, ": cannot take ", tokens,
-         " tokens; a call takes from 0 to ", limit);
+void Checks::count(std::string_view things, i64 number, i64 slots_each) const {
+  const i64 limit = std::numeric_limits<std::int32_t>::max() / slots_each;
+  if (number < 0 || number > limit) {
+    fail(ErrorCode::InvalidArgument, operation, ": cannot take ", number, ' ', things,
+         "; a call takes from 0 to ", limit);
   }
 }
 
@@ -47,8 +57,20 @@ void Checks::row_per_token(std::string_view name, const Tensor& tensor, const Te
   }
   Dims right = x.shape();
   right[-1] = width;
-  fail(ErrorCode::InvalidArgument, operation, ": ", name, " has shape ", shape,
-       ", but for x of shape ", x.shape(), " it must be ", right);
+  this->shape(name, tensor, right, "x", x.shape());
+}
+
+void Checks::shape(std::string_view name, const Tensor& tensor, const Dims& right,
+                   std::string_view other_name, const Dims& other) const {
+  if (tensor.shape() == right) return;
+  fail(ErrorCode::InvalidArgument, operation, ": ", name, " has shape ", tensor.shape(),
+       ", but for ", other_name, " of shape ", other, " it must be ", right);
+}
+
+void Checks::integer_dtype(std::string_view name, DType dtype) const {
+  this->dtype(name, dtype,
+              {DType::Int8, DType::Int16, DType::Int32, DType::Int64, DType::UInt8, DType::UInt16,
+               DType::UInt32, DType::UInt64});
 }
 
 void Checks::dtype(std::string_view name, DType dtype, std::initializer_list<DType> allowed) const {
@@ -67,8 +89,8 @@ void Checks::float_dtype(std::string_view name, DType dtype) const {
 
 void Checks::memory(std::string_view name, const Tensor& tensor) const {
   if (tensor.device() != device) {
-    fail(ErrorCode::InvalidArgument, operation, ": ", name, " is on ", tensor.device(),
-         ", but the weights are on ", device, "; move one to the other's device");
+    fail(ErrorCode::InvalidArgument, operation, ": ", name, " is on ", tensor.device(), ", but ",
+         anchor, " on ", device, "; move one to the other's device");
   }
   if (tensor.data() == nullptr && tensor.element_count() != 0) {
     fail(ErrorCode::InvalidArgument, operation, ": ", name, " has shape ", tensor.shape(),

@@ -4,7 +4,9 @@
 #include <string_view>
 
 #include "base/integers.hpp"
+#include "format/layout.hpp"
 #include "turnout/tensor.hpp"
+#include "turnout/weight.hpp"
 
 namespace turnout::ops {
 
@@ -12,17 +14,30 @@ namespace turnout::ops {
 struct Checks {
   std::string_view operation;
   Device device;
+  /// What has decided the device.
+  std::string_view anchor = "the weights are";
+
+  /// A weight [N, K].
+  [[nodiscard]] format::PackedWeight matrix(const Weight& weight) const;
 
   /// Activations [..., width]. Returns the number of tokens.
   [[nodiscard]] i64 activations(const Tensor& x, i64 width, i64 slots_per_token = 1) const;
   void activation_dtype(std::string_view name, DType dtype) const;
   /// The back ends number tokens, and the slots that route them to experts, with 32 bits.
-  void token_count(i64 tokens, i64 slots_per_token = 1) const;
+  void token_count(i64 tokens, i64 slots_per_token = 1) const {
+    count("tokens", tokens, slots_per_token);
+  }
+  /// The same limit on other things.
+  void count(std::string_view things, i64 number, i64 slots_each = 1) const;
 
   /// `tensor` has one row of `width` for each row of `x`.
   void row_per_token(std::string_view name, const Tensor& tensor, const Tensor& x, i64 width) const;
   void dtype(std::string_view name, DType dtype, std::initializer_list<DType> allowed) const;
   void float_dtype(std::string_view name, DType dtype) const;
+  void integer_dtype(std::string_view name, DType dtype) const;
+  /// `tensor` has the shape `right`, which follows from `other`.
+  void shape(std::string_view name, const Tensor& tensor, const Dims& right,
+             std::string_view other_name, const Dims& other) const;
   /// `tensor` is on the operator's device, and has memory unless it is empty.
   void memory(std::string_view name, const Tensor& tensor) const;
 };

@@ -40,8 +40,8 @@ bool use_in_place(const Tensor& tensor, RowRule rule, Rows& rows) {
   const std::size_t size = size_of(rows.dtype);
   const std::size_t alignment = std::max(size, rule.alignment);
   if (!is_aligned(reinterpret_cast<std::uintptr_t>(tensor.data()), alignment)) return false;
-  if (rows.width > 1 && tensor.strides()[-1] != 1) return false;
-  if (rows.count > 1) {
+  if (!rule.strided && rows.width > 1 && tensor.strides()[-1] != 1) return false;
+  if (!rule.strided && rows.count > 1) {
     const std::optional<i64> stride = row_stride(tensor);
     if (!stride || *stride < rows.width || (rule.gapless && *stride != rows.width)) return false;
     if (!is_aligned(static_cast<std::size_t>(*stride) * size, alignment)) return false;
@@ -55,7 +55,7 @@ bool use_in_place(const Tensor& tensor, RowRule rule, Rows& rows) {
 /// The staged rows, in the shape of the tensor that they stand for.
 Tensor staged_view(const Tensor& tensor, const Rows& rows) {
   Dims strides = tensor.shape();
-  strides[-1] = 1;
+  if (tensor.rank() > 0) strides[-1] = 1;
   i64 stride = rows.stride;
   for (int axis = tensor.rank() - 2; axis >= 0; --axis) {
     strides[axis] = stride;
@@ -89,43 +89,64 @@ const Rows& Invocation::write(std::string_view name, const Tensor& tensor, RowRu
   return add(name, tensor, rule, true);
 }
 
+const Rows& Invocation::update(std::string_view name, const Tensor& tensor, const Tensor& initial,
+                               RowRule rule) {
+  if (&initial != &tensor) add("the input that it starts from", initial, kStrided, false);
+  const Rows& rows = add(name, tensor, rule, true);
+  operands_.at(count_ - 1).initial = &initial;
+  return rows;
+}
+
+Tensor Invocation::view(const Rows& rows) const {
+  const Operand& operand =
+      *std::ranges::find(operands_, &rows, [](const Operand& each) { return &each.rows; });
+  return operand.staged ? staged_view(*operand.tensor, rows) : *operand.tensor;
+}
+
 const Rows& Invocation::add(std::string_view name, const Tensor& tensor, RowRule rule,
                             bool written) {
   checks_.memory(name, tensor);
   Operand& operand = operands_.at(count_);
   operand.name = name;
   operand.tensor = &tensor;
+  operand.initial = written ? nullptr : &tensor;
   operand.written = written;
 
   Rows& rows = operand.rows;
   rows.dtype = tensor.dtype();
   rows.count = 1;
   for (int axis = 0; axis + 1 < tensor.rank(); ++axis) rows.count *= tensor.shape()[axis];
-  rows.width = tensor.shape()[-1];
+  rows.width = tensor.rank() == 0 ? 1 : tensor.shape()[-1];
   rows.stride = staged_stride(rows.width, rows.dtype, rule);
   if (rows.count != 0 && rows.width != 0) {
     operand.range = address_range(tensor);
     operand.staged = !use_in_place(tensor, rule, rows);
     if (operand.staged) staged_bytes_ += staging_bytes(rows.count, rows.stride, rows.dtype);
+    // Rows that are used in place never overlap each other.
+    if (written && (operand.staged || rule.strided)) check_distinct(operand);
     check_overlaps(operand);
   }
   ++count_;
   return rows;
 }
 
-void Invocation::check_overlaps(const Operand& added) const {
+void Invocation::check_distinct(const Operand& added) const {
   const Tensor& tensor = *added.tensor;
-  // Rows that are used in place never overlap each other.
-  if (added.written && added.staged && overlaps_itself(tensor)) {
+  if (overlaps_itself(tensor)) {
     fail(ErrorCode::InvalidArgument, checks_.operation, ": ", added.name, " of shape ",
          tensor.shape(), " overlaps itself with strides ", tensor.strides(),
          "; each element needs its own memory");
   }
+}
+
+void Invocation::check_overlaps(const Operand& added) const {
+  const Tensor& tensor = *added.tensor;
   for (const Operand& other : operands()) {
     if ((added.written || other.written) && added.range.intersects(other.range) &&
         !interleave(tensor, *other.tensor)) {
       fail(ErrorCode::InvalidArgument, checks_.operation, ": ", added.name, " overlaps ",
-           other.name, "; an output needs its own memory");
+           other.name, " (shapes ", tensor.shape(), " and ", other.tensor->shape(),
+           "); an output needs its own memory");
     }
   }
 }
@@ -149,12 +170,15 @@ void Invocation::check_workspace(const Context& context, std::size_t needed) con
 format::Call Invocation::stage(const Context& context) {
   const auto address = reinterpret_cast<std::uintptr_t>(context.workspace);
   Arena arena(static_cast<std::byte*>(context.workspace) + -address % Arena::kAlignment);
-  for (Operand& operand : operands_) {
-    if (!operand.staged) continue;
+  for (Operand& operand : std::span(operands_.data(), count_)) {
     Rows& rows = operand.rows;
-    rows.data =
-        arena.take<std::byte>(static_cast<i64>(staging_bytes(rows.count, rows.stride, rows.dtype)));
-    if (!operand.written) copy(*operand.tensor, staged_view(*operand.tensor, rows), context.stream);
+    if (operand.staged) {
+      rows.data = arena.take<std::byte>(
+          static_cast<i64>(staging_bytes(rows.count, rows.stride, rows.dtype)));
+    }
+    if (operand.initial != nullptr && (operand.staged || operand.initial != operand.tensor)) {
+      copy(*operand.initial, view(rows), context.stream);
+    }
   }
   return {context.stream, Arena(arena.take<std::byte>(0))};
 }

@@ -20,7 +20,12 @@ namespace turnout::ops {
 struct RowRule {
   std::size_t alignment = 1;  ///< In bytes, of the address and the stride.
   bool gapless = false;
+  /// The back end follows any strides itself, so only misaligned elements need staging.
+  bool strided = false;
 };
+
+inline constexpr RowRule kGapless{.gapless = true};
+inline constexpr RowRule kStrided{.strided = true};
 
 /// The workspace that a tensor takes if it has to be staged.
 [[nodiscard]] std::size_t staging_bytes(i64 rows, i64 width, DType dtype, RowRule rule = {});
@@ -45,6 +50,12 @@ class Invocation {
   // The tensor must outlive this object. The rows that these return are final once `run` computes.
   const Rows& read(std::string_view name, const Tensor& tensor, RowRule rule = {});
   const Rows& write(std::string_view name, const Tensor& tensor, RowRule rule = {});
+  /// For an output that starts with the values of `initial`, which may be that very tensor.
+  const Rows& update(std::string_view name, const Tensor& tensor, const Tensor& initial,
+                     RowRule rule = {});
+
+  /// The tensor that these rows stand for, or its staged copy.
+  [[nodiscard]] Tensor view(const Rows& rows) const;
 
   /// Returns the workspace that the call needs. With a `context`, it also makes the call: it checks
   /// the workspace, stages the inputs, calls `compute(format::Call)` and delivers the outputs.
@@ -62,6 +73,7 @@ class Invocation {
   struct Operand {
     std::string_view name;
     const Tensor* tensor = nullptr;
+    const Tensor* initial = nullptr;  ///< Null for an output that is only written.
     Rows rows;
     AddressRange range;  ///< Empty if the tensor is.
     bool written = false;
@@ -69,6 +81,7 @@ class Invocation {
   };
 
   const Rows& add(std::string_view name, const Tensor& tensor, RowRule rule, bool written);
+  void check_distinct(const Operand& added) const;
   void check_overlaps(const Operand& added) const;
   void check_workspace(const Context& context, std::size_t needed) const;
   format::Call stage(const Context& context);
@@ -77,7 +90,7 @@ class Invocation {
   [[nodiscard]] std::span<const Operand> operands() const { return {operands_.data(), count_}; }
 
   Checks checks_;
-  std::array<Operand, 4> operands_;
+  std::array<Operand, 8> operands_;
   std::size_t count_ = 0;
   std::size_t staged_bytes_ = 0;
 };

@@ -3,20 +3,10 @@
 #include "base/fail.hpp"
 #include "ops/checks.hpp"
 #include "ops/invocation.hpp"
-#include "ops/weight_data.hpp"
-#include "ops/workspace.hpp"
+#include "ops/operators.hpp"
 
 namespace turnout {
 namespace {
-
-format::PackedWeight matrix_of(const Weight& weight, const ops::Checks& check) {
-  const detail::WeightData& data = detail::WeightData::of(weight);
-  if (data.stacked) {
-    fail(ErrorCode::InvalidArgument, check.operation, ": the weight is a stack of shape ",
-         weight.shape(), ", but must be a matrix [N, K]");
-  }
-  return data.packed();
-}
 
 void check_bias(const Tensor& bias, i64 outputs, const ops::Checks& check) {
   check.float_dtype("bias", bias.dtype());
@@ -26,11 +16,12 @@ void check_bias(const Tensor& bias, i64 outputs, const ops::Checks& check) {
   }
 }
 
-/// Returns the workspace that the call needs, and makes the call if there is a `context`.
-std::size_t invoke_linear(const Tensor& x, const Weight& weight, const std::optional<Tensor>& bias,
-                          const Tensor& out, const Context* context) {
+}  // namespace
+
+std::size_t ops::linear(const Tensor& x, const Weight& weight, const std::optional<Tensor>& bias,
+                        const Tensor& out, const Context* context) {
   const ops::Checks check{"linear", weight.device()};
-  const format::PackedWeight matrix = matrix_of(weight, check);
+  const format::PackedWeight matrix = check.matrix(weight);
   const i64 tokens = check.activations(x, matrix.layout.columns);
   check.dtype("out", out.dtype(), {x.dtype()});
   check.row_per_token("out", out, x, matrix.layout.rows);
@@ -48,21 +39,14 @@ std::size_t invoke_linear(const Tensor& x, const Weight& weight, const std::opti
       [&](format::Call call) { backend.linear(x_rows, matrix, bias_row, out_rows, call); });
 }
 
-}  // namespace
-
 void linear(const Tensor& x, const Weight& weight, const std::optional<Tensor>& bias,
             const Tensor& out, const Context& context) {
-  invoke_linear(x, weight, bias, out, &context);
-}
-
-std::size_t ops::workspace_for_linear(const Tensor& x, const Weight& weight,
-                                      const std::optional<Tensor>& bias, const Tensor& out) {
-  return invoke_linear(x, weight, bias, out, nullptr);
+  ops::linear(x, weight, bias, out, &context);
 }
 
 std::size_t linear_workspace_bytes(const Weight& weight, std::int64_t max_tokens) {
   const ops::Checks check{"linear_workspace_bytes", weight.device()};
-  const format::Layout layout = matrix_of(weight, check).layout;
+  const format::Layout layout = check.matrix(weight).layout;
   check.token_count(max_tokens);
   if (max_tokens == 0 || layout.rows == 0) return 0;
   return ops::with_alignment_slack(
@@ -73,7 +57,7 @@ std::size_t linear_workspace_bytes(const Weight& weight, std::int64_t max_tokens
 
 void prepare_linear(const Weight& weight, DType dtype, std::int64_t max_tokens) {
   const ops::Checks check{"prepare_linear", weight.device()};
-  const format::Layout layout = matrix_of(weight, check).layout;
+  const format::Layout layout = check.matrix(weight).layout;
   check.activation_dtype("dtype", dtype);
   check.token_count(max_tokens);
   if (max_tokens == 0 || layout.rows == 0) return;

@@ -7,10 +7,10 @@
 #include "format/layer.hpp"
 #include "ops/checks.hpp"
 #include "ops/invocation.hpp"
+#include "ops/operators.hpp"
 #include "ops/router.hpp"
 #include "ops/weight_data.hpp"
 #include "ops/weight_parts.hpp"
-#include "ops/workspace.hpp"
 
 namespace turnout {
 
@@ -43,8 +43,7 @@ struct detail::MoEData {
 namespace {
 
 using detail::MoEData;
-
-constexpr ops::RowRule kGapless{.gapless = true};
+using ops::kGapless;
 
 void check_experts(const Weight& gate_up, const Weight& down) {
   const Dims shape = down.shape();
@@ -164,32 +163,32 @@ MoE::MoE(const Tensor& router, const Weight& gate_up, const Weight& down, const 
 
 MoE::MoE(std::shared_ptr<const MoEData> data) : data_(std::move(data)) {}
 
+std::size_t ops::moe(const MoE& layer, const Tensor& x, const Tensor& out, const Context* context) {
+  return LayerCall("MoE", MoEData::of(layer), x).moe(out, context);
+}
+
+std::size_t ops::route(const MoE& layer, const Tensor& x, const Tensor& ids, const Tensor& weights,
+                       const Context* context) {
+  return LayerCall("MoE.route", MoEData::of(layer), x).route(ids, weights, context);
+}
+
+std::size_t ops::experts(const MoE& layer, const Tensor& x, const Tensor& ids,
+                         const Tensor& weights, const Tensor& out, const Context* context) {
+  return LayerCall("MoE.experts", MoEData::of(layer), x).experts(ids, weights, out, context);
+}
+
 void MoE::operator()(const Tensor& x, const Tensor& out, const Context& context) const {
-  LayerCall("MoE", *data_, x).moe(out, &context);
+  ops::moe(*this, x, out, &context);
 }
 
 void MoE::route(const Tensor& x, const Tensor& ids, const Tensor& weights,
                 const Context& context) const {
-  LayerCall("MoE.route", *data_, x).route(ids, weights, &context);
+  ops::route(*this, x, ids, weights, &context);
 }
 
 void MoE::experts(const Tensor& x, const Tensor& ids, const Tensor& weights, const Tensor& out,
                   const Context& context) const {
-  LayerCall("MoE.experts", *data_, x).experts(ids, weights, out, &context);
-}
-
-std::size_t ops::workspace_for_moe(const MoE& layer, const Tensor& x, const Tensor& out) {
-  return LayerCall("MoE", MoEData::of(layer), x).moe(out, nullptr);
-}
-
-std::size_t ops::workspace_for_route(const MoE& layer, const Tensor& x, const Tensor& ids,
-                                     const Tensor& weights) {
-  return LayerCall("MoE.route", MoEData::of(layer), x).route(ids, weights, nullptr);
-}
-
-std::size_t ops::workspace_for_experts(const MoE& layer, const Tensor& x, const Tensor& ids,
-                                       const Tensor& weights, const Tensor& out) {
-  return LayerCall("MoE.experts", MoEData::of(layer), x).experts(ids, weights, out, nullptr);
+  ops::experts(*this, x, ids, weights, out, &context);
 }
 
 std::size_t MoE::workspace_bytes(std::int64_t max_tokens) const {

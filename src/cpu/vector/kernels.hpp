@@ -12,6 +12,7 @@
 #pragma once
 
 #include "cpu/vector/decoders.hpp"
+#include "cpu/vector/float_loop.hpp"
 #include "cpu/vector/loops.hpp"
 #include "cpu/vector/target.hpp"
 
@@ -40,7 +41,8 @@ void stage_chunk(const float* values, std::byte* staged) {
 
 template <class Isa, class Decoder>
 inline constexpr Kernel kKernel = {Shape<Isa>::kChunkOperands * sizeof(typename Isa::Floats),
-                                   &stage_chunk<Isa, Decoder>, &multiply_panel<Isa, Decoder>};
+                                   &stage_chunk<Isa, Decoder>, &multiply_panel<Isa, Decoder>,
+                                   Isa::kPacking == 1 ? &multiply_floats<Isa> : nullptr};
 
 template <class Isa, format::ScaleType kScale>
 Kernel int8_kernel(int chunk_scales) {

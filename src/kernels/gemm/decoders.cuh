@@ -14,6 +14,13 @@ namespace turnout::kernels {
 template <format::Encoding kEncoding>
 class LaneChunk {
  public:
+  static constexpr bool kPacked = true;
+
+  /// Where in a chunk a lane's first code is.
+  __device__ static int lane_offset(int tile, int lane) {
+    return format::code_offset(kEncoding, {tile, lane, 0, 0, 0});
+  }
+
   /// From the shared addresses of this lane's first code and first scale.
   __device__ void load(u32 codes, u32 scales) {
 #pragma unroll

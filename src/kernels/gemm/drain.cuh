@@ -5,6 +5,7 @@
 #include "base/integers.hpp"
 #include "format/tiling.hpp"
 #include "kernels/gemm/epilogues.cuh"
+#include "kernels/gemm/panel_map.cuh"
 #include "kernels/gemm/ring.cuh"
 #include "kernels/gemm/row_maps.cuh"
 
@@ -20,20 +21,24 @@ class Drain {
 
   __device__ void serve(const GemmParams& params, const Work& work, ChunkRange /*range*/) {
     const PanelMap<Gemm> map(params, work);
-    const i64 stride = params.out_stride;
-    u16* const out = static_cast<u16*>(params.out) + (work.tile.first + first_token_) * stride;
-    const bool aligned = (reinterpret_cast<u64>(params.out) | stride * 2) % 16 == 0;
+    const GemmTarget& target = map.target();
+    const i64 stride = target.out_stride;
+    u16* const out = static_cast<u16*>(target.out) + (work.tile.first + first_token_) * stride;
+    const bool aligned =
+        ((reinterpret_cast<u64>(target.out) + map.first_column(0) * 2) | stride * 2) % 16 == 0;
     ring_.staging_gate.full.wait(parity_);
 #pragma unroll 1
     for (int output = 0; output < Gemm::kTiling.panels() / kInputs; ++output) {
-      const int column = map.output_panel(output * kInputs) * format::kPanelRows + piece_ * 8;
-      const int room = params.out_width - column;
+      const int column = map.first_column(output * kInputs) + piece_ * 8;
+      const int room = target.out_width - column;
+      const int skipped = Gemm::Epilogue::kSplits ? max(0, -column) : 0;
       const u8* source = ring_.staging(output) + format::swizzled_offset(first_token_, piece_);
       u16* destination = out + column;
-      if (aligned && room >= 8) {
+      if (aligned && room >= 8 && skipped == 0) {
 #pragma unroll 4
         for (int token = first_token_; token < work.tile.tokens; token += kPassTokens) {
-          *reinterpret_cast<uint4*>(destination) = *reinterpret_cast<const uint4*>(source);
+          deliver<Gemm>(reinterpret_cast<uint4*>(destination),
+                        *reinterpret_cast<const uint4*>(source));
           source += format::kSwizzleAlignment;
           destination += kPassTokens * stride;
         }
@@ -41,8 +46,8 @@ class Drain {
 #pragma unroll 1
         for (int token = first_token_; token < work.tile.tokens; token += kPassTokens) {
 #pragma unroll 1
-          for (int i = 0; i < min(8, room); ++i) {
-            destination[i] = reinterpret_cast<const u16*>(source)[i];
+          for (int i = skipped; i < min(8, room); ++i) {
+            deliver<Gemm>(destination + i, reinterpret_cast<const u16*>(source)[i]);
           }
           source += format::kSwizzleAlignment;
           destination += kPassTokens * stride;

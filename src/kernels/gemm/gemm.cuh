@@ -16,13 +16,16 @@
 #include "kernels/gemm/ring.cuh"
 #include "kernels/gemm/row_maps.cuh"
 #include "kernels/gemm/split_k.cuh"
+#include "kernels/gemm/strided_weights.cuh"
 #include "kernels/gemm/wgmma_loop.cuh"
+#include "kernels/gemm/writer.cuh"
+#include "kernels/mix/mix.cuh"
 #include "kernels/ptx/cluster.cuh"
 #include "kernels/ptx/shared.cuh"
 
 namespace turnout::kernels {
 
-/// `Spec` names the parts: kTiling, kEncoding, Half, Decoder, RowMap and Epilogue.
+/// `Spec` names the parts: kTiling, kEncoding, Half, Decoder, WeightLoader, RowMap and Epilogue.
 template <class Spec, template <class> class MainLoop>
 struct Gemm : Spec {
   using Spec::kEncoding;
@@ -59,12 +62,13 @@ struct Gemm : Spec {
   static constexpr int kFragments = kTiling.fragments();
   static constexpr int kGroupChunks = kTiling.group_chunks;
   static constexpr bool kFedByThreads = kTiling.feed == format::Feed::Threads;
+  using WeightLoader = typename Spec::template WeightLoader<Gemm>;
   using Agenda = kernels::Agenda<typename Spec::RowMap, kTiling.tokens>;
 
   __device__ static void set_up(const GemmParams& params, Ring& ring) {
     if (threadIdx.x < Ring::kStages) {
       ring.gates[threadIdx.x].full.init(
-          WeightLoader<Gemm>::kArrivals +
+          WeightLoader::kArrivals +
           (kFedByThreads ? ThreadLoader<Gemm>::kArrivals : TensorLoader<Gemm>::kArrivals));
       ring.gates[threadIdx.x].empty.init(kMathWarps);
       if (threadIdx.x == 0) {
@@ -101,7 +105,7 @@ struct Gemm : Spec {
       }
     };
     if (warp == 0) {
-      if (lane < WeightLoader<Gemm>::kArrivals) take(WeightLoader<Gemm>(ring, lane));
+      if (lane < WeightLoader::kArrivals) take(WeightLoader(ring, lane));
     } else if constexpr (kFedByThreads) {
       take(ThreadLoader<Gemm>(ring, (warp - 1) * format::kWarpThreads + lane));
     } else if (warp == 1) {
@@ -145,6 +149,7 @@ struct Gemm : Spec {
       } else {
         writer.write_all(fragments);
       }
+      if constexpr (Spec::Epilogue::kMixes) mix_own_columns<Gemm>(params, work);
     }
     // Even without work: the next kernel counts on this one ending after the previous.
     ptx::wait_for_predecessor();

@@ -4,7 +4,7 @@
 
 #include "base/integers.hpp"
 #include "format/tiling.hpp"
-#include "kernels/gemm/epilogues.cuh"
+#include "kernels/gemm/panel_map.cuh"
 #include "kernels/gemm/ring.cuh"
 #include "kernels/gemm/row_maps.cuh"
 #include "kernels/ptx/copy.cuh"
@@ -13,15 +13,15 @@ namespace turnout::kernels {
 
 /// One warp. A panel's chunks are contiguous, so each panel takes one bulk copy a stage.
 template <class Gemm>
-class WeightLoader {
+class PackedLoader {
  public:
   static constexpr int kArrivals = ptx::kHasBulkCopy ? 1 : format::kWarpThreads;
 
-  __device__ WeightLoader(typename Gemm::Ring& ring, int lane) : ring_(ring), lane_(lane) {}
+  __device__ PackedLoader(typename Gemm::Ring& ring, int lane) : ring_(ring), lane_(lane) {}
 
   __device__ void serve(const GemmParams& params, const Work& work, ChunkRange range) {
     const PanelMap<Gemm> map(params, work);
-    const u8* start = params.weight + i64{range.first} * kChunkBytes;
+    const u8* start = map.target().weight + i64{range.first} * kChunkBytes;
     const u8* sources[kPanels];
 #pragma unroll
     for (int slot = 0; slot < kPanels; ++slot) {

@@ -1,8 +1,10 @@
 // What the host passes to a GEMM kernel.
 #pragma once
 
+#include "base/any_type.hpp"
 #include "base/integers.hpp"
-#include "kernels/any_float.cuh"
+#include "format/layout.hpp"
+#include "format/mixers.hpp"
 
 namespace turnout::kernels {
 
@@ -18,16 +20,28 @@ struct SortedSlots {
   int* tile_count = nullptr;
   TokenTile* tiles = nullptr;
   int* sources = nullptr;  ///< The token that each sorted row reads.
+  int* slots = nullptr;    ///< The slot of each sorted row, where that is needed.
+};
+
+/// Weight rows, and where their results go.
+struct GemmTarget {
+  const u8* weight = nullptr;
+  const float* row_scales = nullptr;
+  int panels = 0;        ///< Of one expert.
+  int first_block = 0;   ///< The first of its row blocks.
+  int skipped_rows = 0;  ///< Of its first panel.
+  int out_width = 0;
+  void* out = nullptr;
+  i64 out_stride = 0;
 };
 
 struct GemmParams {
   /// For a tensor feed: x as [chunk][token][64 columns].
   alignas(128) u8 x_map[128];
 
-  const u8* weight = nullptr;
-  const float* row_scales = nullptr;
-  int panels = 0;  ///< Of one expert.
   int chunks = 0;
+  int row_blocks = 0;   ///< Blocks of panels that cover the targets.
+  int rank_chunks = 0;  ///< The share of K for each block of a cluster.
 
   const u8* x = nullptr;
   u32 x_stride_bytes = 0;
@@ -36,12 +50,14 @@ struct GemmParams {
   SortedSlots sorted;  ///< Grouped rows only.
 
   AnyFloats bias;
-  void* out = nullptr;
-  i64 out_stride = 0;
-  int out_width = 0;
+  /// Only an epilogue that splits reads beyond the first.
+  GemmTarget targets[format::kMaxTargets];
 
-  int row_blocks = 0;   ///< Blocks of panels that cover the output's width.
-  int rank_chunks = 0;  ///< The share of K for each block of a cluster.
+  // For weights that are not packed: the bytes between matrices, and between their lines.
+  i64 matrix_stride_bytes = 0;
+  u32 line_stride_bytes = 0;
+
+  format::MixParams mix;
 };
 
 }  // namespace turnout::kernels

@@ -17,7 +17,7 @@ class Reader {
     constexpr format::Encoding kEncoding = Gemm::kEncoding;
     const int chunk = seat.k_group * kGroupChunks;
     const u32 weights = ptx::shared_address(ring.weights[0][seat.row_group * kPanels][chunk]);
-    codes_ = weights + format::code_offset(kEncoding, {seat.tile, seat.lane, 0, 0, 0});
+    codes_ = weights + Gemm::Decoder::lane_offset(seat.tile, seat.lane);
     scales_ =
         weights + kEncoding.scale_offset(seat.tile * format::kTileRows + seat.lane / 4 * 2, 0);
     activations_ = ptx::shared_address(ring.activations(0, chunk));

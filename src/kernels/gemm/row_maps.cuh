@@ -12,6 +12,7 @@ struct DenseRows {
   /// Whether the tiles are known before the previous kernel ends, so weights can load early.
   static constexpr bool kKnownEarly = true;
   static constexpr bool kGathered = false;
+  static constexpr bool kScattered = false;
 
   __device__ static int tile_count(const GemmParams& params, int height) {
     return ceil_div(params.tokens, height);
@@ -25,6 +26,7 @@ struct DenseRows {
 struct GroupedRows {
   static constexpr bool kKnownEarly = true;
   static constexpr bool kGathered = false;
+  static constexpr bool kScattered = false;
 
   // These read past L1, which may hold an older batch's table until the predecessor is awaited.
   __device__ static int tile_count(const GemmParams& params, int /*height*/) {
@@ -40,6 +42,11 @@ struct GroupedRows {
 struct GatheredRows : GroupedRows {
   static constexpr bool kKnownEarly = false;
   static constexpr bool kGathered = true;
+};
+
+/// The same, and each result goes back to the row of its slot.
+struct ScatteredRows : GatheredRows {
+  static constexpr bool kScattered = true;
 };
 
 /// One block's output: a tile of tokens by a block of weight rows.

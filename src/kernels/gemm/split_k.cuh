@@ -5,7 +5,7 @@
 
 #include "base/integers.hpp"
 #include "format/tiling.hpp"
-#include "kernels/gemm/epilogues.cuh"
+#include "kernels/gemm/writer.cuh"
 #include "kernels/ptx/cluster.cuh"
 
 namespace turnout::kernels {

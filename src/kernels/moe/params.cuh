@@ -1,8 +1,8 @@
 // What the host passes to the kernels around an MoE layer's GEMMs.
 #pragma once
 
+#include "base/any_type.hpp"
 #include "base/integers.hpp"
-#include "kernels/any_float.cuh"
 #include "kernels/gemm/params.cuh"
 
 namespace turnout::kernels {

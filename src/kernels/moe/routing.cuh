@@ -18,7 +18,7 @@ __device__ __forceinline__ void route(const SelectParams& params) {
 template <int kMaxExperts>
 __device__ __forceinline__ void route(const SortParams& params) {
   ptx::wait_for_predecessor();
-  sort_slots<kMaxExperts>(params);
+  sort_slots<kMaxExperts>(params, RoutedSlots{params});
 }
 
 /// For few tokens one cluster does both, and saves a launch. Within one block, the sort's first
@@ -30,7 +30,7 @@ __device__ __forceinline__ void route(const SelectAndSortParams& params) {
   if constexpr (ptx::kHasClusters) {
     if (gridDim.x > 1) ptx::sync_cluster();
   }
-  sort_slots<kMaxExperts>(params.sort);
+  sort_slots<kMaxExperts>(params.sort, RoutedSlots{params.sort});
 }
 
 }  // namespace turnout::kernels

@@ -11,18 +11,32 @@
 
 namespace turnout::kernels {
 
+/// The slots of an MoE batch. Other kinds give the same two functions.
+struct RoutedSlots {
+  const SortParams& params;
+
+  __device__ u64 id(int slot) const {
+    return params.wide_ids ? static_cast<const u64*>(params.ids)[slot]
+                           : static_cast<const u32*>(params.ids)[slot];
+  }
+
+  /// `position` is -1 for a slot that is skipped.
+  __device__ void place(int slot, int position) const {
+    params.positions[slot] = position;
+    if (position >= 0) params.sorted.sources[position] = slot / params.top_k;
+  }
+};
+
 /// Calls `visit(slot, expert)` over [begin, end), with -1 for an id that names no expert.
-template <class Visit>
-__device__ __forceinline__ void for_each_slot(const SortParams& params, int begin, int end,
-                                              const Visit& visit) {
+template <class Slots, class Visit>
+__device__ __forceinline__ void for_each_slot(const SortParams& params, const Slots& slots,
+                                              int begin, int end, const Visit& visit) {
   constexpr int kInFlight = 8;
   for (int first = begin + threadIdx.x; first < end; first += kInFlight * kSortThreads) {
     u64 ids[kInFlight];
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      const int slot = min(first + i * kSortThreads, end - 1);
-      ids[i] = params.wide_ids ? static_cast<const u64*>(params.ids)[slot]
-                               : static_cast<const u32*>(params.ids)[slot];
+      ids[i] = slots.id(min(first + i * kSortThreads, end - 1));
     }
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
@@ -60,8 +74,8 @@ __device__ __forceinline__ void write_tiles(const SortParams& params, int expert
   }
 }
 
-template <int kMaxExperts>
-__device__ __forceinline__ void sort_slots(const SortParams& params) {
+template <int kMaxExperts, class Slots>
+__device__ __forceinline__ void sort_slots(const SortParams& params, const Slots& slots) {
   constexpr int kPerThread = ceil_div(kMaxExperts, kSortThreads);
   auto& shared = ptx::shared_memory<SortShared<kMaxExperts>>();
   static_assert(sizeof(shared) == sort_shared_bytes(kMaxExperts));
@@ -72,7 +86,7 @@ __device__ __forceinline__ void sort_slots(const SortParams& params) {
 
   for (int e = first_expert; e < end_expert; ++e) shared.counts[e] = shared.cursors[e] = 0;
   __syncthreads();
-  for_each_slot(params, 0, params.slots, [&](int slot, int expert) {
+  for_each_slot(params, slots, 0, params.slots, [&](int slot, int expert) {
     if (expert >= 0) atomicAdd(slot < begin ? &shared.cursors[expert] : &shared.counts[expert], 1);
   });
   __syncthreads();
@@ -97,10 +111,8 @@ __device__ __forceinline__ void sort_slots(const SortParams& params) {
   if (blockIdx.x == 0 && threadIdx.x == kSortThreads - 1) *params.sorted.tile_count = tile;
   __syncthreads();
 
-  for_each_slot(params, begin, end, [&](int slot, int expert) {
-    const int position = expert < 0 ? -1 : atomicAdd(&shared.cursors[expert], 1);
-    params.positions[slot] = position;
-    if (expert >= 0) params.sorted.sources[position] = slot / params.top_k;
+  for_each_slot(params, slots, begin, end, [&](int slot, int expert) {
+    slots.place(slot, expert < 0 ? -1 : atomicAdd(&shared.cursors[expert], 1));
   });
 }
 

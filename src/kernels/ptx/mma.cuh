@@ -6,11 +6,19 @@
 namespace turnout::ptx {
 
 /// Loads four 8x8 matrices of 16-bit values. Lane i gives the address of row i % 8 of matrix i / 8.
+template <bool kTransposed = false>
 __device__ __forceinline__ void load_matrices(u32 (&matrices)[4], u32 row_address) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(matrices[0]), "=r"(matrices[1]), "=r"(matrices[2]), "=r"(matrices[3])
-               : "r"(row_address)
-               : "memory");
+#define TURNOUT_LOAD(order)                                                                 \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" order ".shared.b16 {%0, %1, %2, %3}, [%4];"  \
+               : "=r"(matrices[0]), "=r"(matrices[1]), "=r"(matrices[2]), "=r"(matrices[3]) \
+               : "r"(row_address)                                                           \
+               : "memory")
+  if constexpr (kTransposed) {
+    TURNOUT_LOAD(".trans");
+  } else {
+    TURNOUT_LOAD("");
+  }
+#undef TURNOUT_LOAD
 }
 
 /// sums[16x8] += a[16x16] b[16x8]

@@ -1,13 +1,12 @@
 #include "ops/gpu/backend.hpp"
 
 #include <array>
-#include <map>
-#include <mutex>
-#include <shared_mutex>
 #include <vector>
 
-#include "ops/gpu/gemm.hpp"
+#include "ops/gpu/gather.hpp"
+#include "ops/gpu/kernel_store.hpp"
 #include "ops/gpu/moe.hpp"
+#include "ops/gpu/projection.hpp"
 #include "plan/planner.hpp"
 
 namespace turnout::gpu {
@@ -16,31 +15,6 @@ namespace {
 using format::Call;
 using format::Layout;
 using format::PackedLayer;
-
-/// Values made once for each key, and kept. Making one blocks no other thread.
-template <class Key, class Value>
-class Memo {
- public:
-  template <class Make>
-  const Value& get(const Key& key, const Make& make) {
-    {
-      const std::shared_lock lock(mutex_);
-      if (const auto found = values_.find(key); found != values_.end()) return found->second;
-    }
-    Value value = make();
-    const std::scoped_lock lock(mutex_);
-    return values_.try_emplace(key, std::move(value)).first->second;
-  }
-
- private:
-  std::shared_mutex mutex_;
-  std::map<Key, Value> values_;
-};
-
-i64 key_of(const format::Encoding& encoding) {
-  return static_cast<i64>(encoding.code) << 16 | static_cast<i64>(encoding.scale) << 8 |
-         encoding.chunk_scales;
-}
 
 /// Compiles and loads what `sources(tokens)` lists for every bucket up to `max_tokens`.
 template <class Sources>
@@ -55,8 +29,7 @@ void preload_buckets(int device, i64 max_tokens, const Sources& sources) {
 
 class GpuBackend final : public format::Backend {
  public:
-  explicit GpuBackend(int device)
-      : device_(device), hardware_(hardware_of(cuda::capabilities(device))) {}
+  explicit GpuBackend(int device) : store_(device) {}
 
   [[nodiscard]] std::size_t input_alignment() const override { return 16; }
 
@@ -64,14 +37,26 @@ class GpuBackend final : public format::Backend {
               Call call) const override {
     const Layout& layout = weight.layout;
     if (layout.rows == 0) return;
-    const i64 tokens = plan::bucket(x.count);
-    const Gemm& gemm = linears_.get(
-        {tokens, layout.rows, layout.columns, key_of(layout.encoding), static_cast<i64>(x.dtype)},
-        [&] {
-          const plan::GemmPlan plan = plan_linear(layout, tokens);
-          return Gemm{plan, &cuda::load(device_, linear_source(layout, x.dtype, plan))};
-        });
-    launch(gemm, {x, weight, out, bias}, hardware_, call.stream);
+    launch(store_.gemm(linear_kind(x.dtype), layout, x.count), {x, weight, out, bias},
+           store_.hardware(), call.stream);
+  }
+
+  void project(const Rows& x, const format::Projection& projection, Call call) const override {
+    gpu::project(store_, x, projection, call);
+  }
+
+  void mix(format::Mixer mixer, DType dtype, const format::MixParams& params,
+           Call call) const override {
+    gpu::mix(store_, mixer, dtype, params, call.stream);
+  }
+
+  void gather_qmm(const Rows& x, const format::PackedWeight& weight,
+                  const format::Gathering& gathering, const Rows& out, Call call) const override {
+    gpu::gather_qmm(store_, x, weight, gathering, out, call);
+  }
+
+  void gather_mm(const format::StridedProduct& product, const Rows& out, Call call) const override {
+    gpu::gather_mm(store_, product, out, call);
   }
 
   void route(const Rows& x, const PackedLayer& layer, const Rows& ids, const Rows& weights,
@@ -93,44 +78,43 @@ class GpuBackend final : public format::Backend {
     return 0;
   }
 
+  [[nodiscard]] std::size_t gather_scratch_bytes(i64 slots, i64 matrices,
+                                                 i64 /*packed_columns*/) const override {
+    return gpu::gather_scratch_bytes(slots, matrices);
+  }
+
   [[nodiscard]] std::size_t moe_scratch_bytes(const PackedLayer& layer, i64 tokens) const override {
     return gpu::moe_scratch_bytes(layer, tokens);
   }
 
   void prepare_linear(const Layout& weight, DType dtype, i64 max_tokens) const override {
     if (weight.rows == 0) return;
-    preload_buckets(device_, max_tokens, [&](i64 tokens) {
-      return std::array{linear_source(weight, dtype, plan_linear(weight, tokens))};
+    preload_buckets(store_.device(), max_tokens, [&](i64 tokens) {
+      const GemmKind kind = linear_kind(dtype);
+      return std::array{
+          gemm_source(kind, weight.encoding, store_.plan_for(kind, weight, tokens).tiling)};
     });
   }
 
   void prepare_moe(const PackedLayer& layer, DType dtype, i64 max_tokens) const override {
-    preload_buckets(device_, max_tokens, [&](i64 tokens) {
-      return MoeKernels::sources(hardware_, layer, dtype, tokens);
+    preload_buckets(store_.device(), max_tokens, [&](i64 tokens) {
+      return MoeKernels::sources(store_.hardware(), layer, dtype, tokens);
     });
   }
 
  private:
-  [[nodiscard]] plan::GemmPlan plan_linear(const Layout& weight, i64 tokens) const {
-    return plan::plan_gemm({.weight = weight, .rows = tokens}, hardware_);
-  }
-
-  static cuda::KernelSource linear_source(const Layout& weight, DType dtype,
-                                          const plan::GemmPlan& plan) {
-    return gemm_source({dtype, RowMap::Dense, Epilogue::Store}, weight.encoding, plan.tiling);
-  }
+  static GemmKind linear_kind(DType dtype) { return {dtype, RowMap::Dense, Epilogue::Store}; }
 
   const MoeKernels& kernels_for(const Rows& x, const PackedLayer& layer) const {
     const i64 tokens = plan::bucket(x.count);
-    return layers_.get({tokens, layer.experts(), layer.hidden(), layer.intermediate(), layer.top_k,
-                        layer.router_parts, key_of(layer.gate_up.layout.encoding),
-                        key_of(layer.down.layout.encoding), static_cast<i64>(x.dtype)},
-                       [&] { return MoeKernels(device_, hardware_, layer, x.dtype, tokens); });
+    return layers_.get(
+        {tokens, layer.experts(), layer.hidden(), layer.intermediate(), layer.top_k,
+         layer.router_parts, key_of(layer.gate_up.layout.encoding),
+         key_of(layer.down.layout.encoding), static_cast<i64>(x.dtype)},
+        [&] { return MoeKernels(store_.device(), store_.hardware(), layer, x.dtype, tokens); });
   }
 
-  int device_;
-  plan::Hardware hardware_;
-  mutable Memo<std::array<i64, 5>, Gemm> linears_;
+  KernelStore store_;
   mutable Memo<std::array<i64, 9>, MoeKernels> layers_;
 };
 

@@ -2,11 +2,14 @@
 
 #include <algorithm>
 #include <array>
+#include <functional>
 
 #include "format/layer.hpp"
 #include "ops/gpu/copy.hpp"
+#include "ops/gpu/gather.hpp"
 #include "ops/gpu/gemm.hpp"
 #include "ops/gpu/moe_kernels.hpp"
+#include "ops/gpu/projection.hpp"
 #include "ops/gpu/quantize.hpp"
 #include "plan/candidates.hpp"
 
@@ -32,13 +35,23 @@ constexpr auto kKinds = std::to_array<GemmKind>({
     {DType::Float16, RowMap::Grouped, Epilogue::SwiGlu},
     {DType::BFloat16, RowMap::Grouped, Epilogue::Store},
     {DType::Float16, RowMap::Dense, Epilogue::StoreFloat32},
+    {DType::BFloat16, RowMap::Dense, Epilogue::Add},
+    {DType::Float16, RowMap::Dense, Epilogue::Split},
+    {DType::BFloat16, RowMap::Dense, Epilogue::SplitAndCausalConv},
+    {DType::Float16, RowMap::Dense, Epilogue::SplitAndGroupedConv},
+    {DType::Float16, RowMap::Scattered, Epilogue::Store},
+    {DType::BFloat16, RowMap::Scattered, Epilogue::Store, Weights::AlongK},
+    {DType::Float16, RowMap::Scattered, Epilogue::Store, Weights::AlongN},
+    {DType::BFloat16, RowMap::Dense, Epilogue::SwiGlu},
 });
 
 std::vector<format::Tiling> tilings_of(const GemmKind& kind, const format::Encoding& encoding,
                                        bool whole_chunks, const plan::Hardware& hardware) {
   const format::Layout weight = {.encoding = encoding,
                                  .columns = whole_chunks ? format::kChunkColumns : 1};
-  return plan::tilings(problem_of(kind, weight, 0), hardware);
+  std::vector<format::Tiling> tilings = plan::tilings(problem_of(kind, weight, 0), hardware);
+  if (mixes(kind.epilogue)) std::erase_if(tilings, std::mem_fn(&format::Tiling::staged));
+  return tilings;
 }
 
 }  // namespace
@@ -56,10 +69,13 @@ std::vector<GemmVariant> covering_gemms(const plan::Hardware& hardware) {
   }
   // Kinds, encodings and feeds take turns as the tilings go by. Their counts have no common factor,
   // so their combinations vary too.
-  const std::size_t turns = tilings_of(kKinds[0], kEncodings[0], true, hardware).size();
+  const std::size_t turns =
+      std::max(kKinds.size(), tilings_of(kKinds[0], kEncodings[0], true, hardware).size());
   for (std::size_t turn = 0; turn < turns; ++turn) {
     const GemmKind kind = kKinds.at(turn % kKinds.size());
-    const format::Encoding encoding = kEncodings.at(turn % kEncodings.size());
+    const format::Encoding encoding = kind.weights == Weights::Packed
+                                          ? kEncodings.at(turn % kEncodings.size())
+                                          : format::Encoding{};
     const std::vector<format::Tiling> tilings = tilings_of(kind, encoding, turn % 3 != 0, hardware);
     variants.push_back({kind, encoding, tilings.at(turn % tilings.size())});
   }
@@ -73,6 +89,13 @@ std::vector<cuda::KernelSource> covering_kernels(const cuda::Capabilities& devic
       combine_source(DType::Float16, format::kMaxTopK)};
   sources.push_back(spread_source());
   sources.push_back(copy_source());
+  sources.push_back(gather_sort_source(format::kMaxExperts));
+  sources.push_back(strided_product_source(DType::BFloat16, true, false));
+  sources.push_back(strided_product_source(DType::Float32, false, true));
+  for (const auto mixer :
+       {format::Mixer::CausalConv, format::Mixer::GroupedConv, format::Mixer::SwiGlu}) {
+    sources.push_back(mixer_source(mixer, DType::BFloat16));
+  }
   for (const cuda::KernelSource& source : quantize_sources()) sources.push_back(source);
   for (const GemmVariant& variant : covering_gemms(hardware_of(device))) {
     sources.push_back(gemm_source(variant.kind, variant.encoding, variant.tiling));

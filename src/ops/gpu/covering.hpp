@@ -18,7 +18,7 @@ struct GemmVariant {
 /// tilings that the planner may choose on such hardware.
 [[nodiscard]] std::vector<GemmVariant> covering_gemms(const plan::Hardware& hardware);
 
-/// Those, and the largest of the MoE layer's other kernels.
+/// Those, and the largest of the other kernels.
 [[nodiscard]] std::vector<cuda::KernelSource> covering_kernels(const cuda::Capabilities& device);
 
 }  // namespace turnout::gpu

@@ -1,12 +1,12 @@
 #include "ops/gpu/gemm.hpp"
 
+#include <algorithm>
 #include <array>
-#include <limits>
 #include <sstream>
+#include <string>
 
-#include "base/fail.hpp"
-#include "kernels/sources.hpp"
-#include "ops/gpu/gemm_types.hpp"
+#include "format/layer.hpp"
+#include "ops/gpu/source.hpp"
 
 namespace turnout::gpu {
 namespace {
@@ -14,22 +14,58 @@ namespace {
 constexpr std::array kLoops = {"MmaLoop", "WgmmaLoop"};
 constexpr std::array kDecoders = {"Nvfp4Decoder", "Int8Decoder", "UnquantizedDecoder",
                                   "UnquantizedDecoder"};
-constexpr std::array kRowMaps = {"DenseRows", "GroupedRows", "GatheredRows"};
-constexpr std::array kEpilogues = {"Store", "StoreFloat32", "SwiGlu"};
+constexpr std::array kRowMaps = {"DenseRows", "GroupedRows", "GatheredRows", "ScatteredRows"};
+constexpr std::array kEpilogues = {"Store",
+                                   "StoreFloat32",
+                                   "SwiGlu",
+                                   "Add",
+                                   "Split",
+                                   "SplitAndMix<format::CausalConvMixer>",
+                                   "SplitAndMix<format::GroupedConvMixer>"};
 
 template <class Enum>
 std::size_t number(Enum value) {
   return static_cast<std::size_t>(value);
 }
 
-/// Kernels count rows, columns and pieces of work in 32 bits; only addresses take 64.
-int narrow(i64 value, const char* what) {
-  constexpr i64 kLimit = std::numeric_limits<int>::max() - (1 << 16);
-  if (value > kLimit) {
-    fail(ErrorCode::InvalidArgument, "one call on the GPU takes at most ", kLimit, ' ', what,
-         ", but this one has ", value, "; split it");
+std::string decoder_name(const GemmKind& kind, const format::Encoding& encoding) {
+  if (kind.weights == Weights::AlongK) return "StridedDecoder<true>";
+  if (kind.weights == Weights::AlongN) return "StridedDecoder<false>";
+  return std::string(kDecoders.at(number(encoding.code))) + "<Half, kEncoding>";
+}
+
+kernels::GemmTarget target_of(const format::Target& target, i64 panels,
+                              const GemmOperands& operands) {
+  const auto& [data, layout] = target.weight;
+  kernels::GemmTarget result = {.panels = static_cast<int>(panels),
+                                .skipped_rows = static_cast<int>(target.skipped_rows()),
+                                .out_width = narrow(target.out.width, "output columns"),
+                                .out = target.out.data,
+                                .out_stride = target.out.stride};
+  if (operands.strides) {
+    result.weight = data + operands.first_expert * operands.strides->matrix_bytes;
+  } else {
+    result.weight = data + layout.chunk_offset(operands.first_expert, target.first_panel(), 0);
+    result.row_scales = reinterpret_cast<const float*>(
+        data +
+        layout.row_scale_offset(operands.first_expert, target.first_panel() * format::kPanelRows));
   }
-  return static_cast<int>(value);
+  return result;
+}
+
+/// Each target has row blocks of its own.
+void set_targets(kernels::GemmParams& params, const GemmOperands& operands,
+                 const format::Tiling& tiling) {
+  const format::Target first = {operands.weight, 0, operands.out};
+  params.targets[0] = target_of(
+      first, operands.further.empty() ? first.weight.layout.panels() : first.panels(), operands);
+  for (std::size_t i = 0; i < operands.further.size(); ++i) {
+    params.targets[i + 1] = target_of(operands.further[i], operands.further[i].panels(), operands);
+  }
+  for (kernels::GemmTarget& target : params.targets) {
+    target.first_block = params.row_blocks;
+    params.row_blocks += ceil_div(target.panels, tiling.panels());
+  }
 }
 
 cuda::BoxedTensor boxed(const Rows& x, const format::Layout& weight, const format::Tiling& tiling) {
@@ -57,7 +93,7 @@ plan::GemmProblem problem_of(const GemmKind& kind, const format::Layout& weight,
           rows,
           kind.row_map != RowMap::Dense,
           kind.epilogue == Epilogue::SwiGlu ? 2 : 1,
-          kind.row_map == RowMap::Gathered,
+          kind.row_map == RowMap::Gathered || kind.row_map == RowMap::Scattered,
           kind.epilogue == Epilogue::StoreFloat32};
 }
 
@@ -79,8 +115,9 @@ cuda::KernelSource gemm_source(const GemmKind& kind, const format::Encoding& enc
        << number(encoding.code) << "), format::ScaleType(" << number(encoding.scale) << "), "
        << encoding.chunk_scales << "};\n"
        << "  using Half = " << half_name(kind.dtype) << ";\n"
-       << "  using Decoder = kernels::" << kDecoders.at(number(encoding.code))
-       << "<Half, kEncoding>;\n"
+       << "  using Decoder = kernels::" << decoder_name(kind, encoding) << ";\n"
+       << "  template <class Gemm> using WeightLoader = kernels::"
+       << (kind.weights == Weights::Packed ? "Packed" : "Strided") << "Loader<Gemm>;\n"
        << "  using RowMap = kernels::" << kRowMaps.at(number(kind.row_map)) << ";\n"
        << "  using Epilogue = kernels::" << kEpilogues.at(number(kind.epilogue)) << ";\n"
        << "};\n"
@@ -96,28 +133,26 @@ void launch(const Gemm& gemm, const GemmOperands& operands, const plan::Hardware
             Stream stream) {
   const format::Layout& layout = operands.weight.layout;
   const format::Tiling& tiling = gemm.plan.tiling;
-  const plan::GemmProblem problem = {.weight = layout, .rows = operands.out.count};
-  const i64 row_blocks = plan::row_blocks(problem, tiling);
-  narrow(plan::max_tiles(problem, tiling.tokens) * row_blocks * gemm.plan.cluster, "tiles");
-
   kernels::GemmParams params = {
       .x_map = {},
-      .weight = operands.weight.data,
-      .row_scales =
-          reinterpret_cast<const float*>(operands.weight.data + layout.row_scale_offset(0, 0)),
-      .panels = static_cast<int>(layout.panels()),
       .chunks = static_cast<int>(layout.chunks()),
+      .rank_chunks = static_cast<int>(ceil_div(layout.chunks(), gemm.plan.cluster)),
       .x = static_cast<const u8*>(operands.x.data),
       .x_stride_bytes = static_cast<u32>(operands.x.stride * 2),
       .columns = narrow(layout.columns, "input columns"),
       .tokens = narrow(operands.out.count, "rows"),
       .sorted = operands.sorted,
       .bias = any_floats(operands.bias),
-      .out = operands.out.data,
-      .out_stride = operands.out.stride,
-      .out_width = narrow(operands.out.width, "output columns"),
-      .row_blocks = static_cast<int>(row_blocks),
-      .rank_chunks = static_cast<int>(ceil_div(layout.chunks(), gemm.plan.cluster))};
+      .targets = {},
+      .matrix_stride_bytes = operands.strides ? operands.strides->matrix_bytes : 0,
+      .line_stride_bytes = operands.strides ? operands.strides->line_bytes : 0,
+      .mix = gemm.mixes ? *operands.mix : format::MixParams{}};
+  set_targets(params, operands, tiling);
+
+  plan::GemmProblem problem = {.weight = layout, .rows = operands.out.count};
+  problem.weight.experts = std::clamp<i64>(layout.experts, 1, format::kMaxExperts);
+  problem.weight.rows = i64{params.row_blocks} * tiling.panels() * format::kPanelRows;
+  narrow(plan::max_tiles(problem, tiling.tokens) * params.row_blocks * gemm.plan.cluster, "tiles");
   if (tiling.feed != format::Feed::Threads) {
     cuda::encode_tensor_map(*gemm.kernel, boxed(operands.x, layout, tiling), params.x_map);
   }

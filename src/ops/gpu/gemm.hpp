@@ -1,9 +1,13 @@
 #pragma once
 
+#include <optional>
+#include <span>
+
 #include "base/rows.hpp"
 #include "cuda/capabilities.hpp"
 #include "cuda/kernel.hpp"
 #include "format/layout.hpp"
+#include "format/projection.hpp"
 #include "kernels/gemm/params.cuh"
 #include "plan/problem.hpp"
 
@@ -11,14 +15,29 @@ namespace turnout::gpu {
 
 [[nodiscard]] plan::Hardware hardware_of(const cuda::Capabilities& capabilities);
 
-enum class RowMap : u8 { Dense, Grouped, Gathered };
-enum class Epilogue : u8 { Store, StoreFloat32, SwiGlu };
+enum class RowMap : u8 { Dense, Grouped, Gathered, Scattered };
+enum class Epilogue : u8 {
+  Store,
+  StoreFloat32,
+  SwiGlu,
+  Add,
+  Split,
+  SplitAndCausalConv,
+  SplitAndGroupedConv
+};
+/// The packed layout, or a plain tensor that is contiguous along one axis.
+enum class Weights : u8 { Packed, AlongK, AlongN };
+
+[[nodiscard]] constexpr bool mixes(Epilogue epilogue) {
+  return epilogue == Epilogue::SplitAndCausalConv || epilogue == Epilogue::SplitAndGroupedConv;
+}
 
 /// With an encoding and a tiling, this names one GEMM kernel.
 struct GemmKind {
   DType dtype;
   RowMap row_map;
   Epilogue epilogue;
+  Weights weights = Weights::Packed;
 };
 
 [[nodiscard]] plan::GemmProblem problem_of(const GemmKind& kind, const format::Layout& weight,
@@ -31,6 +50,12 @@ struct GemmKind {
 struct Gemm {
   plan::GemmPlan plan;
   const cuda::Kernel* kernel = nullptr;
+  bool mixes = false;
+};
+
+struct WeightStrides {
+  i64 matrix_bytes;
+  u32 line_bytes;
 };
 
 struct GemmOperands {
@@ -38,7 +63,11 @@ struct GemmOperands {
   format::PackedWeight weight;
   Rows out;
   Rows bias = {};
-  kernels::SortedSlots sorted = {};  ///< For grouped and gathered rows.
+  kernels::SortedSlots sorted = {};              ///< For grouped and gathered rows.
+  i64 first_expert = 0;                          ///< The matrix that the tiles call expert 0.
+  std::optional<WeightStrides> strides = {};     ///< If the weight is not packed.
+  std::span<const format::Target> further = {};  ///< For an epilogue that splits.
+  const format::MixParams* mix = nullptr;
 };
 
 void launch(const Gemm& gemm, const GemmOperands& operands, const plan::Hardware& hardware,

@@ -1,6 +1,5 @@
 #include "ops/gpu/moe.hpp"
 
-#include "ops/gpu/gemm_types.hpp"
 #include "ops/gpu/moe_kernels.hpp"
 #include "plan/planner.hpp"
 

@@ -4,8 +4,7 @@
 #include <bit>
 #include <string>
 
-#include "kernels/sources.hpp"
-#include "ops/gpu/gemm_types.hpp"
+#include "ops/gpu/source.hpp"
 
 namespace turnout::gpu {
 namespace {
@@ -15,38 +14,16 @@ using format::kWarpThreads;
 constexpr int kSortWarps = kernels::kSortThreads / kWarpThreads;
 constexpr int kMaxCluster = 8;
 
-/// Expert counts share a kernel up to the next power of two.
-int expert_capacity(i64 experts) {
-  return std::max(kWarpThreads, static_cast<int>(std::bit_ceil(static_cast<u64>(experts))));
-}
-
-cuda::KernelSource source(const std::string& name, const std::string& header, int threads,
-                          const std::string& params, const std::string& function) {
-  return {name,
-          "#include \"kernels/moe/" + header + "\"\nusing namespace turnout;\n" +
-              "extern \"C\" __global__ void __launch_bounds__(" + std::to_string(threads) + ")\n" +
-              name + "(const __grid_constant__ kernels::" + params +
-              " params) {\n  kernels::" + function + "(params);\n}\n",
-          kernels::sources()};
-}
-
 cuda::KernelSource routing_source(const std::string& name, int threads, const std::string& params,
                                   i64 experts) {
-  return source(name, "routing.cuh", threads, params,
-                "route<" + std::to_string(expert_capacity(experts)) + ">");
+  return kernel_source(name, "moe/routing.cuh", threads, params,
+                       "route<" + std::to_string(expert_capacity(experts)) + ">");
 }
 
 cuda::KernelSource sorting_source(const std::string& name, const std::string& params, i64 experts) {
   cuda::KernelSource kernel = routing_source(name, kernels::kSortThreads, params, experts);
   kernel.shared_bytes = kernels::sort_shared_bytes(expert_capacity(experts));
   return kernel;
-}
-
-void launch_dependent(const cuda::Kernel& kernel, i64 blocks, unsigned threads, const void* params,
-                      Stream stream) {
-  cuda::launch(kernel,
-               {.blocks = static_cast<unsigned>(blocks), .threads = threads, .dependent = true},
-               params, stream);
 }
 
 /// A thread for each piece of each token's row.
@@ -58,6 +35,16 @@ void launch_by_piece(const cuda::Kernel& kernel, const Params& params, Stream st
 }
 
 }  // namespace
+
+int expert_capacity(i64 experts) {
+  return std::max(kWarpThreads, static_cast<int>(std::bit_ceil(static_cast<u64>(experts))));
+}
+
+int share_slots(kernels::SortParams& params, const plan::Hardware& hardware) {
+  const int blocks = std::min(ceil_div(params.slots, kernels::kSortThreads), hardware.sms);
+  params.block_slots = ceil_div(params.slots, blocks);
+  return blocks;
+}
 
 cuda::KernelSource select_source(i64 experts) {
   return routing_source("turnout_select", kernels::kSelectThreads, "SelectParams", experts);
@@ -72,12 +59,14 @@ cuda::KernelSource select_and_sort_source(i64 experts) {
 }
 
 cuda::KernelSource spread_source() {
-  return source("turnout_spread", "spread.cuh", kernels::kCombineThreads, "SpreadParams", "spread");
+  return kernel_source("turnout_spread", "moe/spread.cuh", kernels::kCombineThreads, "SpreadParams",
+                       "spread");
 }
 
 cuda::KernelSource combine_source(DType dtype, int top_k) {
-  return source("turnout_combine", "combine.cuh", kernels::kCombineThreads, "CombineParams",
-                std::string("combine<") + half_name(dtype) + ", " + std::to_string(top_k) + ">");
+  return kernel_source(
+      "turnout_combine", "moe/combine.cuh", kernels::kCombineThreads, "CombineParams",
+      std::string("combine<") + half_name(dtype) + ", " + std::to_string(top_k) + ">");
 }
 
 bool selects_in_sort(i64 experts, i64 tokens, const plan::Hardware& hardware) {
@@ -92,8 +81,7 @@ void launch(const cuda::Kernel& kernel, const kernels::SelectParams& params, Str
 
 void launch(const cuda::Kernel& kernel, kernels::SortParams params, const plan::Hardware& hardware,
             Stream stream) {
-  const int blocks = std::min(ceil_div(params.slots, kernels::kSortThreads), hardware.sms);
-  params.block_slots = ceil_div(params.slots, blocks);
+  const int blocks = share_slots(params, hardware);
   launch_dependent(kernel, blocks, kernels::kSortThreads, &params, stream);
 }
 

@@ -8,6 +8,11 @@
 
 namespace turnout::gpu {
 
+/// Expert counts share a kernel up to the next power of two.
+[[nodiscard]] int expert_capacity(i64 experts);
+/// Sets `block_slots`, and returns the blocks to launch.
+[[nodiscard]] int share_slots(kernels::SortParams& params, const plan::Hardware& hardware);
+
 [[nodiscard]] cuda::KernelSource select_source(i64 experts);
 [[nodiscard]] cuda::KernelSource sort_source(i64 experts);
 [[nodiscard]] cuda::KernelSource select_and_sort_source(i64 experts);

@@ -91,6 +91,42 @@ TEST(GpuTilings, SmallWithEachKindFedByThreads) {
   check_candidates(small_budget(), test::kW8, DType::Float16, 1568, true);
 }
 
+// Each way of storing results, with a second target that starts within a panel.
+TEST(GpuTilings, SmallWithEachKindAddsAndSplits) {
+  TURNOUT_SKIP_WITHOUT_GPU();
+  constexpr DType kType = DType::BFloat16;
+  test::Random random(7);
+  const test::PlainWeight plain = random.weight(test::kNvfp4, {200, 256});
+  const Weight weight = plain.pack(kGpu);
+  const format::PackedWeight packed = detail::WeightData::of(weight).packed();
+  const Array x = random.array(kType, {17, 256}, kGpu);
+  test::Expected twice = test::reference_linear(x, plain);
+  for (double& value : twice.values) value *= 2;
+
+  const plan::Hardware hardware = small_budget();
+  const auto plans = plan::candidates({.weight = packed.layout, .rows = 17}, hardware);
+  for (const plan::GemmPlan& plan : one_of_each_kind(plans)) {
+    const auto gemm = [&](Epilogue epilogue) {
+      return Gemm{plan, &cuda::load(0, gemm_source({kType, RowMap::Dense, epilogue},
+                                                   packed.layout.encoding, plan.tiling))};
+    };
+    for (const i64 cut : {72, 131}) {
+      const test::Fenced out(kType, {17, 200}, kGpu);
+      synchronize(kGpu);
+      const format::Target second = {packed, cut, rows_of(test::slice(out, 1, cut, 200))};
+      launch(gemm(Epilogue::Split),
+             {.x = rows_of(x),
+              .weight = packed,
+              .out = rows_of(test::slice(out, 1, 0, cut)),
+              .further = {&second, 1}},
+             hardware, nullptr);
+      launch(gemm(Epilogue::Add), {rows_of(x), packed, rows_of(out)}, hardware, nullptr);
+      EXPECT_TRUE(test::matches_linear(out, twice)) << to_string(plan);
+      EXPECT_TRUE(out.fence_intact()) << to_string(plan);
+    }
+  }
+}
+
 TEST(GpuTilings, SmallSpread) {
   TURNOUT_SKIP_WITHOUT_GPU();
   const Array x = test::Random(8).array(DType::BFloat16, {2, 1088}, kGpu);

@@ -16,6 +16,9 @@ namespace turnout::test {
 /// Within the tolerance of `linear`, which is tighter if `actual` is float32.
 ::testing::AssertionResult matches_linear(const Tensor& actual, const Expected& expected);
 
+/// Within the tolerance of SwiGLU and the convolutions.
+::testing::AssertionResult matches_fused(const Tensor& actual, const Expected& expected);
+
 /// Within the tolerance of the MoE layer, for the same routing.
 ::testing::AssertionResult matches_moe(const Tensor& actual, const Expected& expected);
 

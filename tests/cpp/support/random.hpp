@@ -29,6 +29,8 @@ inline constexpr WeightKind kW8{Format::W8, 32};
 inline constexpr WeightKind kBf16{Format::BFloat16};
 inline constexpr WeightKind kFp16{Format::Float16};
 
+inline std::vector<WeightKind> one_kind_of_each_format() { return {kNvfp4, kW8, kBf16, kFp16}; }
+
 /// Every format, group size and scale type.
 std::vector<WeightKind> all_weight_kinds();
 

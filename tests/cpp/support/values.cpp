@@ -72,6 +72,14 @@ void store_all(const Tensor& tensor, const Values& values) {
       return store_all<std::uint8_t>(tensor, values, same);
     case DType::Int8:
       return store_all<std::int8_t>(tensor, values, same);
+    case DType::Int16:
+      return store_all<std::int16_t>(tensor, values, same);
+    case DType::UInt16:
+      return store_all<std::uint16_t>(tensor, values, same);
+    case DType::UInt32:
+      return store_all<std::uint32_t>(tensor, values, same);
+    case DType::UInt64:
+      return store_all<std::uint64_t>(tensor, values, same);
     case DType::Int32:
       return store_all<std::int32_t>(tensor, values, same);
     case DType::Int64:

@@ -1,0 +1,54 @@
+#include "cpu/mix.hpp"
+
+#include <algorithm>
+
+#include "cpu/convert.hpp"
+#include "cpu/epilogues.hpp"
+#include "cpu/tasks.hpp"
+
+namespace turnout::cpu {
+namespace {
+
+template <class Type>
+struct GroupIo {
+  using Element = typename Type::Element;
+  static constexpr int kWidth = format::kConvGroup;
+  static constexpr int kBatch = 1;
+  using Row = format::Values<kWidth>;
+
+  static Row load(const Element* place, i64 step, int room) {
+    Row row = {};
+    for (int i = 0; i < std::min(room, kWidth); ++i) row.at[i] = Type::widen(place[i * step]);
+    return row;
+  }
+  static void store(Element* place, i64 step, int room, const Row& row) {
+    for (int i = 0; i < std::min(room, kWidth); ++i) place[i * step] = Type::narrow(row.at[i]);
+  }
+  static float silu(float value) { return cpu::silu(value); }
+  static float multiply_add(float a, float b, float c) { return a * b + c; }
+};
+
+template <template <class> class Mixer>
+void mix_with(DType dtype, const format::MixParams& params) {
+  constexpr i64 kRunTokens = 32;
+  const auto apply =
+      with_float_type(dtype, []<class Type>(Type) { return &Mixer<GroupIo<Type>>::apply; });
+  const i64 strips = ceil_div(i64{params.width}, format::kConvGroup);
+  for_each_row(ceil_div(params.tokens, kRunTokens) * strips, kRunTokens * format::kConvGroup,
+               [&](i64 index) {
+                 const i64 begin = index / strips * kRunTokens;
+                 apply(params, static_cast<int>(begin),
+                       static_cast<int>(std::min<i64>(begin + kRunTokens, params.tokens)),
+                       static_cast<int>(index % strips * format::kConvGroup));
+               });
+}
+
+}  // namespace
+
+void mix(format::Mixer mixer, DType dtype, const format::MixParams& params) {
+  if (mixer == format::Mixer::CausalConv) return mix_with<format::CausalConvMixer>(dtype, params);
+  if (mixer == format::Mixer::GroupedConv) return mix_with<format::GroupedConvMixer>(dtype, params);
+  mix_with<format::SwiGluMixer>(dtype, params);
+}
+
+}  // namespace turnout::cpu

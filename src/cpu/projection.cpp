@@ -1,0 +1,70 @@
+#include "cpu/projection.hpp"
+
+#include <algorithm>
+
+#include "cpu/epilogues.hpp"
+#include "cpu/gemm.hpp"
+#include "cpu/mix.hpp"
+#include "cpu/tasks.hpp"
+
+namespace turnout::cpu {
+namespace {
+
+using format::Projection;
+using format::Target;
+
+class DenseProduct {
+ public:
+  DenseProduct(Arena& arena, i64 columns, i64 tokens)
+      : gemm_(arena, tokens, StoreSwiGlu::kParts),
+        staged_x_(Staged::take(arena, std::min(tokens, kBatchTokens), columns)) {}
+
+  /// `epilogue_for(out)` gives the epilogue for one batch of the target's output.
+  template <class EpilogueFor>
+  void operator()(KernelSource kernels, const Rows& x, const Target& target,
+                  const EpilogueFor& epilogue_for) const {
+    const Staged input(staged_x_, kernels(target.weight.layout.encoding, x.dtype), x.width);
+    for (i64 first = 0; first < x.count; first += kBatchTokens) {
+      const Rows batch = batch_of(x, first);
+      input.fill(batch);
+      gemm_(input, target.weight, DenseRows{batch.count}, epilogue_for(batch_of(target.out, first)),
+            {target.first_panel(), target.panels()});
+    }
+  }
+
+ private:
+  Gemm gemm_;
+  std::byte* staged_x_;
+};
+
+}  // namespace
+
+std::size_t linear_scratch_bytes(const format::Layout& weight, i64 tokens) {
+  Arena counter;
+  const DenseProduct product(counter, weight.columns, tokens);
+  return counter.used();
+}
+
+void linear(KernelSource kernels, const Rows& x, const format::PackedWeight& weight,
+            const Rows& bias, const Rows& out, Arena scratch) {
+  const DenseProduct product(scratch, x.width, x.count);
+  product(kernels, x, {weight, 0, out}, [&](const Rows& batch) { return Store{batch, bias}; });
+}
+
+void project(KernelSource kernels, const Rows& x, const Projection& projection, Arena scratch) {
+  const format::ProjectionSteps steps(projection, scratch);
+  const DenseProduct product(scratch, x.width, x.count);
+  for (const Target& target : steps.targets()) {
+    if (steps.kind == Projection::Kind::SwiGlu) {
+      product(kernels, x, target, [](const Rows& batch) { return StoreSwiGlu{batch}; });
+    } else if (steps.kind == Projection::Kind::Add) {
+      product(kernels, x, target, [](const Rows& batch) { return Add{batch}; });
+    } else {
+      product(kernels, x, target,
+              [&](const Rows& batch) { return StorePart{batch, target.first_row}; });
+    }
+  }
+  if (steps.mixer != format::Mixer::None) mix(steps.mixer, x.dtype, steps.mix);
+}
+
+}  // namespace turnout::cpu

@@ -1,0 +1,89 @@
+// A fused projection as the back ends take it.
+#pragma once
+
+#include <array>
+#include <span>
+
+#include "base/arena.hpp"
+#include "base/rows.hpp"
+#include "format/layout.hpp"
+#include "format/mixers.hpp"
+
+namespace turnout::format {
+
+/// The weight rows from `first_row` on that make one output.
+struct Target {
+  PackedWeight weight;
+  i64 first_row = 0;
+  Rows out;
+
+  [[nodiscard]] i64 first_panel() const { return first_row / kPanelRows; }
+  /// The rows of its first panel that belong to the target before.
+  [[nodiscard]] i64 skipped_rows() const { return first_row % kPanelRows; }
+  [[nodiscard]] i64 panels() const { return ceil_div(skipped_rows() + out.width, kPanelRows); }
+};
+
+enum class Mixer : u8 { None, CausalConv, GroupedConv, SwiGlu };
+
+struct Projection {
+  enum class Kind : u8 {
+    Split,   ///< Each target stores its rows.
+    Add,     ///< The one target adds to its output.
+    SwiGlu,  ///< The one target's weight has a gate half and an up half.
+  };
+
+  Kind kind = Kind::Split;
+  std::span<const Target> targets;  ///< At most `kMaxTargets`, none of them empty.
+  /// A convolution between the first target's rows and its output, for `Split`.
+  Mixer conv = Mixer::None;
+  MixParams mix = {};  ///< Only the convolution's own inputs are set.
+
+  [[nodiscard]] Mixer mixer() const {
+    const bool halves_apart = kind == Kind::SwiGlu && targets[0].out.width % kPanelRows != 0;
+    return halves_apart ? Mixer::SwiGlu : conv;
+  }
+};
+
+/// The memory in which a product of `width` columns waits for its mixer.
+inline Rows take_mixer_input(Arena& arena, DType dtype, i64 tokens, i64 width) {
+  const i64 stride = round_up(width, 8);
+  return {arena.take<u8>(tokens * stride * static_cast<i64>(size_of(dtype))), dtype, tokens, width,
+          stride};
+}
+
+inline MixParams between(const Rows& in, MixParams mix, const Rows& out) {
+  mix.in = in.data;
+  mix.in_stride = in.stride;
+  mix.out = out.data;
+  mix.out_stride = out.stride;
+  mix.tokens = static_cast<int>(out.count);
+  mix.width = static_cast<int>(out.width);
+  return mix;
+}
+
+/// A projection as a product, and the mixer that follows it if there is one.
+struct ProjectionSteps {
+  ProjectionSteps(const Projection& projection, Arena& arena)
+      : kind(projection.kind), mixer(projection.mixer()), count_(projection.targets.size()) {
+    for (std::size_t i = 0; i < count_; ++i) targets_.at(i) = projection.targets[i];
+    if (mixer == Mixer::None) return;
+    const Rows out = targets_[0].out;
+    targets_[0].out = mixer == Mixer::SwiGlu
+                          ? take_mixer_input(arena, DType::Float32, out.count, 2 * out.width)
+                          : take_mixer_input(arena, out.dtype, out.count, out.width);
+    kind = Projection::Kind::Split;
+    mix = between(targets_[0].out, projection.mix, out);
+  }
+
+  [[nodiscard]] std::span<const Target> targets() const { return {targets_.data(), count_}; }
+
+  Projection::Kind kind;
+  Mixer mixer;
+  MixParams mix;
+
+ private:
+  std::array<Target, kMaxTargets> targets_;
+  std::size_t count_;
+};
+
+}  // namespace turnout::format

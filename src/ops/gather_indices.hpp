@@ -1,0 +1,53 @@
+// From index tensors to what a back end reads.
+#pragma once
+
+#include <optional>
+#include <string_view>
+
+#include "base/axes.hpp"
+#include "format/gather.hpp"
+#include "ops/invocation.hpp"
+#include "turnout/gather.hpp"
+
+namespace turnout::ops {
+
+/// The axes of `shape`, broadcast to `target`.
+[[nodiscard]] Axes axes_of(const Dims& shape, const Dims& strides, const Dims& target);
+
+/// On the CPU, names the first of `indices` that is out of range. `shape` is what they cover.
+void check_range(const Checks& check, std::string_view name, const Indices& indices,
+                 const Dims& shape);
+
+/// The two index arguments of one call, for operands with these batch axes.
+class IndexArguments {
+ public:
+  IndexArguments(const Checks& check, const GatherIndices& indices, const Dims& lhs_batch,
+                 const Dims& rhs_batch);
+
+  /// What the two broadcast to.
+  [[nodiscard]] const Dims& entries() const { return entries_; }
+
+  void read_in(Invocation& invocation);
+  /// Once the invocation has staged them.
+  [[nodiscard]] format::Gathering gathering(const Invocation& invocation, i64 entry_rows) const;
+
+ private:
+  struct Side {
+    std::string_view name;
+    const std::optional<Tensor>& tensor;
+    Dims batch;
+    const Rows* rows = nullptr;
+
+    [[nodiscard]] const Dims& shape() const { return tensor ? tensor->shape() : batch; }
+  };
+
+  [[nodiscard]] Dims broadcast() const;
+  [[nodiscard]] Indices indices_of(const Side& side, const Invocation& invocation) const;
+
+  const Checks& check_;
+  Side lhs_;
+  Side rhs_;
+  Dims entries_;
+};
+
+}  // namespace turnout::ops

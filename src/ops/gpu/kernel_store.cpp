@@ -1,0 +1,35 @@
+#include "ops/gpu/kernel_store.hpp"
+
+#include "plan/planner.hpp"
+
+namespace turnout::gpu {
+namespace {
+
+i64 key_of(const GemmKind& kind) {
+  return static_cast<i64>(kind.dtype) << 24 | static_cast<i64>(kind.row_map) << 16 |
+         static_cast<i64>(kind.epilogue) << 8 | static_cast<i64>(kind.weights);
+}
+
+}  // namespace
+
+plan::GemmPlan KernelStore::plan_for(const GemmKind& kind, const format::Layout& weight,
+                                     i64 rows) const {
+  return plan::plan_gemm(problem_of(kind, weight, plan::bucket(rows)), hardware_);
+}
+
+const Gemm& KernelStore::gemm(const GemmKind& kind, const format::Layout& weight, i64 rows) const {
+  const i64 bucket = plan::bucket(rows);
+  return gemms_.get(
+      {bucket, weight.experts, weight.rows, weight.columns, key_of(weight.encoding), key_of(kind)},
+      [&] {
+        const plan::GemmPlan plan = plan_for(kind, weight, rows);
+        GemmKind chosen = kind;
+        if (mixes(kind.epilogue) && (plan.tiling.tokens < bucket || plan.tiling.staged)) {
+          chosen.epilogue = Epilogue::Split;
+        }
+        return Gemm{plan, &cuda::load(device_, gemm_source(chosen, weight.encoding, plan.tiling)),
+                    mixes(chosen.epilogue)};
+      });
+}
+
+}  // namespace turnout::gpu

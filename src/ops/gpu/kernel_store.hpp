@@ -1,0 +1,46 @@
+#pragma once
+
+#include <array>
+
+#include "ops/gpu/gemm.hpp"
+#include "ops/gpu/memo.hpp"
+
+namespace turnout::gpu {
+
+[[nodiscard]] constexpr i64 key_of(const format::Encoding& encoding) {
+  return static_cast<i64>(encoding.code) << 16 | static_cast<i64>(encoding.scale) << 8 |
+         encoding.chunk_scales;
+}
+
+/// One device's plans and loaded kernels, found without building their source again.
+class KernelStore {
+ public:
+  explicit KernelStore(int device)
+      : device_(device), hardware_(hardware_of(cuda::capabilities(device))) {}
+
+  [[nodiscard]] int device() const { return device_; }
+  [[nodiscard]] const plan::Hardware& hardware() const { return hardware_; }
+
+  /// For the bucket that holds `rows`.
+  [[nodiscard]] plan::GemmPlan plan_for(const GemmKind& kind, const format::Layout& weight,
+                                        i64 rows) const;
+  /// Where the plan leaves a block without some of the tokens, a mixing epilogue only splits.
+  [[nodiscard]] const Gemm& gemm(const GemmKind& kind, const format::Layout& weight,
+                                 i64 rows) const;
+
+  /// The kernel whose source is `make(choices...)`.
+  template <class... Choices>
+  [[nodiscard]] const cuda::Kernel& kernel(cuda::KernelSource (*make)(Choices...),
+                                           Choices... choices) const {
+    return *kernels_.get({reinterpret_cast<i64>(make), static_cast<i64>(choices)...},
+                         [&] { return &cuda::load(device_, make(choices...)); });
+  }
+
+ private:
+  int device_;
+  plan::Hardware hardware_;
+  mutable Memo<std::array<i64, 6>, Gemm> gemms_;
+  mutable Memo<std::array<i64, 4>, const cuda::Kernel*> kernels_;
+};
+
+}  // namespace turnout::gpu

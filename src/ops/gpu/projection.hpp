@@ -1,0 +1,17 @@
+// Fused projections on the GPU.
+#pragma once
+
+#include "format/backend.hpp"
+#include "ops/gpu/kernel_store.hpp"
+
+namespace turnout::gpu {
+
+[[nodiscard]] cuda::KernelSource mixer_source(format::Mixer mixer, DType dtype);
+
+void mix(const KernelStore& store, format::Mixer mixer, DType dtype,
+         const format::MixParams& params, Stream stream);
+
+void project(const KernelStore& store, const Rows& x, const format::Projection& projection,
+             format::Call call);
+
+}  // namespace turnout::gpu
