@@ -56,6 +56,21 @@ def test_bench_checks_times_and_draws(capsys, device, tmp_path):
     assert "512x256x8x2" in chart.read_text()
 
 
+@pytest.mark.parametrize(
+    ("words", "rows"), [("projections 1024x2048", 7), ("gather 256x128x8x2", 2)]
+)
+def test_bench_compares_a_suite(capsys, device, monkeypatch, words, rows):
+    from turnout._bench import problems
+
+    monkeypatch.setattr(problems, "cache_bytes", lambda _: 1)
+    assert (
+        main(["bench", *words.split(), *f"--device {device} --formats w8 --tokens 3".split()]) == 0
+    )
+    text = capsys.readouterr().out
+    assert text.count(words.split()[1]) == rows
+    assert "failed" not in text
+
+
 def test_bench_never_times_a_wrong_result(capsys, monkeypatch):
     from turnout._bench import ceilings, command
 

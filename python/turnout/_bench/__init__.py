@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from turnout._arguments import add_device, positive
-from turnout._bench.shapes import MODELS, parse_shape
+from turnout._bench.shapes import MODELS, SUITES, parse_suite_or_shape
 
 _T = TypeVar("_T")
 
@@ -52,10 +52,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "shapes",
         nargs="*",
-        type=parse_shape,
+        type=parse_suite_or_shape,
         metavar="SHAPE",
         help="NxK for linear; HIDDENxINTERMEDIATExEXPERTSxTOP_K for an MoE layer, or one of "
-        f"{', '.join(MODELS)} (default: the standard grid)",
+        f"{', '.join(MODELS)} (default: the standard grid). "
+        f"A first word of {' or '.join(SUITES)} times those operators instead",
     )
     parser.add_argument(
         "--formats",
@@ -92,6 +93,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
+    args.suite = args.shapes.pop(0) if args.shapes and args.shapes[0] in SUITES else None
+    if misplaced := [word for word in args.shapes if word in SUITES]:
+        raise ValueError(f"{misplaced[0]} must come first, and only one suite runs at a time")
+    if args.suite and (args.chart or args.peers or args.skew):
+        raise ValueError(f"--chart, --peers and --skew do not apply to {args.suite}")
     for package in ["torch", *(["matplotlib"] if args.chart else [])]:
         if find_spec(package) is None:
             raise ModuleNotFoundError(f"{package} is missing; pip install 'turnout[bench]'")

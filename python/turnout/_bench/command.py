@@ -18,8 +18,9 @@ from rich.console import Console
 
 from turnout import __version__, _core
 from turnout._arguments import chosen_device
-from turnout._bench import contenders, report, shapes
+from turnout._bench import contenders, gather, projections, report, shapes
 from turnout._bench.ceilings import Ceilings, measure_ceilings
+from turnout._bench.comparison import one_line
 from turnout._bench.contenders import Bound, Contender
 from turnout._bench.problems import LinearProblem, MoeProblem, Setting, rotation
 from turnout._bench.timing import Call, median_seconds
@@ -32,39 +33,48 @@ _PACKAGES = {"torch": "torch", "humming": "humming-kernels"}
 
 def run(args: argparse.Namespace) -> int:
     device = torch.device(chosen_device(args.device))
-    peers = _peers(args.peers, device)
+    peers = ["torch"] if args.suite else _peers(args.peers, device)
     # Peers print as they compile, which must not end up in the JSON.
     with (
         torch.no_grad(),
         torch.cuda.device(device) if device.type == "cuda" else nullcontext(),
         redirect_stdout(sys.stderr),
-        Console(stderr=True).status("measuring the ceilings") as status,
+        Console(stderr=True).status("starting") as status,
     ):
         torch.manual_seed(0)
-        ceilings = measure_ceilings(device)
         cells: list[dict[str, Any]] = []
         results = {
             "device": _device_name(device),
             "versions": {"turnout": __version__, **{p: version(_PACKAGES[p]) for p in peers}},
             "dtype": args.dtype,
-            "skew": args.skew,
-            **ceilings._asdict(),
             "cells": cells,
         }
+        default = shapes.CPU_TOKENS if device.type == "cpu" else shapes.GPU_TOKENS
+        tokens = args.tokens or default
+        if args.suite is None:
+            ceilings = measure_ceilings(device)
+            results |= {"skew": args.skew, **ceilings._asdict()}
         for shape, format in _rows(args, device):
             status.update(f"{shape.name} {format}")
             setting = Setting(format, getattr(torch, args.dtype), device, args.skew)
-            default = shapes.CPU_TOKENS if device.type == "cpu" else shapes.GPU_TOKENS
-            cells += _row(shape, setting, args.tokens or default, peers, ceilings)
+            if args.suite is None:
+                cells += _row(shape, setting, tokens, peers, ceilings)
+            else:
+                cells += _suite_row(args.suite, shape, setting, tokens)
             if args.output:
                 _save(results, args.output)
 
-    print(json.dumps(results, indent=2) if args.json else report.table(results))
+    if args.json:
+        print(json.dumps(results, indent=2))
+    elif args.suite is None:
+        print(report.table(results))
+    else:
+        print(report.ratios(results, (gather if args.suite == "gather" else projections).NOTE))
     if args.chart:
         from turnout._bench.chart import draw
 
         draw(results, args.chart)
-    if any("turnout" in cell["failures"] for cell in cells):
+    if any(set(cell["failures"]) - set(_PACKAGES) for cell in cells):
         raise ArithmeticError("Turnout failed in a cell, as noted above")
     return 0
 
@@ -87,8 +97,10 @@ def _peers(asked: list[str] | None, device: torch.device) -> list[str]:
 
 def _rows(args: argparse.Namespace, device: torch.device) -> list[tuple[shapes.Shape, str]]:
     formats = args.formats or shapes.FORMATS
-    if args.shapes:
-        return [(shape, format) for shape in args.shapes for format in formats]
+    if args.suite == "gather":
+        formats = ["bf16" if args.dtype == "bfloat16" else "fp16"]
+    if chosen := args.shapes or list(map(shapes.parse_shape, shapes.SUITES.get(args.suite, []))):
+        return [(shape, format) for shape in chosen for format in formats]
     return [row for row in shapes.standard_grid(device.type) if row[1] in formats]
 
 
@@ -113,6 +125,22 @@ def _contender(name: str, problem: LinearProblem | MoeProblem) -> Contender[Any,
     return linear(problem) if isinstance(problem, LinearProblem) else moe(problem)
 
 
+def _suite_row(
+    suite: str, shape: shapes.Shape, setting: Setting, tokens: list[int]
+) -> list[dict[str, Any]]:
+    if suite == "gather" and isinstance(shape, shapes.MoeShape):
+        comparisons = gather.comparisons(shape, setting, tokens)
+    elif suite == "projections" and isinstance(shape, shapes.LinearShape):
+        comparisons = projections.comparisons(shape, setting, tokens)
+    else:
+        raise ValueError(
+            f"{suite} takes shapes such as {shapes.SUITES[suite][0]}, not {shape.name}"
+        )
+    cells = [comparison.measure(setting.device) for comparison in comparisons]
+    torch.cuda.empty_cache()
+    return cells
+
+
 def _row(
     shape: shapes.Shape, setting: Setting, tokens: list[int], peers: list[str], ceilings: Ceilings
 ) -> Iterator[dict[str, Any]]:
@@ -130,7 +158,7 @@ def _row(
             contender.prepare(tokens)
             entered[name] = contender
         except Exception as error:  # A peer that cannot take a shape must not end the run.
-            absent[name] = _one_line(error)
+            absent[name] = one_line(error)
     for count in tokens:
         cell = _cell(problem, count, entered, ceilings)
         cell["failures"].update(absent)
@@ -166,7 +194,7 @@ def _cell(
             ]
             actual = bound[0].result()[batches[0].checked_rows()]
         except Exception as error:
-            failures[name] = _one_line(error)
+            failures[name] = one_line(error)
             continue
         relative_l2 = float((actual - expected).norm() / expected.norm())
         if relative_l2 <= problem.tolerance * contender.leeway:
@@ -183,7 +211,3 @@ def _cell(
 
 def _numbered(bound: list[Bound]) -> Call:
     return lambda number: bound[number].timed()
-
-
-def _one_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"

@@ -3,14 +3,14 @@
 import statistics
 from typing import Any
 
+_LABEL = ("op", "shape", "format", "tokens")
+
 
 def table(results: dict[str, Any]) -> str:
     cells = results["cells"]
     peers = [name for name in results["versions"] if name != "turnout"]
-    rows = [["op", "shape", "format", "tokens", "floor", "turnout", "share", *peers]]
+    rows = [[*_LABEL, "floor", "turnout", "share", *peers]]
     rows += [_row(cell, peers) for cell in cells]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    rows.insert(1, ["-" * width for width in widths])
     versions = ", ".join(f"{name} {number}" for name, number in results["versions"].items())
     return "\n".join(
         [
@@ -18,11 +18,49 @@ def table(results: dict[str, Any]) -> str:
             f"{results['flops_per_second'] / 1e12:,.1f} TFLOP/s. {versions}.",
             f"Microseconds a call with {results['dtype']} activations; share is floor / turnout.",
             "",
-            *("| " + " | ".join(map(str.rjust, row, widths)) + " |" for row in rows),
+            *_aligned(rows),
             "",
             *_notes(cells, peers),
         ]
     )
+
+
+def ratios(results: dict[str, Any], note: str) -> str:
+    """For a suite: Turnout's time as a multiple of each other entry's."""
+    cells = results["cells"]
+    others = [name for name in {**cells[0]["seconds"], **cells[0]["failures"]} if name != "turnout"]
+    rows = [[*_LABEL, "turnout", *(title for name in others for title in (name, "ratio"))]]
+    for cell in cells:
+        seconds = cell["seconds"]
+        rows.append([*(str(cell[key]) for key in _LABEL), _time_of("turnout", cell)])
+        for name in others:
+            timed = {"turnout", name} <= set(seconds)
+            rows[-1] += [
+                _time_of(name, cell),
+                f"{seconds['turnout'] / seconds[name]:.2f}" if timed else "",
+            ]
+    heading = (
+        f"{results['device']}. Microseconds a call; a ratio is turnout over its left neighbour."
+    )
+    return "\n".join([heading, "", *_aligned(rows), "", note, *_failures(cells)])
+
+
+def _aligned(rows: list[list[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    ruled = [rows[0], ["-" * width for width in widths], *rows[1:]]
+    return ["| " + " | ".join(map(str.rjust, row, widths)) + " |" for row in ruled]
+
+
+def _time_of(name: str, cell: dict[str, Any]) -> str:
+    return _microseconds(cell["seconds"][name]) if name in cell["seconds"] else "failed"
+
+
+def _failures(cells: list[dict[str, Any]]) -> list[str]:
+    return [
+        "{} failed at {op} {shape} {format} {tokens}: {}".format(name, reason, **cell)
+        for cell in cells
+        for name, reason in cell["failures"].items()
+    ]
 
 
 def _microseconds(seconds: float) -> str:
@@ -31,12 +69,9 @@ def _microseconds(seconds: float) -> str:
 
 def _row(cell: dict[str, Any], peers: list[str]) -> list[str]:
     seconds, floor = cell["seconds"], cell["floor_seconds"]
-    ours, *theirs = (
-        _microseconds(seconds[name]) if name in seconds else "failed"
-        for name in ["turnout", *peers]
-    )
+    ours, *theirs = (_time_of(name, cell) for name in ["turnout", *peers])
     share = f"{floor / seconds['turnout']:.0%}" if "turnout" in seconds else ""
-    label = [str(cell[key]) for key in ("op", "shape", "format", "tokens")]
+    label = [str(cell[key]) for key in _LABEL]
     return [*label, _microseconds(floor), ours, share, *theirs]
 
 
@@ -59,7 +94,4 @@ def _notes(cells: list[dict[str, Any]], peers: list[str]) -> list[str]:
         notes.append("torch runs unquantized weights.")
     if "humming" in peers and any(cell["op"] == "moe" for cell in cells):
         notes.append("For moe, humming is its two GEMMs alone: no router, sort, SwiGLU or combine.")
-    for cell in cells:
-        for name, reason in cell["failures"].items():
-            notes.append("{} failed at {shape} {format} {tokens}: {}".format(name, reason, **cell))
-    return notes
+    return notes + _failures(cells)

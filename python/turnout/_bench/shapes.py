@@ -28,6 +28,19 @@ MODELS = {
     "qwen3-next": (2048, 512, 512, 10),
 }
 
+# What `turnout bench SUITE` times if no shapes follow.
+SUITES = {
+    "projections": [
+        "14336x5120",
+        "34816x5120",
+        "5120x17408",
+        "12288x2048",
+        "2048x4096",
+        "1024x2048",
+    ],
+    "gather": ["qwen3-30b", "mixtral", "deepseek-v3"],
+}
+
 FORMATS = ["nvfp4", "w8"]
 GPU_TOKENS = [1, 16, 64, 256, 1024, 8192]
 CPU_TOKENS = [1, 16, 256]
@@ -43,6 +56,10 @@ def parse_shape(text: str) -> Shape:
             + ", ".join(MODELS)
         )
     return LinearShape(text, *sizes) if len(sizes) == 2 else MoeShape(text, *sizes)
+
+
+def parse_suite_or_shape(text: str) -> str | Shape:
+    return text if text in SUITES else parse_shape(text)
 
 
 def standard_grid(device: str) -> list[tuple[Shape, str]]:
