@@ -12,9 +12,9 @@
 
 namespace turnout {
 
-enum class Format : std::uint8_t { Nvfp4, W8, BFloat16, Float16 };
+enum class Format : std::uint8_t { Nvfp4, W8, BFloat16, Float16, Mxfp4, W4, Fp8 };
 
-/// Takes "nvfp4", "w8", "bf16" or "fp16".
+/// Takes "nvfp4", "mxfp4", "w4", "w8", "fp8", "bf16" or "fp16".
 [[nodiscard]] Format parse_format(std::string_view name);
 [[nodiscard]] std::string_view to_string(Format format) noexcept;
 
@@ -22,8 +22,11 @@ enum class Format : std::uint8_t { Nvfp4, W8, BFloat16, Float16 };
 inline constexpr int kPerRow = -1;
 
 struct QuantizeOptions {
-  /// Columns per scale; 0 takes the format's own. W8 takes 32 (its own), 64, 128 or `kPerRow`.
+  /// Columns per scale; 0 takes the format's own. W4 and W8 take 32 (their own), 64, 128 or
+  /// `kPerRow`. FP8 takes 128 (its own, and shared by 128 rows) or `kPerRow`.
   int group_size = 0;
+  /// Whether W4's groups each get a zero point.
+  bool zero_points = false;
 };
 
 /// A weight in its public form. A leading [E] on every tensor makes it a stack of experts.
@@ -31,8 +34,13 @@ struct QuantizeOptions {
 /// | Format     | codes                            | scales                       |
 /// |------------|----------------------------------|------------------------------|
 /// | Nvfp4      | uint8 [N,K/2], low nibble first  | E4M3 or its bytes [N,K/16]   |
+/// | Mxfp4      | uint8 [N,K/2], low nibble first  | uint8 exponents [N,K/32]     |
 /// | W8         | int8 [N,K]                       | float [N,K/group] or [N,1]   |
+/// | W4         | int8 [N,K], from -8 to 7         | float [N,K/group] or [N,1]   |
+/// | Fp8        | E4M3 or its bytes [N,K]          | float [N or N/128,K/128] (*) |
 /// | bf16, fp16 | the values [N,K]                 | none                         |
+///
+/// (*) Rounded up. It also takes [N,1], or one scale for each matrix.
 template <class TensorType>
 struct BasicCodes {
   TensorType codes;
@@ -40,6 +48,8 @@ struct BasicCodes {
   /// NVFP4 only; it multiplies. A float scalar, one per expert [E], or one per row [N] or [E,N].
   /// It may be on the CPU when the codes are not.
   std::optional<TensorType> global_scale = std::nullopt;
+  /// W4 only; they are taken from the codes. int8 from -8 to 7, in the shape of the scales.
+  std::optional<TensorType> zero_points = std::nullopt;
 };
 using CodesView = BasicCodes<Tensor>;
 using Codes = BasicCodes<Array>;

@@ -38,8 +38,10 @@ std::optional<Tensor> Operands::add_optional(std::string_view argument, nb::hand
 
 Tensor Operands::keep(Imported imported, Name name) {
   if (imported.keeper.is_valid()) keepers_.push_back(std::move(imported.keeper));
-  // PyTorch's FP4 pairs are NVFP4's codes, byte for byte.
-  if (same_dtype(imported.description.dtype, kFloat4Pairs)) imported.description.dtype = kBytes;
+  // PyTorch's FP4 pairs are 4-bit codes, byte for byte, and its E8M0 is MXFP4's scales.
+  DLDataType& dtype = imported.description.dtype;
+  if (same_dtype(dtype, kFloat4Pairs) || same_dtype(dtype, {kDLFloat8_e8m0fnu, 8, 1}))
+    dtype = kBytes;
   return to_tensor(imported.description, name);
 }
 

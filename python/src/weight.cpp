@@ -19,19 +19,21 @@ namespace {
 using namespace nb::literals;
 
 Weight call_quantize(nb::handle dense, std::string_view format_name, std::optional<int> group_size,
-                     nb::handle stream) {
+                     bool zero_points, nb::handle stream) {
   const Format format = parse_format(format_name);
   const Operands operands({"quantize", "dense"}, dense, Use::Encode, stream);
   return without_gil([&] {
-    return quantize(operands.first(), format, {group_size.value_or(0)}, operands.stream());
+    return quantize(operands.first(), format, {group_size.value_or(0), zero_points},
+                    operands.stream());
   });
 }
 
 Weight from_codes(std::string_view format_name, nb::handle codes, nb::handle scales,
-                  nb::handle global_scale, nb::handle stream) {
+                  nb::handle global_scale, nb::handle zero_points, nb::handle stream) {
   const Format format = parse_format(format_name);
   Operands operands({"Weight.from_codes", "codes"}, codes, Use::Encode, stream);
   CodesView parts{operands.first(), operands.add_optional("scales", scales, Use::Encode)};
+  parts.zero_points = operands.add_optional("zero_points", zero_points, Use::Encode);
   float number = 0;
   if (PyFloat_Check(global_scale.ptr()) || PyLong_Check(global_scale.ptr())) {
     number = static_cast<float>(static_cast<double>(nb::float_(global_scale)));
@@ -69,6 +71,7 @@ nb::dict to_codes(const Weight& weight) {
   result["codes"] = view_of(parts.codes);
   if (parts.scales) result["scales"] = view_of(*parts.scales);
   if (parts.global_scale) result["global_scale"] = view_of(*parts.global_scale);
+  if (parts.zero_points) result["zero_points"] = view_of(*parts.zero_points);
   return result;
 }
 
@@ -87,7 +90,8 @@ void bind_weight(nb::module_& module) {
   nb::class_<Weight>(module, "Weight", nb::is_final(), nb::is_weak_referenceable(),
                      "An immutable matrix [N, K], or a stack [E, N, K], packed for the kernels.")
       .def_static("from_codes", from_codes, "format"_a, "codes"_a.none(), "scales"_a = nb::none(),
-                  nb::kw_only(), "global_scale"_a = nb::none(), "stream"_a = nb::none(),
+                  nb::kw_only(), "global_scale"_a = nb::none(), "zero_points"_a = nb::none(),
+                  "stream"_a = nb::none(),
                   "Packs codes and scales that are already quantized, on the codes' device.")
       .def_static("concat", concat, "parts"_a, "Joins along N. Each part keeps its global scale.")
       .def_static("stack", stack, "experts"_a,
@@ -103,7 +107,7 @@ void bind_weight(nb::module_& module) {
       .def("dequantize", dequantize, "The values as float32, on the weight's device.")
       .def("__repr__", repr);
   module.def("quantize", call_quantize, "dense"_a.none(), "format"_a, nb::kw_only(),
-             "group_size"_a = nb::none(), "stream"_a = nb::none(),
+             "group_size"_a = nb::none(), "zero_points"_a = false, "stream"_a = nb::none(),
              "Encodes a float matrix [N, K] or stack [E, N, K] on its own device.");
 }
 

@@ -55,6 +55,7 @@ class Weight:
         scales: _Tensor | None = None,
         *,
         global_scale: _Tensor | float | None = None,
+        zero_points: _Tensor | None = None,
         stream: _Stream | None = None,
     ) -> Weight: ...
     @staticmethod
@@ -76,7 +77,12 @@ class Weight:
     def dequantize(self) -> StridedView: ...
 
 def quantize(
-    dense: _Tensor, format: str, *, group_size: int | None = None, stream: _Stream | None = None
+    dense: _Tensor,
+    format: str,
+    *,
+    group_size: int | None = None,
+    zero_points: bool = False,
+    stream: _Stream | None = None,
 ) -> Weight: ...
 def linear(
     x: _T,

@@ -71,7 +71,7 @@ Weight pack(std::span<const StoredMatrix> matrices, const Dims& shape) {
       codes.global_scale = held.emplace_back(read_global_scale(matrix));
     }
     // Any code is valid, so what the packer can still refuse is a scale.
-    parts.push_back({part_name(*weight.scales, matrix), codes});
+    parts.push_back({part_name(*weight.codes, matrix), part_name(*weight.scales, matrix), codes});
   }
   return detail::pack_parts(matrices[0].weight->format, shape, parts);
 }

@@ -87,6 +87,24 @@ bool holds(std::span<const float> scales, float row_scale) {
   });
 }
 
+/// Whether the rows of each panel have the same scales. Rows without a source are zero anyway.
+bool panels_share_scales(const RunIndex& runs, const Layout& layout) {
+  std::atomic<bool> shared = true;
+  parallel_for(layout.experts * layout.panels(), [&](i64 panel, int) {
+    const i64 first = panel % layout.panels() * kPanelRows;
+    PlainRow plain(layout);
+    std::vector<float> common;
+    for (i64 row = first; row < std::min(first + kPanelRows, layout.rows) && shared; ++row) {
+      const RowRun run = runs.from(panel / layout.panels() * layout.rows + row);
+      if (run.source == nullptr) continue;
+      run.source->read_scales(run.first, plain);
+      if (common.empty()) common = plain.scales;
+      if (plain.scales != common) shared = false;
+    }
+  });
+  return shared;
+}
+
 }  // namespace
 
 void assemble(std::span<const RowRun> runs, const Layout& layout, u8* packed) {
@@ -98,6 +116,9 @@ void assemble(std::span<const RowRun> runs, const Layout& layout, u8* packed) {
 
 ScaleType narrowest_scale_type(std::span<const RowRun> runs, const Layout& layout) {
   const RunIndex index(runs);
+  if (layout.encoding.code == CodeType::E4M3) {
+    return panels_share_scales(index, layout) ? ScaleType::PanelFloat32 : ScaleType::Float32;
+  }
   std::atomic<bool> bf16 = true;
   std::atomic<bool> fp16 = true;
   for_each_block(index.count(), [&](i64 begin, i64 end) {
@@ -106,7 +127,7 @@ ScaleType narrowest_scale_type(std::span<const RowRun> runs, const Layout& layou
       const RowRun run = index.from(row);
       if (run.source == nullptr) continue;
       run.source->read_scales(run.first, plain);
-      const float row_scale = int8_row_scale(largest_magnitude(plain.scales));
+      const float row_scale = float_row_scale(largest_magnitude(plain.scales));
       if (bf16 && !holds<float_to_bf16, bf16_to_float>(plain.scales, row_scale)) bf16 = false;
       if (fp16 && !holds<float_to_fp16, fp16_to_float>(plain.scales, row_scale)) fp16 = false;
     }

@@ -47,8 +47,8 @@ struct RowRun {
 /// Writes every byte of `packed`. The runs, one after another, are the rows of all the experts.
 void assemble(std::span<const RowRun> runs, const Layout& layout, u8* packed);
 
-/// The narrowest type that stores the group scales of all these Int8 rows exactly. `layout` may
-/// have any scale type.
+/// The narrowest type that stores the group scales of all these float-scaled rows exactly.
+/// `layout` is that of their weight, with any scale type.
 [[nodiscard]] ScaleType narrowest_scale_type(std::span<const RowRun> runs, const Layout& layout);
 
 /// Calls `visit(row, plain)` for every row of a weight, on several threads.

@@ -15,7 +15,7 @@ namespace turnout::format {
 [[nodiscard]] std::vector<float> row_maxima(const TensorRows& dense, CodeType code);
 
 /// False for NaN, for infinity, and for a value that would overflow its code or its scale.
-[[nodiscard]] bool can_encode(float value, CodeType code);
+[[nodiscard]] bool can_encode(float value, const Encoding& encoding);
 
 /// The row scales that quantizing gives a whole weight, those of its padding included.
 [[nodiscard]] std::vector<float> row_scales(std::span<const float> maxima, const Layout& layout);
@@ -31,6 +31,8 @@ class DenseRows final : public RowSource {
   TensorRows dense_;
   Layout layout_;
   std::vector<float> global_scales_;
+  /// For FP8 in blocks: a row of them for each 128 rows of each matrix.
+  std::vector<float> block_scales_;
 };
 
 }  // namespace turnout::format

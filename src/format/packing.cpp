@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <array>
-#include <span>
+#include <cmath>
 
 #include "base/float_bits.hpp"
 #include "base/unaligned.hpp"
@@ -28,6 +28,9 @@ struct RowChunks {
   [[nodiscard]] Byte* codes(i64 chunk) const { return first + chunk * chunk_bytes + code_start; }
   [[nodiscard]] Byte* scale(i64 chunk, int index) const {
     return first + chunk * chunk_bytes + encoding.scale_offset(row, index);
+  }
+  [[nodiscard]] Byte* zero(i64 chunk, int index) const {
+    return first + chunk * chunk_bytes + encoding.zero_offset(row, index);
   }
 
   Encoding encoding;
@@ -67,26 +70,46 @@ void pack_e2m1_step(u64 pairs, int row, u8* words) {
   }
 }
 
-void pack_e2m1(const PlainRow& plain, RowChunks<u8> chunks) {
-  const u8* codes = plain.codes.data();
-  const u8* scales = plain.e4m3_scales.data();
-  for (i64 chunk = 0; chunk < chunks.count; ++chunk) {
-#pragma GCC unroll 4
-    for (int step = 0; step < kChunkSteps; ++step, codes += sizeof(u64), ++scales) {
-      const u8 stored = e4m3_to_e5m3(*scales);
-      if (stored == 0) continue;
-      const u64 signs = *scales >= 0x80 ? 0x8888888888888888U : 0;
-      pack_e2m1_step(load<u64>(codes) ^ signs, chunks.row,
-                     chunks.codes(chunk) + column_offset(CodeType::E2M1, step * kStepColumns));
-      *chunks.scale(chunk, step) = stored;
-    }
+u8* step_words(RowChunks<u8> chunks, i64 step) {
+  return chunks.codes(step / kChunkSteps) +
+         column_offset(CodeType::E2M1, static_cast<int>(step % kChunkSteps) * kStepColumns);
+}
+
+void pack_nvfp4(const PlainRow& plain, RowChunks<u8> chunks) {
+  for (i64 step = 0; step < chunks.count * kChunkSteps; ++step) {
+    const u8 scale = plain.byte_scales[step];
+    const u8 stored = e4m3_to_e5m3(scale);
+    if (stored == 0) continue;
+    const u64 signs = scale >= 0x80 ? 0x8888888888888888U : 0;
+    pack_e2m1_step(load<u64>(&plain.codes[step * sizeof(u64)]) ^ signs, chunks.row,
+                   step_words(chunks, step));
+    *chunks.scale(step / kChunkSteps, static_cast<int>(step % kChunkSteps)) = stored;
   }
 }
 
+/// Returns the row scale. A group of zeros may have any scale, and so has no say in it.
+float pack_mxfp4(const PlainRow& plain, RowChunks<u8> chunks) {
+  int top = 0;
+  for (i64 step = 0; step < chunks.count * kChunkSteps; ++step) {
+    const auto pairs = load<u64>(&plain.codes[step * sizeof(u64)]);
+    pack_e2m1_step(pairs, chunks.row, step_words(chunks, step));
+    if ((pairs & 0x7777777777777777U) != 0) top = std::max<int>(top, plain.byte_scales[step / 2]);
+  }
+  for (i64 group = 0; group < chunks.count * 2; ++group) {
+    *chunks.scale(group / 2, static_cast<int>(group % 2)) =
+        static_cast<u8>(kTopE8M0 - std::max(0, top - plain.byte_scales[group]));
+  }
+  return mxfp4_row_scale(top);
+}
+
 template <int kRowParity>
-void unpack_e2m1(RowChunks<const u8> chunks, PlainRow& plain) {
+void unpack_e2m1(RowChunks<const u8> chunks, float row_scale, PlainRow& plain) {
+  const bool exponents = chunks.encoding.scale == ScaleType::E8M0;
+  const int lowered =
+      exponents ? kTopE8M0 - (std::ilogb(row_scale) - std::ilogb(mxfp4_row_scale(0))) : 0;
+  plain.global_scale = exponents ? 1 : row_scale;
   u8* codes = plain.codes.data();
-  u8* scales = plain.e4m3_scales.data();
+  u8* scales = plain.byte_scales.data();
   for (i64 chunk = 0; chunk < chunks.count; ++chunk) {
 #pragma GCC unroll 32
     for (int column = 0; column < kChunkColumns; column += 2) {
@@ -94,8 +117,40 @@ void unpack_e2m1(RowChunks<const u8> chunks, PlainRow& plain) {
       const int reg = fragment_slot(kRowParity, column).reg;
       *codes++ = static_cast<u8>(e2m1_code(word, reg, 0) | e2m1_code(word, reg, 1) << 4);
     }
-    for (int step = 0; step < kChunkSteps; ++step)
-      *scales++ = e5m3_to_e4m3(*chunks.scale(chunk, step));
+    for (int index = 0; index < chunks.encoding.chunk_scales; ++index) {
+      const u8 stored = *chunks.scale(chunk, index);
+      *scales++ = exponents ? static_cast<u8>(stored - lowered) : e5m3_to_e4m3(stored);
+    }
+  }
+}
+
+void pack_int4(const PlainRow& plain, RowChunks<u8> chunks) {
+  const u8* codes = plain.codes.data();
+  const int row_shift = int4_shift(fragment_slot(chunks.row, 0));
+  for (i64 step = 0; step < chunks.count * kChunkSteps; ++step, codes += kStepColumns) {
+#pragma GCC unroll 4
+    for (int column = 0; column < kHalfStep; column += 2) {
+      u32 bits = 0;
+      for (const int at : {column, column + 1, column + kHalfStep, column + kHalfStep + 1}) {
+        bits |= ((codes[at] + kInt4Offset) & 0xfU) << int4_shift(fragment_slot(0, at));
+      }
+      u8* word = step_words(chunks, step) + column_offset(CodeType::Int4, column);
+      store(word, load<u32>(word) | bits << row_shift);
+    }
+  }
+}
+
+void unpack_int4(RowChunks<const u8> chunks, PlainRow& plain) {
+  u8* codes = plain.codes.data();
+  const int row_shift = int4_shift(fragment_slot(chunks.row, 0));
+  for (i64 chunk = 0; chunk < chunks.count; ++chunk) {
+#pragma GCC unroll 64
+    for (int column = 0; column < kChunkColumns; ++column) {
+      const u32 word =
+          load<u32>(chunks.codes(chunk) + column_offset(CodeType::Int4, column)) >> row_shift;
+      *codes++ =
+          static_cast<u8>((word >> int4_shift(fragment_slot(0, column)) & 0xfU) - kInt4Offset);
+    }
   }
 }
 
@@ -132,32 +187,41 @@ void unpack_codes(RowChunks<const u8> chunks, PlainRow& plain, Convert convert) 
 }
 
 constexpr auto kToggleOffset = [](u8 code) { return static_cast<u8>(code ^ kInt8Offset); };
-constexpr auto kUnchanged = [](u16 value) { return value; };
+constexpr auto kUnchanged = [](auto code) { return code; };
 
-/// Calls `visit(address, group)` for each scale that a row stores.
-template <class Byte, class Visit>
-void for_each_scale(RowChunks<Byte> chunks, int group_size, Visit visit) {
-  const int per_chunk = chunks.encoding.chunk_scales;
-  const int shift = group_size > kChunkColumns ? 1 : 0;  // Two chunks share a group of 128.
-  for (i64 chunk = 0; chunk < chunks.count; ++chunk) {
+/// Calls `visit(chunk, index, group)` for each of the `per_chunk` places in a row's chunks, unless
+/// it is padding.
+template <class Visit>
+void for_each_group(const Layout& layout, int per_chunk, Visit visit) {
+  for (i64 chunk = 0; chunk < layout.chunks(); ++chunk) {
     for (int index = 0; index < per_chunk; ++index) {
-      visit(chunks.scale(chunk, index),
-            static_cast<std::size_t>(chunk * per_chunk + index) >> shift);
+      const i64 column = chunk * kChunkColumns + index * (kChunkColumns / per_chunk);
+      if (column < layout.columns) visit(chunk, index, column / group_columns(layout));
     }
   }
 }
 
 // These return the row scale.
 
-float pack_int8(const PlainRow& plain, RowChunks<u8> chunks, int group_size) {
-  pack_codes<CodeType::Int8, u8>(plain, chunks, kToggleOffset);
-  const ScaleType type = chunks.encoding.scale;
-  if (type == ScaleType::None) return plain.scales[0];
-  const float row_scale = int8_row_scale(largest_magnitude(plain.scales));
-  for_each_scale(chunks, group_size, [&](u8* address, std::size_t group) {
+float pack_float_scaled(const PlainRow& plain, RowChunks<u8> chunks, const Layout& layout) {
+  const Encoding& encoding = layout.encoding;
+  if (encoding.code == CodeType::Int4) pack_int4(plain, chunks);
+  if (encoding.code == CodeType::Int8) pack_codes<CodeType::Int8, u8>(plain, chunks, kToggleOffset);
+  if (encoding.code == CodeType::E4M3) pack_codes<CodeType::E4M3, u8>(plain, chunks, kUnchanged);
+  for_each_group(layout, encoding.chunk_zeros(), [&](i64 chunk, int index, i64 group) {
+    *chunks.zero(chunk, index) |=
+        static_cast<u8>((plain.zero_points[group] + kInt4Offset) << chunks.row % 2 * 4);
+  });
+  if (encoding.scale == ScaleType::None) return plain.scales[0];
+  const float row_scale = float_row_scale(largest_magnitude(plain.scales));
+  for_each_group(layout, encoding.chunk_scales, [&](i64 chunk, int index, i64 group) {
     const float scale = plain.scales[group] / row_scale;
-    if (type == ScaleType::Float32) return store(address, scale);
-    store(address, type == ScaleType::BFloat16 ? float_to_bf16(scale) : float_to_fp16(scale));
+    u8* address = chunks.scale(chunk, index);
+    // A row of padding must leave its panel's scale alone.
+    if (scale == 0) return;
+    if (encoding.scale_bytes() == sizeof(float)) return store(address, scale);
+    store(address,
+          encoding.scale == ScaleType::BFloat16 ? float_to_bf16(scale) : float_to_fp16(scale));
   });
   return row_scale;
 }
@@ -173,68 +237,45 @@ float pack_bf16(const PlainRow& plain, RowChunks<u8> chunks) {
   return row_scale;
 }
 
-float pack_chunks(const PlainRow& plain, RowChunks<u8> chunks, int group_size) {
-  const CodeType code = chunks.encoding.code;
-  if (code == CodeType::Int8) return pack_int8(plain, chunks, group_size);
+float pack_chunks(const PlainRow& plain, RowChunks<u8> chunks, const Layout& layout) {
+  const CodeType code = layout.encoding.code;
+  if (layout.encoding.float_scaled()) return pack_float_scaled(plain, chunks, layout);
+  if (layout.encoding.scale == ScaleType::E8M0) return pack_mxfp4(plain, chunks);
   if (code == CodeType::BFloat16) return pack_bf16(plain, chunks);
   if (code == CodeType::Float16) {
     pack_codes<CodeType::Float16, u16>(plain, chunks, kUnchanged);
     return 1;
   }
-  pack_e2m1(plain, chunks);
+  pack_nvfp4(plain, chunks);
   return plain.global_scale;
 }
 
-void unpack_int8(RowChunks<const u8> chunks, int group_size, float row_scale, PlainRow& plain) {
-  unpack_codes<CodeType::Int8, u8>(chunks, plain, kToggleOffset);
-  const ScaleType type = chunks.encoding.scale;
-  if (type == ScaleType::None) plain.scales[0] = row_scale;
-  for_each_scale(chunks, group_size, [&](const u8* address, std::size_t group) {
-    const u32 bits = type == ScaleType::Float32 ? load<u32>(address) : load<u16>(address);
-    plain.scales[group] = stored_scale(type, bits) * row_scale;
+void unpack_float_scaled(RowChunks<const u8> chunks, const Layout& layout, float row_scale,
+                         PlainRow& plain) {
+  const Encoding& encoding = layout.encoding;
+  if (encoding.code == CodeType::Int4) unpack_int4(chunks, plain);
+  if (encoding.code == CodeType::Int8)
+    unpack_codes<CodeType::Int8, u8>(chunks, plain, kToggleOffset);
+  if (encoding.code == CodeType::E4M3) unpack_codes<CodeType::E4M3, u8>(chunks, plain, kUnchanged);
+  std::ranges::fill(plain.zero_points, 0);
+  for_each_group(layout, encoding.chunk_zeros(), [&](i64 chunk, int index, i64 group) {
+    plain.zero_points[group] = static_cast<signed char>(
+        (*chunks.zero(chunk, index) >> chunks.row % 2 * 4 & 0xf) - kInt4Offset);
   });
-}
-
-void decode_e2m1(const PlainRow& plain, i64 columns, float* out) {
-  const u8* pairs = plain.codes.data();
-  for (const u8 e4m3 : std::span(plain.e4m3_scales).first(columns / kNvfp4Group)) {
-    const float scale = e4m3_to_float(e4m3);
-    std::array<float, 16> values;
-    for (u32 code = 0; code < 16; ++code)
-      values[code] = e2m1_to_float(code) * scale * plain.global_scale;
-    for (int column = 0; column < kNvfp4Group; column += 2, ++pairs) {
-      *out++ = values[*pairs % 16];
-      *out++ = values[*pairs / 16];
-    }
-  }
-}
-
-void decode_int8(const PlainRow& plain, const Layout& layout, float* out) {
-  const i64 group = layout.group_size == 0 ? layout.columns : layout.group_size;
-  const u8* codes = plain.codes.data();
-  for (const float scale : std::span(plain.scales).first(scales_per_row(layout))) {
-    for (i64 i = 0; i < group; ++i) *out++ = static_cast<float>(load<signed char>(codes++)) * scale;
-  }
+  if (encoding.scale == ScaleType::None) plain.scales[0] = row_scale;
+  for_each_group(layout, encoding.chunk_scales, [&](i64 chunk, int index, i64 group) {
+    const u8* address = chunks.scale(chunk, index);
+    const u32 bits =
+        encoding.scale_bytes() == sizeof(float) ? load<u32>(address) : load<u16>(address);
+    plain.scales[group] = stored_scale(encoding.scale, bits) * row_scale;
+  });
 }
 
 }  // namespace
 
-i64 scales_per_row(const Layout& layout) {
-  if (layout.group_size > 0) return layout.columns / layout.group_size;
-  return layout.encoding.code == CodeType::Int8 ? 1 : 0;
-}
-
-PlainRow::PlainRow(const Layout& layout) {
-  Layout padded = layout;
-  padded.columns = layout.chunks() * kChunkColumns;
-  codes.resize(padded.columns * layout.encoding.code_bits() / 8);
-  if (layout.encoding.code == CodeType::E2M1) e4m3_scales.resize(scales_per_row(padded));
-  if (layout.encoding.code == CodeType::Int8) scales.resize(scales_per_row(padded));
-}
-
 void pack_row(const PlainRow& plain, const Layout& layout, i64 expert, i64 row, u8* packed) {
-  const float row_scale = pack_chunks(plain, {packed, layout, expert, row}, layout.group_size);
-  store(packed + layout.row_scale_offset(expert, row), row_scale);
+  store(packed + layout.row_scale_offset(expert, row),
+        pack_chunks(plain, {packed, layout, expert, row}, layout));
 }
 
 void unpack_row(const PackedWeight& weight, i64 expert, i64 row, PlainRow& plain) {
@@ -242,24 +283,18 @@ void unpack_row(const PackedWeight& weight, i64 expert, i64 row, PlainRow& plain
   const auto row_scale = load<float>(weight.data + weight.layout.row_scale_offset(expert, row));
   switch (chunks.encoding.code) {
     case CodeType::E2M1:
-      plain.global_scale = row_scale;
-      return row % 2 == 0 ? unpack_e2m1<0>(chunks, plain) : unpack_e2m1<1>(chunks, plain);
+      return row % 2 == 0 ? unpack_e2m1<0>(chunks, row_scale, plain)
+                          : unpack_e2m1<1>(chunks, row_scale, plain);
     case CodeType::Int8:
-      return unpack_int8(chunks, weight.layout.group_size, row_scale, plain);
+    case CodeType::Int4:
+    case CodeType::E4M3:
+      return unpack_float_scaled(chunks, weight.layout, row_scale, plain);
     case CodeType::BFloat16:
       return unpack_codes<CodeType::BFloat16, u16>(
           chunks, plain, [row_scale](u16 value) { return scale_bf16(value, row_scale); });
     case CodeType::Float16:
       return unpack_codes<CodeType::Float16, u16>(chunks, plain, kUnchanged);
   }
-}
-
-void decode_row(const PlainRow& plain, const Layout& layout, float* out) {
-  const CodeType code = layout.encoding.code;
-  if (code == CodeType::E2M1) return decode_e2m1(plain, layout.columns, out);
-  if (code == CodeType::Int8) return decode_int8(plain, layout, out);
-  const DType dtype = code == CodeType::BFloat16 ? DType::BFloat16 : DType::Float16;
-  TensorRows(Tensor(plain.codes.data(), dtype, {1, layout.columns})).read_floats(0, code, out);
 }
 
 }  // namespace turnout::format

@@ -11,9 +11,15 @@
 namespace turnout::format {
 
 inline constexpr int kNvfp4Group = 16;
+inline constexpr int kMxfp4Group = 32;
+/// The rows and the columns of an FP8 block.
+inline constexpr int kFp8Block = 128;
 inline constexpr float kMaxInt8 = 127.0F;
 /// What the packed layout adds to an Int8 code.
 inline constexpr u32 kInt8Offset = 128;
+inline constexpr int kInt4Offset = 8;
+/// The E8M0 byte that a row's largest scale is stored as. Smaller ones keep their distance from it.
+inline constexpr int kTopE8M0 = 254;
 
 /// Rounds correctly, whatever the compiler's options.
 inline float divide(float dividend, float divisor) {
@@ -60,8 +66,65 @@ inline float power_of_two(int exponent_field) {
   return float_from_magnitude((exponent_field < 1 ? 1 : exponent_field) << 23);
 }
 
-/// The row scale of Int8 codes whose largest group scale is `largest`.
-inline float int8_row_scale(float largest) {
+/// The E8M0 byte of the smallest scale that clips nothing.
+inline int mxfp4_scale(float largest) {
+  // The sum carries into the exponent just when the mantissa is above that of 6.
+  const int byte = ((magnitude_bits(largest) + 0x3fffff) >> 23) - 2;
+  return byte < 0 ? 0 : byte;
+}
+
+inline u32 mxfp4_code(float value, int scale) {
+  return float_to_e2m1(value * power_of_two(254 - scale));
+}
+
+/// 2^(exponent - 127), for any exponent from -896 on.
+inline double biased_power(int exponent) {
+  const u64 bits = static_cast<u64>(exponent + 1023 - 127) << 52;
+#ifdef __CUDACC__
+  return __longlong_as_double(static_cast<long long>(bits));
+#else
+  return __builtin_bit_cast(double, bits);
+#endif
+}
+
+/// The row scale of MXFP4 codes whose largest E8M0 byte is `top`.
+inline float mxfp4_row_scale(int top) { return static_cast<float>(biased_power(top - 7)); }
+
+/// Zero, or a normal number.
+inline float normal_scale(float scale, float largest) {
+  if (largest == 0) return 0.0F;
+  return scale < 0x1p-126F ? 0x1p-126F : scale;
+}
+
+/// How a group's values become 4-bit codes.
+struct Int4Grid {
+  float scale;  ///< A bfloat16 number.
+  int zero_point;
+
+  /// 15 steps from -`below` to `above`, neither of which is negative.
+  static Int4Grid spanning(float below, float above) {
+    const float step =
+        normal_scale(divide(below, 15) + divide(above, 15), below < above ? above : below);
+    Int4Grid grid = {bf16_to_float(float_to_bf16(step)), -kInt4Offset};
+    grid.zero_point = step == 0 ? 0 : grid.code(below);
+    return grid;
+  }
+  static Int4Grid symmetric(float largest) { return {spanning(largest, largest).scale, 0}; }
+
+  [[nodiscard]] int code(float value) const {
+    const int code = (scale == 0 ? 0 : w8_code(value, scale)) + zero_point;
+    if (code < -kInt4Offset) return -kInt4Offset;
+    return code < kInt4Offset ? code : kInt4Offset - 1;
+  }
+};
+
+inline float fp8_scale(float largest) { return normal_scale(divide(largest, kMaxE4M3), largest); }
+inline u8 fp8_code(float value, float scale) {
+  return scale == 0 ? u8{0} : float_to_e4m3(divide(value, scale));
+}
+
+/// The row scale of float-scaled codes whose largest group scale is `largest`.
+inline float float_row_scale(float largest) {
   // The sum carries into the exponent just when the mantissa is above that of 65504.
   return largest == 0 ? 1.0F : power_of_two(((magnitude_bits(largest) + 0x1fff) >> 23) - 15);
 }
@@ -75,7 +138,8 @@ inline u16 scale_bf16(u16 value, float factor) {
   return float_to_bf16(bf16_to_float(value) * factor);
 }
 
-/// A group scale from the bits that the packed layout holds.
+/// A group scale from the bits that the packed layout holds. E8M0 needs more range than a float
+/// has.
 inline float stored_scale(ScaleType type, u32 bits) {
   if (type == ScaleType::E5M3) return e4m3_to_float(e5m3_to_e4m3(static_cast<u8>(bits)));
   if (type == ScaleType::BFloat16) return bf16_to_float(static_cast<u16>(bits));

@@ -29,30 +29,32 @@ void check_dense(std::string_view name, const Tensor& dense) {
   detail::check_matrices(name, "values", dense);
 }
 
-std::string_view requirement(double value, CodeType code) {
+std::string_view requirement(double value, const format::Encoding& encoding) {
+  const CodeType code = encoding.code;
   if (!std::isfinite(value)) return "every value must be finite";
   if (code == CodeType::Int8) return "w8's float16 scales need magnitudes below 8.32e6";
   if (code == CodeType::Float16) return "fp16 needs magnitudes below 65520";
-  return code == CodeType::BFloat16 ? "bf16 needs magnitudes below 3.39e38"
-                                    : "nvfp4 needs magnitudes that float32 can hold";
+  if (code == CodeType::BFloat16) return "bf16 needs magnitudes below 3.39e38";
+  return encoding.scale == format::ScaleType::E5M3 ? "nvfp4 needs magnitudes that float32 can hold"
+                                                   : "this format needs magnitudes below 1.7e38";
 }
 
 /// Names the first value that cannot be encoded, if there is one.
 void check_values(std::string_view name, const format::TensorRows& dense,
-                  std::span<const float> maxima, CodeType code, Stream stream) {
-  const auto is_bad = [code](float value) { return !format::can_encode(value, code); };
+                  std::span<const float> maxima, const format::Encoding& encoding, Stream stream) {
+  const auto is_bad = [&](float value) { return !format::can_encode(value, encoding); };
   const i64 row = std::ranges::find_if(maxima, is_bad) - maxima.begin();
   if (row == dense.count()) return;
   const Array host(dense.dtype(), {1, dense.width()});
   copy(dense.slice(row), host, stream);
   std::vector<float> values(dense.width());
-  format::TensorRows(host).read_floats(0, code, values.data());
+  format::TensorRows(host).read_floats(0, encoding.code, values.data());
   const i64 column = std::find_if(values.begin(), values.end() - 1, is_bad) - values.begin();
   const double value = dense.dtype() == DType::Float64
                            ? static_cast<const double*>(host.data())[column]
                            : values[column];
   fail(ErrorCode::InvalidArgument, name, ": the value at ", dense.place(row, column), " is ",
-       format::describe(value), "; ", requirement(value, code));
+       format::describe(value), "; ", requirement(value, encoding));
 }
 
 /// A kernel cannot read an element that is not aligned to its size.
@@ -68,12 +70,30 @@ Weight quantize_on_gpu(const Tensor& input, const format::Layout& layout, Stream
   WeightData data = WeightData::allocate(layout, input.rank() == 3, input.device());
   const Array dense = element_aligned(input, stream);
   const std::vector<float> maxima = gpu::row_maxima(dense, layout, data.writable(), stream);
-  check_values(kQuantize, format::TensorRows(dense), maxima, layout.encoding.code, stream);
+  check_values(kQuantize, format::TensorRows(dense), maxima, layout.encoding, stream);
   gpu::encode(dense, format::row_scales(maxima, layout), layout, data.writable(), stream);
   return WeightData::wrap(std::move(data));
 }
 
 }  // namespace
+
+format::Layout detail::quantized_layout(std::string_view name, Format format,
+                                        const QuantizeOptions& options, const Dims& shape) {
+  const format::Layout layout = layout_for(name, format, options, shape);
+  if (options.zero_points && options.group_size == kPerRow) {
+    fail(ErrorCode::InvalidArgument, name,
+         ": zero points are chosen for groups of 32, 64 or 128, not for whole rows");
+  }
+  return layout;
+}
+
+std::vector<float> detail::checked_maxima(std::string_view name, const Tensor& dense,
+                                          const format::Encoding& encoding) {
+  const format::TensorRows rows(dense);
+  std::vector<float> maxima = row_maxima(rows, encoding.code);
+  check_values(name, rows, maxima, encoding, nullptr);
+  return maxima;
+}
 
 Weight detail::quantize_parts(Format format, const QuantizeOptions& options, const Dims& shape,
                               std::span<const DensePart> parts) {
@@ -81,16 +101,25 @@ Weight detail::quantize_parts(Format format, const QuantizeOptions& options, con
     check_dense(name, values);
     check_part(name, values.shape(), values.device(), shape);
   }
-  const format::Layout layout =
-      layout_for(parts.empty() ? kQuantize : parts[0].name, format, options.group_size, shape);
+  format::Layout layout =
+      quantized_layout(parts.empty() ? kQuantize : parts[0].name, format, options, shape);
+  // Each matrix has its own FP8 blocks, which may then start within a panel.
+  const auto splits_panels = [&](const DensePart& part) {
+    return part.values.shape()[-2] != layout.rows &&
+           part.values.shape()[-2] % format::kPanelRows != 0;
+  };
+  const format::Layout encoded = layout;
+  if (layout.encoding.scale == format::ScaleType::PanelFloat32 &&
+      std::ranges::any_of(parts, splits_panels)) {
+    layout.encoding.scale = format::ScaleType::Float32;
+  }
   WeightData data = WeightData::allocate(layout, shape.size() == 3);
   std::deque<format::DenseRows> sources;
   std::vector<format::RowRun> runs;
   for (const auto& [name, values] : parts) {
     const format::TensorRows rows(values);
-    const std::vector<float> maxima = row_maxima(rows, layout.encoding.code);
-    check_values(name, rows, maxima, layout.encoding.code, nullptr);
-    runs.push_back({&sources.emplace_back(rows, maxima, layout), 0, rows.count()});
+    const std::vector<float> maxima = checked_maxima(name, values, layout.encoding);
+    runs.push_back({&sources.emplace_back(rows, maxima, encoded), 0, rows.count()});
   }
   check_part_rows(runs, layout);
   assemble(runs, layout, data.writable());
@@ -101,7 +130,7 @@ Weight quantize(const Tensor& dense, Format format, const QuantizeOptions& optio
   check_dense(kQuantize, dense);
   if (dense.device().is_cuda()) {
     return quantize_on_gpu(
-        dense, detail::layout_for(kQuantize, format, options.group_size, dense.shape()), stream);
+        dense, detail::quantized_layout(kQuantize, format, options, dense.shape()), stream);
   }
   const detail::DensePart part{std::string(kQuantize), dense};
   return detail::quantize_parts(format, options, dense.shape(), {&part, 1});

@@ -26,14 +26,20 @@ struct FormatInfo {
   DType code_dtype;
 };
 
-constexpr std::array<FormatInfo, 4> kFormats = {{
+constexpr std::array<FormatInfo, 7> kFormats = {{
     {Format::Nvfp4, "nvfp4", CodeType::E2M1, DType::UInt8},
+    {Format::Mxfp4, "mxfp4", CodeType::E2M1, DType::UInt8},
+    {Format::W4, "w4", CodeType::Int4, DType::Int8},
+    {Format::Fp8, "fp8", CodeType::E4M3, DType::UInt8},
     {Format::W8, "w8", CodeType::Int8, DType::Int8},
     {Format::BFloat16, "bf16", CodeType::BFloat16, DType::BFloat16},
     {Format::Float16, "fp16", CodeType::Float16, DType::Float16},
 }};
 
 const FormatInfo& info(const WeightData& data) {
+  if (data.layout.encoding.scale == format::ScaleType::E8M0) {
+    return *std::ranges::find(kFormats, Format::Mxfp4, &FormatInfo::format);
+  }
   return *std::ranges::find(kFormats, data.layout.encoding.code, &FormatInfo::code);
 }
 
@@ -75,7 +81,7 @@ Format parse_format(std::string_view name) {
   const auto* found = std::ranges::find(kFormats, name, &FormatInfo::name);
   if (found == kFormats.end()) {
     fail(ErrorCode::InvalidArgument, "Format: unknown format \"", name,
-         R"("; expected "nvfp4", "w8", "bf16" or "fp16")");
+         R"("; expected "nvfp4", "mxfp4", "w4", "w8", "fp8", "bf16" or "fp16")");
   }
   return found->format;
 }
@@ -109,7 +115,7 @@ Format Weight::format() const noexcept { return info(*data_).format; }
 
 int Weight::group_size() const noexcept {
   const int columns = data_->layout.group_size;
-  return format() == Format::W8 && columns == 0 ? kPerRow : columns;
+  return data_->layout.encoding.float_scaled() && columns == 0 ? kPerRow : columns;
 }
 
 Device Weight::device() const noexcept { return data_->bytes.device(); }
@@ -128,23 +134,23 @@ Weight Weight::to(Device device) const {
 Codes Weight::to_codes() const {
   const Weight host = to(Device::cpu());
   const format::Layout& layout = data_->layout;
-  const bool nvfp4 = format() == Format::Nvfp4;
-  Codes result{array_of_width(info(*data_).code_dtype, shape(), layout.columns / (nvfp4 ? 2 : 1))};
-  if (nvfp4 || format() == Format::W8) {
-    result.scales =
-        array_of_width(nvfp4 ? DType::UInt8 : DType::Float32, shape(), scales_per_row(layout));
-  }
+  const bool pairs = layout.encoding.code == CodeType::E2M1;
+  const auto per_group = [&](DType dtype) {
+    return array_of_width(dtype, shape(), scales_per_row(layout));
+  };
+  Codes result{array_of_width(info(*data_).code_dtype, shape(), layout.columns / (pairs ? 2 : 1))};
+  if (pairs) result.scales = per_group(DType::UInt8);
+  if (layout.encoding.float_scaled()) result.scales = per_group(DType::Float32);
+  if (layout.encoding.zero_points) result.zero_points = per_group(DType::Int8);
   std::vector<float> global_scales(layout.experts * layout.rows);
   format::for_each_row(host.data_->packed(), [&](i64 row, const format::PlainRow& plain) {
     write_row(result.codes, row, plain.codes.data());
-    if (nvfp4) {
-      write_row(*result.scales, row, plain.e4m3_scales.data());
-    } else if (result.scales) {
-      write_row(*result.scales, row, plain.scales.data());
-    }
+    if (pairs) write_row(*result.scales, row, plain.byte_scales.data());
+    if (layout.encoding.float_scaled()) write_row(*result.scales, row, plain.scales.data());
+    if (result.zero_points) write_row(*result.zero_points, row, plain.zero_points.data());
     global_scales[row] = plain.global_scale;
   });
-  if (nvfp4) result.global_scale = compact_global_scales(global_scales, *data_);
+  if (format() == Format::Nvfp4) result.global_scale = compact_global_scales(global_scales, *data_);
   return result;
 }
 

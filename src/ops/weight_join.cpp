@@ -65,56 +65,63 @@ void check_alike(std::string_view name, std::span<const Weight> parts, bool rows
   }
 }
 
-/// Only the scales of W8 parts can be stored in different ways.
+/// Only float-scaled parts of one format can be stored in different ways.
 bool share_encoding(std::span<const Weight> parts) {
   return std::ranges::all_of(parts, [&](const Weight& part) {
     return layout_of(part).encoding == layout_of(parts[0]).encoding;
   });
 }
 
-format::Layout common_layout(std::span<const Weight> parts, std::span<const RowRun> runs) {
+format::Layout common_layout(std::span<const Weight> parts, std::span<const RowRun> runs,
+                             const Dims& shape) {
   format::Layout layout = layout_of(parts[0]);
-  if (share_encoding(parts)) return layout;
-  if (scales_per_row(layout) == 1) {
-    layout.encoding = {format::CodeType::Int8};
+  layout.experts = shape.size() == 3 ? shape[0] : 1;
+  layout.rows = shape[-2];
+  format::Encoding& encoding = layout.encoding;
+  // Rows that move may no longer share their panel's scales.
+  if (share_encoding(parts) && encoding.scale != format::ScaleType::PanelFloat32) return layout;
+  for (const Weight& part : parts) encoding.zero_points |= layout_of(part).encoding.zero_points;
+  if (scales_per_row(layout) == 1 && !share_encoding(parts)) {
+    encoding = {.code = encoding.code, .zero_points = encoding.zero_points};
     layout.group_size = 0;
   } else {
-    layout.encoding.scale = narrowest_scale_type(runs, layout);
+    encoding.scale = narrowest_scale_type(runs, layout);
   }
   return layout;
 }
 
 Weight join(std::span<const Weight> parts, std::span<const RowRun> runs, const Dims& shape) {
-  format::Layout layout = common_layout(parts, runs);
-  layout.experts = shape.size() == 3 ? shape[0] : 1;
-  layout.rows = shape[-2];
+  const format::Layout layout = common_layout(parts, runs, shape);
   WeightData data = WeightData::allocate(layout, shape.size() == 3);
   assemble(runs, layout, data.writable());
   return WeightData::wrap(std::move(data)).to(parts[0].device());
 }
 
-/// A packed expert is one run of chunks and one of row scales, so its bytes need only be copied.
-Weight stack_packed(std::span<const Weight> experts) {
-  const format::Layout& one = layout_of(experts[0]);
-  format::Layout layout = one;
-  layout.experts = std::ssize(experts);
-  const Device device = experts[0].device();
-  WeightData data = WeightData::allocate(layout, true, device);
-  const auto copy_bytes = [&](const u8* source, i64 offset, i64 bytes) {
-    copy(Tensor(source, DType::UInt8, {bytes}, device),
-         Tensor(data.writable() + offset, DType::UInt8, {bytes}, device));
-  };
-  const i64 chunk_bytes = one.row_scale_offset(0, 0);
-  for (i64 expert = 0; expert < layout.experts; ++expert) {
-    const u8* source = WeightData::of(experts[expert]).packed().data;
-    copy_bytes(source, layout.chunk_offset(expert, 0, 0), chunk_bytes);
-    copy_bytes(source + chunk_bytes, layout.row_scale_offset(expert, 0), one.bytes() - chunk_bytes);
-  }
-  synchronize(device);
-  return WeightData::wrap(std::move(data));
-}
-
 }  // namespace
+
+// A packed expert is one run of chunks and one of row scales, so its bytes need only be copied.
+std::optional<Weight> detail::stack_alike(i64 count, Device device,
+                                          const std::function<Weight(i64)>& expert) {
+  std::optional<WeightData> data;
+  for (i64 index = 0; index < count; ++index) {
+    const Weight matrix = expert(index);
+    const auto [source, one] = WeightData::of(matrix).packed();
+    if (!data)
+      data = WeightData::allocate({one.encoding, one.group_size, count, one.rows, one.columns},
+                                  true, device);
+    if (one.encoding != data->layout.encoding) return std::nullopt;
+    const auto copy_bytes = [&](const u8* from, i64 offset, i64 bytes) {
+      copy(Tensor(from, DType::UInt8, {bytes}, matrix.device()),
+           Tensor(data->writable() + offset, DType::UInt8, {bytes}, device));
+    };
+    const i64 chunk_bytes = one.row_scale_offset(0, 0);
+    copy_bytes(source, data->layout.chunk_offset(index, 0, 0), chunk_bytes);
+    copy_bytes(source + chunk_bytes, data->layout.row_scale_offset(index, 0),
+               one.bytes() - chunk_bytes);
+    synchronize(device);
+  }
+  return WeightData::wrap(*std::move(data));
+}
 
 Weight Weight::concat(std::span<const Weight> parts) {
   check_alike("Weight.concat", parts, true);
@@ -137,7 +144,10 @@ Weight Weight::stack(std::span<const Weight> experts) {
     fail(ErrorCode::InvalidArgument, "Weight.stack: the parts have shape ", shape,
          "; expected matrices [N, K]");
   }
-  if (share_encoding(experts)) return stack_packed(experts);
+  if (auto stacked = detail::stack_alike(std::ssize(experts), experts[0].device(),
+                                         [&](i64 index) { return experts[index]; })) {
+    return *stacked;
+  }
   const HostRows host(experts);
   std::vector<RowRun> runs;
   runs.reserve(experts.size());

@@ -1,9 +1,14 @@
 // Ways to make a weight that only the library itself needs.
 #pragma once
 
+#include <functional>
+#include <optional>
 #include <span>
 #include <string>
+#include <string_view>
+#include <vector>
 
+#include "format/layout.hpp"
 #include "turnout/tensor.hpp"
 #include "turnout/weight.hpp"
 
@@ -17,7 +22,9 @@ namespace turnout::detail {
 
 struct CodedPart {
   std::string name;
-  /// As `Weight::from_codes` takes them, except that W8 codes may also be uint8, stored plus 128.
+  std::string scales_name;
+  /// As `Weight::from_codes` takes them, except that codes may also be uint8: for W8 stored plus
+  /// 128, and for W4 plus 8, two to a byte.
   CodesView codes;
 };
 
@@ -30,12 +37,26 @@ struct DensePart {
 /// `Weight::from_codes` of each part, joined.
 [[nodiscard]] Weight pack_parts(Format format, const Dims& shape, std::span<const CodedPart> parts);
 
+/// The layout that `quantize` gives, after its checks of the options.
+[[nodiscard]] format::Layout quantized_layout(std::string_view name, Format format,
+                                              const QuantizeOptions& options, const Dims& shape);
+
+/// Each row's largest magnitude, after `quantize`'s checks of the values. They are in CPU memory.
+[[nodiscard]] std::vector<float> checked_maxima(std::string_view name, const Tensor& dense,
+                                                const format::Encoding& encoding);
+
 /// `quantize` of each part, joined.
 [[nodiscard]] Weight quantize_parts(Format format, const QuantizeOptions& options,
                                     const Dims& shape, std::span<const DensePart> parts);
 
-/// [E,2I,H] as the [E,2P,H] of `format::PackedLayer`, on the same device: each half is padded with
-/// zero rows to whole panels. If I needs no padding, the result shares the weight's memory.
+/// The stack of `expert(index)`, for at least one matrix of one shape, which it holds one at a
+/// time. Empty if their scales turn out to be stored in different ways.
+[[nodiscard]] std::optional<Weight> stack_alike(i64 count, Device device,
+                                                const std::function<Weight(i64)>& expert);
+
+/// [E,2I,H], or one matrix of it, as the [E,2P,H] of `format::PackedLayer`, on the same device:
+/// each half is padded with zero rows to whole panels. If I needs no padding, the result shares the
+/// weight's memory.
 [[nodiscard]] Weight pad_halves(const Weight& gate_up);
 
 }  // namespace turnout::detail

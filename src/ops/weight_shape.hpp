@@ -15,10 +15,9 @@ namespace turnout::detail {
 /// Checks that `tensor`, which messages call `role`, is [N,K] or [E,N,K] and has memory.
 void check_matrices(std::string_view name, std::string_view role, const Tensor& tensor);
 
-/// The layout for a weight of `shape`, with Float16 for any W8 group scales. `group_size` is as in
-/// `QuantizeOptions`.
-[[nodiscard]] format::Layout layout_for(std::string_view name, Format format, int group_size,
-                                        const Dims& shape);
+/// The layout for a weight of `shape`, with the type of scales that quantizing gives.
+[[nodiscard]] format::Layout layout_for(std::string_view name, Format format,
+                                        const QuantizeOptions& options, const Dims& shape);
 
 /// Checks that a part whose values have shape `part` can supply rows of a weight of `shape`.
 void check_part(std::string_view name, const Dims& part, Device device, const Dims& shape);

@@ -21,8 +21,8 @@ double usable_sms(int cluster, const Hardware& hardware) {
 }
 
 double decode_cycles(const format::Encoding& encoding, const CostConstants& constants) {
-  if (encoding.code == format::CodeType::E2M1) return constants.decode_e2m1;
-  return encoding.code == format::CodeType::Int8 ? constants.decode_int8 : constants.decode_plain;
+  if (encoding.code_bits() == 4) return constants.decode_e2m1;
+  return encoding.code_bits() == 8 ? constants.decode_int8 : constants.decode_plain;
 }
 
 class Model {

@@ -10,6 +10,8 @@ foreach(area base format cuda cpu plan ops checkpoint)
   file(GLOB sources CONFIGURE_DEPENDS ${area}/*.cpp)
   add_executable(test_${area} ${sources})
   target_link_libraries(test_${area} PRIVATE test_support GTest::gtest_main)
+  # GoogleTest's macros take far longer to optimize than the tests take to run.
+  target_compile_options(test_${area} PRIVATE -Og)
   add_test(NAME ${area} COMMAND test_${area} --gtest_brief=1)
 endforeach()
 

@@ -60,7 +60,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--formats",
-        type=_list_of(_one_of("nvfp4", "w8")),
+        type=_list_of(_one_of("nvfp4", "mxfp4", "w4", "w8", "fp8")),
         metavar="LIST",
         help="default: nvfp4,w8",
     )

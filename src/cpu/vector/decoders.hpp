@@ -35,14 +35,33 @@ template <class Isa, format::Encoding kEncoding>
   return load<typename Isa::Words, Isa>(words + slice * sizeof(typename Isa::Words));
 }
 
+/// The order of the 4-bit encodings, whose word w belongs to step w % 4.
+template <class Isa>
+struct NibbleOrder {
+  static constexpr int column(int word, int vector) {
+    return word % 4 * 16 + vector / 2 * 8 + word / 4 * 2 + vector % 2;
+  }
+};
+
 template <class Isa, format::Encoding kEncoding>
-struct Nvfp4Decoder {
+struct E2M1Decoder : NibbleOrder<Isa> {
   using Floats = typename Isa::Floats;
   using Words = typename Isa::Words;
   static constexpr int kChunkBytes = kEncoding.chunk_bytes();
+  static constexpr bool kExponents = kEncoding.scale == format::ScaleType::E8M0;
 
-  static constexpr int column(int word, int vector) {
-    return word % 4 * 16 + vector / 2 * 8 + word / 4 * 2 + vector % 2;
+  /// Each word's two scales, in its bytes 0 and 2.
+  [[gnu::always_inline]] static Words scale_bytes(const u8* chunk, int pair) {
+    const u8* stored =
+        chunk + kEncoding.scale_offset(0, 0) + pair * kEncoding.row_pair_scale_bytes();
+    if constexpr (kExponents) {
+      const Words both = Words{} + load<u32, Isa>(stored);
+      return Words(Isa::template shuffle<0, 0, 0, 0>(Floats(both), Floats(both >> 8)));
+    } else {
+      const auto both = Floats(typename Isa::Longs{} + load<u64, Isa>(stored));
+      return Words(Isa::template shuffle<0, 0, 1, 1>(both, both)) >>
+             Words(typename Isa::Longs{} + (u64{8} << 32));
+    }
   }
 
   /// `format::e2m1_pair` of every word.
@@ -57,19 +76,16 @@ struct Nvfp4Decoder {
 
   [[gnu::always_inline]] static Slice<Isa> decode(const u8* chunk, int pair, int slice) {
     const Words codes = load_codes<Isa, kEncoding>(chunk, pair, slice, 0);
-    // Word w belongs to step w % 4. This brings that step's scales to its bytes 0 and 2.
-    const u8* stored = chunk + kEncoding.scale_offset(0, 0) + pair * sizeof(u64);
-    const auto both = Floats(typename Isa::Longs{} + load<u64, Isa>(stored));
-    const Words scales = Words(Isa::template shuffle<0, 0, 1, 1>(both, both)) >>
-                         Words(typename Isa::Longs{} + (u64{8} << 32));
+    const Words scales = scale_bytes(chunk, pair);
     Slice<Isa> result;
     TURNOUT_UNROLL
     for (int reg = 0; reg < 4; ++reg) {
       const int row = reg % 2;
-      // In a float's place, an E5M3 byte is its scale x 2^-105, which `e2m1` makes up for.
-      const auto scale = Floats(scales << (20 - 16 * row) & 0xffU << 20);
+      // In a float's place, a byte is its scale x 2^120 or 2^-105, which `e2m1` makes up for.
+      constexpr int kPlace = kExponents ? 23 : 20;
+      const auto scale = Floats(scales << (kPlace - 16 * row) & 0xffU << kPlace);
       Floats* values = &result.rows[row][reg / 2 * 2];
-      Isa::e2m1(e2m1_pairs(codes, reg), 0x1p105F, values);
+      Isa::e2m1(e2m1_pairs(codes, reg), kExponents ? 0x1p-120F : 0x1p105F, values);
       values[0] *= scale;
       values[1] *= scale;
     }
@@ -85,21 +101,77 @@ struct WideCodeOrder {
   }
 };
 
+/// In every lane, a row's float scale for one half of the chunk.
 template <class Isa, format::Encoding kEncoding>
-struct Int8Decoder : WideCodeOrder<Isa> {
+[[gnu::always_inline]] inline auto float_scale(const u8* chunk, int pair, int row, int half) {
+  using Floats = typename Isa::Floats;
+  using Words = typename Isa::Words;
+  const u8* stored = chunk + pair * kEncoding.row_pair_scale_bytes() +
+                     kEncoding.scale_offset(row, half * kEncoding.chunk_scales / 2);
+  if constexpr (kEncoding.scale == format::ScaleType::Float16) {
+    return Isa::widen(typename Isa::Halves{} + load<u16, Isa>(stored));
+  } else if constexpr (kEncoding.scale == format::ScaleType::BFloat16) {
+    return Floats(Words{} + (u32{load<u16, Isa>(stored)} << 16));
+  } else {
+    return Floats(Words{} + load<u32, Isa>(stored));
+  }
+}
+
+template <class Isa, format::Encoding kEncoding>
+struct Int4Decoder : NibbleOrder<Isa> {
   using Floats = typename Isa::Floats;
   using Words = typename Isa::Words;
   static constexpr int kChunkBytes = kEncoding.chunk_bytes();
+  /// With these bits above it, a nibble is the float 2^23 plus its value.
+  static constexpr u32 kTwoTo23 = 0x4b000000U;
 
-  [[gnu::always_inline]] static Floats scale(const u8* chunk, int pair, int row, int run) {
-    const u8* stored = chunk + pair * kEncoding.row_pair_scale_bytes() +
-                       kEncoding.scale_offset(row, run * kEncoding.chunk_scales / 2);
-    if constexpr (kEncoding.scale == format::ScaleType::Float16) {
-      return Isa::widen(typename Isa::Halves{} + load<u16, Isa>(stored));
-    } else if constexpr (kEncoding.scale == format::ScaleType::BFloat16) {
-      return Floats(Words{} + (u32{load<u16, Isa>(stored)} << 16));
+  [[gnu::always_inline]] static Floats zero_point(const u8* chunk, int pair, int row, int index) {
+    const u32 byte = kEncoding.zero_points
+                         ? chunk[kEncoding.zero_offset(0, index) + pair * kEncoding.chunk_zeros()]
+                         : 0x88U;
+    return Floats(Words{} + ((byte >> 4 * row & 0xfU) | kTwoTo23));
+  }
+
+  /// A word belongs to the first half of the chunk or to the second.
+  [[gnu::always_inline]] static Floats by_half(Floats first, Floats second) {
+    return kEncoding.chunk_scales < 2 ? first : Isa::template shuffle<0, 0, 0, 0>(first, second);
+  }
+
+  [[gnu::always_inline]] static Slice<Isa> decode(const u8* chunk, int pair, int slice) {
+    const Words codes = load_codes<Isa, kEncoding>(chunk, pair, slice, 0);
+    Slice<Isa> result;
+    TURNOUT_UNROLL
+    for (int i = 0; i < 2 * kSliceVectors; ++i) {
+      const int row = i / kSliceVectors;
+      const int vector = i % kSliceVectors;
+      const int shift = format::int4_shift({0, 0, 0, vector / 2 * 2 + row, vector % 2});
+      Floats value = Floats((codes >> shift & 0xfU) | kTwoTo23) -
+                     by_half(zero_point(chunk, pair, row, 0),
+                             zero_point(chunk, pair, row, kEncoding.chunk_scales / 2));
+      if constexpr (kEncoding.chunk_scales > 0) {
+        value *= by_half(float_scale<Isa, kEncoding>(chunk, pair, row, 0),
+                         float_scale<Isa, kEncoding>(chunk, pair, row, 1));
+      }
+      result.rows[row][vector] = value;
+    }
+    return result;
+  }
+};
+
+/// Int8 and E4M3.
+template <class Isa, format::Encoding kEncoding>
+struct ByteDecoder : WideCodeOrder<Isa> {
+  using Floats = typename Isa::Floats;
+  using Words = typename Isa::Words;
+  using Ints = typename Isa::Ints;
+  static constexpr int kChunkBytes = kEncoding.chunk_bytes();
+
+  [[gnu::always_inline]] static Floats value_of(Words codes, int byte) {
+    if constexpr (kEncoding.code == format::CodeType::E4M3) {
+      // At a float's sign and lowest exponent bits, a code is its value x 2^-120.
+      return Floats(Words(Ints(codes << (24 - 8 * byte)) >> 4) & 0x87f00000U) * 0x1p120F;
     } else {
-      return Floats(Words{} + load<u32, Isa>(stored));
+      return __builtin_convertvector(Ints((codes ^ 0x80808080U) << (24 - 8 * byte)) >> 24, Floats);
     }
   }
 
@@ -107,12 +179,12 @@ struct Int8Decoder : WideCodeOrder<Isa> {
     Slice<Isa> result;
     TURNOUT_UNROLL
     for (int run = 0; run < 2; ++run) {
-      const Words codes = load_codes<Isa, kEncoding>(chunk, pair, slice, run) ^ 0x80808080U;
+      const Words codes = load_codes<Isa, kEncoding>(chunk, pair, slice, run);
       TURNOUT_UNROLL
       for (int byte = 0; byte < 4; ++byte) {
-        const auto code = typename Isa::Ints(codes << (24 - 8 * byte)) >> 24;
-        Floats value = __builtin_convertvector(code, Floats);
-        if constexpr (kEncoding.chunk_scales > 0) value *= scale(chunk, pair, byte % 2, run);
+        Floats value = value_of(codes, byte);
+        if constexpr (kEncoding.chunk_scales > 0)
+          value *= float_scale<Isa, kEncoding>(chunk, pair, byte % 2, run);
         result.rows[byte % 2][2 * run + byte / 2] = value;
       }
     }

@@ -44,37 +44,53 @@ inline constexpr Kernel kKernel = {Shape<Isa>::kChunkOperands * sizeof(typename 
                                    &stage_chunk<Isa, Decoder>, &multiply_panel<Isa, Decoder>,
                                    Isa::kPacking == 1 ? &multiply_floats<Isa> : nullptr};
 
-template <class Isa, format::ScaleType kScale>
-Kernel int8_kernel(int chunk_scales) {
-  constexpr format::Encoding kOne = {format::CodeType::Int8, kScale, 1};
-  constexpr format::Encoding kTwo = {format::CodeType::Int8, kScale, 2};
-  return chunk_scales == 1 ? kKernel<Isa, Int8Decoder<Isa, kOne>>
-                           : kKernel<Isa, Int8Decoder<Isa, kTwo>>;
-}
+/// For integer codes, with any type and number of scales.
+template <class Isa, template <class, format::Encoding> class Decoder, format::CodeType kCode,
+          bool kZeroPoints = false>
+struct IntegerKernels {
+  static Kernel of(const format::Encoding& encoding) {
+    using format::ScaleType;
+    if (encoding.scale == ScaleType::BFloat16) return with_scales<ScaleType::BFloat16>(encoding);
+    if (encoding.scale == ScaleType::Float16) return with_scales<ScaleType::Float16>(encoding);
+    if (encoding.scale == ScaleType::Float32) return with_scales<ScaleType::Float32>(encoding);
+    return kKernel<Isa, Decoder<Isa, format::Encoding{kCode, ScaleType::None, 0, kZeroPoints}>>;
+  }
+
+  template <format::ScaleType kScale>
+  static Kernel with_scales(const format::Encoding& encoding) {
+    constexpr format::Encoding kOne = {kCode, kScale, 1, kZeroPoints};
+    constexpr format::Encoding kTwo = {kCode, kScale, 2, kZeroPoints};
+    return encoding.chunk_scales == 1 ? kKernel<Isa, Decoder<Isa, kOne>>
+                                      : kKernel<Isa, Decoder<Isa, kTwo>>;
+  }
+};
 
 template <class Isa>
 Kernel kernel_for(const format::Encoding& encoding) {
   using format::CodeType, format::Encoding, format::ScaleType;
   switch (encoding.code) {
     case CodeType::E2M1:
-      return kKernel<Isa, Nvfp4Decoder<Isa, Encoding{CodeType::E2M1, ScaleType::E5M3, 4}>>;
+      return encoding.scale == ScaleType::E8M0
+                 ? kKernel<Isa, E2M1Decoder<Isa, Encoding{CodeType::E2M1, ScaleType::E8M0, 2}>>
+                 : kKernel<Isa, E2M1Decoder<Isa, Encoding{CodeType::E2M1, ScaleType::E5M3, 4}>>;
     case CodeType::BFloat16:
       return kKernel<Isa, Float16Decoder<Isa, Encoding{CodeType::BFloat16}>>;
     case CodeType::Float16:
       return kKernel<Isa, Float16Decoder<Isa, Encoding{CodeType::Float16}>>;
     case CodeType::Int8:
+      return IntegerKernels<Isa, ByteDecoder, CodeType::Int8>::of(encoding);
+    case CodeType::Int4:
+      return encoding.zero_points
+                 ? IntegerKernels<Isa, Int4Decoder, CodeType::Int4, true>::of(encoding)
+                 : IntegerKernels<Isa, Int4Decoder, CodeType::Int4>::of(encoding);
+    case CodeType::E4M3:
       break;
   }
-  switch (encoding.scale) {
-    case ScaleType::BFloat16:
-      return int8_kernel<Isa, ScaleType::BFloat16>(encoding.chunk_scales);
-    case ScaleType::Float16:
-      return int8_kernel<Isa, ScaleType::Float16>(encoding.chunk_scales);
-    case ScaleType::Float32:
-      return int8_kernel<Isa, ScaleType::Float32>(encoding.chunk_scales);
-    default:
-      return kKernel<Isa, Int8Decoder<Isa, Encoding{CodeType::Int8}>>;
-  }
+  if (encoding.scale == ScaleType::None)
+    return kKernel<Isa, ByteDecoder<Isa, Encoding{CodeType::E4M3}>>;
+  return encoding.scale == ScaleType::Float32
+             ? kKernel<Isa, ByteDecoder<Isa, Encoding{CodeType::E4M3, ScaleType::Float32, 1}>>
+             : kKernel<Isa, ByteDecoder<Isa, Encoding{CodeType::E4M3, ScaleType::PanelFloat32, 1}>>;
 }
 
 }  // namespace turnout::cpu

@@ -10,6 +10,9 @@
 
 namespace turnout::kernels {
 
+using format::DequantizeParams;
+using format::QuantizeParams;
+
 /// One row's values in one step.
 struct StepValues {
   float at[format::kStepColumns];
@@ -17,6 +20,15 @@ struct StepValues {
   [[nodiscard]] __device__ __forceinline__ int max_magnitude(int largest = 0) const {
 #pragma unroll
     for (const float value : at) largest = format::max_magnitude(largest, value);
+    return largest;
+  }
+
+  /// The same among the values whose sign bit is `sign`.
+  [[nodiscard]] __device__ __forceinline__ int max_with_sign(u32 sign, int largest = 0) const {
+#pragma unroll
+    for (const float value : at) {
+      if (bits_of(value) >> 31 == sign) largest = format::max_magnitude(largest, value);
+    }
     return largest;
   }
 };

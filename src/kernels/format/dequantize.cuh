@@ -13,23 +13,36 @@ __device__ __forceinline__ u32 load_bits(const u8* address) {
 }
 
 /// Multiplies in the same order as the CPU, which rounds once.
-template <format::CodeType kCode, format::ScaleType kScale, int kChunkScales>
+template <format::Encoding kEncoding>
 __device__ __forceinline__ float decode(const u8* chunk, int row, int column, float row_scale) {
   using format::CodeType;
-  constexpr format::Encoding kEncoding{kCode, kScale, kChunkScales};
+  constexpr CodeType kCode = kEncoding.code;
   const format::FragmentSlot slot = format::fragment_slot(row, column);
   const u8* code = chunk + format::code_offset(kEncoding, slot);
+  const int group = column * kEncoding.chunk_scales / format::kChunkColumns;
+  u32 stored = 0;
   float scale = 1;
-  if constexpr (kChunkScales > 0) {
-    const u8* stored =
-        chunk + kEncoding.scale_offset(row, column * kChunkScales / format::kChunkColumns);
-    scale = format::stored_scale(kScale, load_bits<kEncoding.scale_bytes()>(stored));
+  if constexpr (kEncoding.chunk_scales > 0) {
+    stored = load_bits<kEncoding.scale_bytes()>(chunk + kEncoding.scale_offset(row, group));
+    scale = format::stored_scale(kEncoding.scale, stored);
   }
   if constexpr (kCode == CodeType::E2M1) {
-    return format::e2m1_to_float(format::e2m1_code(load_bits<4>(code), slot.reg, slot.half)) *
-           scale * row_scale;
+    const float value =
+        format::e2m1_to_float(format::e2m1_code(load_bits<4>(code), slot.reg, slot.half));
+    if constexpr (kEncoding.scale != format::ScaleType::E8M0) return value * scale * row_scale;
+    return value *
+           static_cast<float>(format::biased_power(static_cast<int>(stored) - 120) * row_scale);
   } else if constexpr (kCode == CodeType::Int8) {
     return static_cast<float>(static_cast<int>(*code - format::kInt8Offset)) * (scale * row_scale);
+  } else if constexpr (kCode == CodeType::Int4) {
+    const int zero = kEncoding.zero_points
+                         ? chunk[kEncoding.zero_offset(row, group)] >> row % 2 * 4 & 0xf
+                         : format::kInt4Offset;
+    return static_cast<float>(
+               static_cast<int>(load_bits<4>(code) >> format::int4_shift(slot) & 0xfU) - zero) *
+           (scale * row_scale);
+  } else if constexpr (kCode == CodeType::E4M3) {
+    return format::e4m3_to_float(*code) * (scale * row_scale);
   } else if constexpr (kCode == CodeType::BFloat16) {
     return bf16_to_float(format::scale_bf16(static_cast<u16>(load_bits<2>(code)), row_scale));
   } else {
@@ -38,7 +51,7 @@ __device__ __forceinline__ float decode(const u8* chunk, int row, int column, fl
 }
 
 /// A block takes a chunk at a time, and a warp one row of it, so that writes fill whole lines.
-template <format::CodeType kCode, format::ScaleType kScale, int kChunkScales>
+template <format::Encoding kEncoding>
 __device__ __forceinline__ void dequantize(const format::DequantizeParams& params) {
   constexpr int kWarps = format::kDenseThreads / 32;
   const format::Layout& layout = params.weight.layout;
@@ -56,8 +69,8 @@ __device__ __forceinline__ void dequantize(const format::DequantizeParams& param
 #pragma unroll
     for (int i = 0; i < format::kPanelRows / kWarps; ++i) {
       const int row = threadIdx.x / 32 * (format::kPanelRows / kWarps) + i;
-      values[i] = {decode<kCode, kScale, kChunkScales>(chunk, row, column, row_scales[row]),
-                   decode<kCode, kScale, kChunkScales>(chunk, row, column + 1, row_scales[row])};
+      values[i] = {decode<kEncoding>(chunk, row, column, row_scales[row]),
+                   decode<kEncoding>(chunk, row, column + 1, row_scales[row])};
     }
 #pragma unroll
     for (int i = 0; i < format::kPanelRows / kWarps; ++i) {

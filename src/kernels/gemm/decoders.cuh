@@ -21,34 +21,40 @@ class LaneChunk {
     return format::code_offset(kEncoding, {tile, lane, 0, 0, 0});
   }
 
-  /// From the shared addresses of this lane's first code and first scale.
-  __device__ void load(u32 codes, u32 scales) {
+  /// From the shared addresses of this lane's first code, scale and zero point.
+  __device__ void load(u32 codes, u32 scales, u32 zeros) {
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) {
       ptx::load_shared<4>(codes_ + 4 * i, codes + i * format::kVectorBytes);
     }
     if constexpr (kScaleWords > 0) ptx::load_shared<kScaleWords>(scales_, scales);
+    if constexpr (kEncoding.zero_points)
+      zeros_ = ptx::load_shared_bytes<kEncoding.chunk_zeros()>(zeros);
   }
 
  protected:
   __device__ u32 code_word(int index) const { return codes_[index]; }
   __device__ u32 scale_word(int index) const { return scales_[index]; }
+  __device__ u32 zero_byte(int index) const { return zeros_ >> 8 * index; }
 
  private:
   static constexpr int kVectors = kEncoding.tile_code_bytes() / format::kVectorBytes;
-  static constexpr int kScaleWords = kEncoding.row_pair_scale_bytes() / 4;
+  static constexpr int kScaleWords =
+      kEncoding.scale == format::ScaleType::PanelFloat32 ? 1 : kEncoding.row_pair_scale_bytes() / 4;
 
   u32 codes_[4 * kVectors];
   u32 scales_[kScaleWords == 0 ? 1 : kScaleWords];
+  u32 zeros_;
 };
 
 /// Every product of a code and its scale is exact in both 16-bit types.
 template <class Half, format::Encoding kEncoding>
-struct Nvfp4Decoder : LaneChunk<kEncoding> {
-  static constexpr float kSumScale = 0x1p7F;
+struct E2M1Decoder : LaneChunk<kEncoding> {
+  static constexpr bool kExponents = kEncoding.scale == format::ScaleType::E8M0;
+  static constexpr float kSumScale = kExponents ? 0x1p6F : 0x1p7F;
 
   __device__ void decode(int step, u32 (&a)[4]) const {
-    const u32 scales = step_scales(step);
+    const u32 scales = kExponents ? powers(step / 2) : step_scales(step);
 #pragma unroll
     for (int reg = 0; reg < 4; ++reg) {
       u32 codes = format::e2m1_pair(this->code_word(step), reg);
@@ -59,7 +65,16 @@ struct Nvfp4Decoder : LaneChunk<kEncoding> {
   }
 
  private:
-  /// The two rows' scales, times 2^119 in bfloat16 and 2^7 in fp16.
+  /// The two rows' E8M0 scales, times 2^120 in bfloat16 and 2^8 in fp16.
+  __device__ u32 powers(int group) const {
+    const u32 bytes = this->scale_word(0);
+    const u32 exact = (group == 0 ? bytes << 7 : bytes >> 1) & 0x7f807f80U;
+    if constexpr (Half::kIsBFloat16) return exact;
+    const float2 wide = ptx::BFloat16::unpack(exact);
+    return Half::pack(wide.x * 0x1p-112F, wide.y * 0x1p-112F);
+  }
+
+  /// The two rows' E5M3 scales, times 2^119 in bfloat16 and 2^7 in fp16.
   __device__ u32 step_scales(int step) const {
     const u32 bytes = this->scale_word(step / 2);
     if constexpr (Half::kIsBFloat16) {
@@ -70,44 +85,23 @@ struct Nvfp4Decoder : LaneChunk<kEncoding> {
   }
 };
 
+/// What the codes with float scales share. Their weights come out times 2^-9, so that fp16 holds
+/// them.
 template <class Half, format::Encoding kEncoding>
-struct Int8Decoder : LaneChunk<kEncoding> {
+struct FloatScaled : LaneChunk<kEncoding> {
   static constexpr float kSumScale = 0x1p9F;
 
-  __device__ void decode(int step, u32 (&a)[4]) const {
-#pragma unroll
-    for (int reg = 0; reg < 4; ++reg) {
-      const u32 word = this->code_word(step * 2 + reg / 2);
-      const u32 bytes = reg % 2 == 0 ? word & 0x00ff00ffU : __byte_perm(word, 0, 0x4341);
-      // A byte alone in a half counts that type's smallest subnormal, so one exact fma takes off
-      // the offset of 128 and leaves code x 2^-9.
-      a[reg] = Half::fma(bytes, Half::power_of_two(Half::kIsBFloat16 ? 124 : 15),
-                         Half::power_of_two(-2) | 0x80008000U);
-    }
-    if constexpr (kEncoding.chunk_scales > 0) {
-      scale(step * kEncoding.chunk_scales / format::kChunkSteps, a);
-    }
+ protected:
+  static constexpr int group_of(int step) {
+    return step * kEncoding.chunk_scales / format::kChunkSteps;
   }
 
- private:
-  static constexpr format::ScaleType kScale = kEncoding.scale;
-  static constexpr format::ScaleType kNativeScale =
-      Half::kIsBFloat16 ? format::ScaleType::BFloat16 : format::ScaleType::Float16;
-
-  __device__ float2 wide_scales(int group) const {
-    if constexpr (kScale == format::ScaleType::Float32) {
-      return {__uint_as_float(this->scale_word(group * 2)),
-              __uint_as_float(this->scale_word(group * 2 + 1))};
-    } else if constexpr (kScale == format::ScaleType::Float16) {
-      return ptx::Float16::unpack(this->scale_word(group));
-    } else {
-      return ptx::BFloat16::unpack(this->scale_word(group));
-    }
-  }
-
-  __device__ void scale(int group, u32 (&a)[4]) const {
-    const float2 wide = wide_scales(group);
-    const u32 high = kScale == kNativeScale ? this->scale_word(group) : Half::pack(wide.x, wide.y);
+  /// Multiplies by the step's scales, and by `factor`, a power of two.
+  __device__ void scale(int step, u32 (&a)[4], float factor = 1) const {
+    const float2 stored = wide_scales(group_of(step));
+    const float2 wide = {stored.x * factor, stored.y * factor};
+    const u32 high = kScale == kNativeScale && factor == 1 ? this->scale_word(group_of(step))
+                                                           : Half::pack(wide.x, wide.y);
     // bfloat16 has too few bits for a wider scale, and the error would be the same for a whole
     // group. A second term carries the rest, so that each weight is still rounded only once.
     const float2 rounded = Half::unpack(high);
@@ -121,6 +115,83 @@ struct Int8Decoder : LaneChunk<kEncoding> {
         a[reg] = Half::multiply(a[reg], ptx::broadcast(high, reg % 2));
       }
     }
+  }
+
+ private:
+  static constexpr format::ScaleType kScale = kEncoding.scale;
+  static constexpr format::ScaleType kNativeScale =
+      Half::kIsBFloat16 ? format::ScaleType::BFloat16 : format::ScaleType::Float16;
+
+  __device__ float2 wide_scales(int group) const {
+    if constexpr (kScale == format::ScaleType::PanelFloat32) {
+      return {__uint_as_float(this->scale_word(0)), __uint_as_float(this->scale_word(0))};
+    } else if constexpr (kScale == format::ScaleType::Float32) {
+      return {__uint_as_float(this->scale_word(group * 2)),
+              __uint_as_float(this->scale_word(group * 2 + 1))};
+    } else if constexpr (kScale == format::ScaleType::Float16) {
+      return ptx::Float16::unpack(this->scale_word(group));
+    } else {
+      return ptx::BFloat16::unpack(this->scale_word(group));
+    }
+  }
+};
+
+/// A byte alone in a half counts that type's smallest subnormal. Times 2 to this, it counts 2^-9.
+template <class Half>
+inline constexpr int kByteExponent = Half::kIsBFloat16 ? 124 : 15;
+inline constexpr u32 kSigns = 0x80008000U;
+
+template <class Half, format::Encoding kEncoding>
+struct Int8Decoder : FloatScaled<Half, kEncoding> {
+  __device__ void decode(int step, u32 (&a)[4]) const {
+#pragma unroll
+    for (int reg = 0; reg < 4; ++reg) {
+      const u32 word = this->code_word(step * 2 + reg / 2);
+      const u32 bytes = reg % 2 == 0 ? word & 0x00ff00ffU : __byte_perm(word, 0, 0x4341);
+      // One exact fma also takes off the offset of 128.
+      a[reg] = Half::fma(bytes, Half::power_of_two(kByteExponent<Half>),
+                         Half::power_of_two(-2) | kSigns);
+    }
+    if constexpr (kEncoding.chunk_scales > 0) this->scale(step, a);
+  }
+};
+
+/// As for int8. A high nibble stays where it is, and counts sixteen times as much.
+template <class Half, format::Encoding kEncoding>
+struct Int4Decoder : FloatScaled<Half, kEncoding> {
+  __device__ void decode(int step, u32 (&a)[4]) const {
+    u32 offsets = Half::power_of_two(-6) | kSigns;
+    if constexpr (kEncoding.zero_points) {
+      const u32 byte = this->zero_byte(this->group_of(step)) & 0xffU;
+      offsets = Half::multiply(byte * 0x1001U & 0x000f000fU,
+                               Half::power_of_two(kByteExponent<Half>) | kSigns);
+    }
+#pragma unroll
+    for (int reg = 0; reg < 4; ++reg) {
+      const u32 nibbles = this->code_word(step) >> reg / 2 * 8 & 0x000f000fU << reg % 2 * 4;
+      a[reg] = Half::fma(nibbles, Half::power_of_two(kByteExponent<Half> - reg % 2 * 4),
+                         kEncoding.zero_points ? ptx::broadcast(offsets, reg % 2) : offsets);
+    }
+    if constexpr (kEncoding.chunk_scales > 0) this->scale(step, a);
+  }
+};
+
+/// Moved to a half's sign and lowest exponent bits, a code is its value times 2^-120 in bfloat16
+/// and 2^-8 in fp16, subnormals included. The scale makes up for that.
+template <class Half, format::Encoding kEncoding>
+struct Fp8Decoder : FloatScaled<Half, kEncoding> {
+  __device__ void decode(int step, u32 (&a)[4]) const {
+    constexpr int kShift = Half::kIsBFloat16 ? 4 : 1;
+#pragma unroll
+    for (int reg = 0; reg < 4; ++reg) {
+      const u32 high_bytes = this->code_word(step * 2 + reg / 2) << (reg % 2 == 0 ? 8 : 0);
+      a[reg] = ptx::mask_and_set(high_bytes >> kShift, 0x7f007f00U >> kShift, high_bytes & kSigns);
+      if constexpr (kEncoding.chunk_scales == 0) {
+        a[reg] = Half::multiply(a[reg], Half::power_of_two(Half::kIsBFloat16 ? 111 : -1));
+      }
+    }
+    if constexpr (kEncoding.chunk_scales > 0)
+      this->scale(step, a, Half::kIsBFloat16 ? 0x1p111F : 0.5F);
   }
 };
 

@@ -18,8 +18,9 @@ class Reader {
     const int chunk = seat.k_group * kGroupChunks;
     const u32 weights = ptx::shared_address(ring.weights[0][seat.row_group * kPanels][chunk]);
     codes_ = weights + Gemm::Decoder::lane_offset(seat.tile, seat.lane);
-    scales_ =
-        weights + kEncoding.scale_offset(seat.tile * format::kTileRows + seat.lane / 4 * 2, 0);
+    const int row = seat.tile * format::kTileRows + seat.lane / 4 * 2;
+    scales_ = weights + kEncoding.scale_offset(row, 0);
+    zeros_ = weights + kEncoding.zero_offset(row, 0);
     activations_ = ptx::shared_address(ring.activations(0, chunk));
     gate_ = ptx::shared_address(&ring.gates[0]);
   }
@@ -32,7 +33,7 @@ class Reader {
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
       const int offset = (panel * kStageChunks + chunk) * kChunkBytes;
-      decoders[panel].load(codes_ + offset, scales_ + offset);
+      decoders[panel].load(codes_ + offset, scales_ + offset, zeros_ + offset);
     }
   }
 
@@ -47,6 +48,7 @@ class Reader {
     lap_parity_ ^= wraps;
     codes_ += step * kWeightStride;
     scales_ += step * kWeightStride;
+    zeros_ += step * kWeightStride;
     activations_ += step * kStageChunks * kTileBytes;
     gate_ += step * sizeof(Gate);
     return empty;
@@ -71,6 +73,7 @@ class Reader {
   u32 lap_parity_ = 0;
   u32 codes_;
   u32 scales_;
+  u32 zeros_;
   u32 activations_;
   u32 gate_;
 };

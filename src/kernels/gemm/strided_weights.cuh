@@ -28,7 +28,7 @@ class StridedDecoder {
     return format::swizzled_offset(lane % 4 * 2, tile * 2 + lane / 16) + lane / 4 % 4 * 4;
   }
 
-  __device__ void load(u32 first, u32 /*scales*/) {
+  __device__ void load(u32 first, u32 /*scales*/, u32 /*zeros*/) {
 #pragma unroll
     for (int step = 0; step < format::kChunkSteps; ++step) {
       if constexpr (kAlongK) {

@@ -41,6 +41,18 @@ __device__ __forceinline__ void load_shared(u32* words, u32 address) {
   }
 }
 
+/// Reads one or two bytes.
+template <int kBytes>
+__device__ __forceinline__ u32 load_shared_bytes(u32 address) {
+  u32 bits;
+  if constexpr (kBytes == 1) {
+    asm volatile("ld.shared.u8 %0, [%1];" : "=r"(bits) : "r"(address) : "memory");
+  } else {
+    asm volatile("ld.shared.u16 %0, [%1];" : "=r"(bits) : "r"(address) : "memory");
+  }
+  return bits;
+}
+
 __device__ __forceinline__ void store_shared(u32 address, u32 word) {
   asm volatile("st.shared.u32 [%0], %1;" ::"r"(address), "r"(word) : "memory");
 }

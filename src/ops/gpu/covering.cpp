@@ -25,6 +25,10 @@ constexpr auto kEncodings = std::to_array<format::Encoding>({
     {CodeType::Int8, ScaleType::BFloat16, 1},
     {CodeType::Int8, ScaleType::Float32, 2},
     {CodeType::Int8, ScaleType::None, 0},
+    {CodeType::E2M1, ScaleType::E8M0, 2},
+    {CodeType::Int4, ScaleType::BFloat16, 1},
+    {CodeType::Int4, ScaleType::Float32, 2, true},
+    {CodeType::E4M3, ScaleType::PanelFloat32, 1},
     {CodeType::BFloat16, ScaleType::None, 0},
     {CodeType::Float16, ScaleType::None, 0},
 });

@@ -12,8 +12,8 @@ namespace turnout::gpu {
 namespace {
 
 constexpr std::array kLoops = {"MmaLoop", "WgmmaLoop"};
-constexpr std::array kDecoders = {"Nvfp4Decoder", "Int8Decoder", "UnquantizedDecoder",
-                                  "UnquantizedDecoder"};
+constexpr std::array kDecoders = {"E2M1Decoder",        "Int8Decoder", "UnquantizedDecoder",
+                                  "UnquantizedDecoder", "Int4Decoder", "Fp8Decoder"};
 constexpr std::array kRowMaps = {"DenseRows", "GroupedRows", "GatheredRows", "ScatteredRows"};
 constexpr std::array kEpilogues = {"Store",
                                    "StoreFloat32",
@@ -111,9 +111,7 @@ cuda::KernelSource gemm_source(const GemmKind& kind, const format::Encoding& enc
     text << ", " << field;
   }
   text << ", format::Feed(" << number(tiling.feed) << "), " << tiling.staged << "};\n"
-       << "  static constexpr format::Encoding kEncoding = {format::CodeType("
-       << number(encoding.code) << "), format::ScaleType(" << number(encoding.scale) << "), "
-       << encoding.chunk_scales << "};\n"
+       << "  static constexpr auto kEncoding = " << encoding_name(encoding) << ";\n"
        << "  using Half = " << half_name(kind.dtype) << ";\n"
        << "  using Decoder = kernels::" << decoder_name(kind, encoding) << ";\n"
        << "  template <class Gemm> using WeightLoader = kernels::"

@@ -9,7 +9,7 @@ namespace turnout::gpu {
 
 [[nodiscard]] constexpr i64 key_of(const format::Encoding& encoding) {
   return static_cast<i64>(encoding.code) << 16 | static_cast<i64>(encoding.scale) << 8 |
-         encoding.chunk_scales;
+         encoding.chunk_scales << 1 | static_cast<int>(encoding.zero_points);
 }
 
 /// One device's plans and loaded kernels, found without building their source again.

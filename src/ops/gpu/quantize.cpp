@@ -6,7 +6,7 @@
 
 #include "cuda/memory.hpp"
 #include "format/dense_params.hpp"
-#include "kernels/sources.hpp"
+#include "ops/gpu/source.hpp"
 
 namespace turnout::gpu {
 namespace {
@@ -19,33 +19,19 @@ using format::ScaleType;
 // Many waves on any GPU. Beyond it, each block takes several turns.
 constexpr i64 kMaxBlocks = i64{1} << 16;
 
-/// A kernel that calls the device function of the same name.
-cuda::KernelSource source_of(const std::string& name, const std::string& header,
-                             const std::string& params, const std::string& template_arguments) {
-  return {name,
-          "#include \"kernels/format/" + header + "\"\nusing namespace turnout::format;\n" +
-              "extern \"C\" __global__ void " + name + "(const __grid_constant__ " + params +
-              " params) {\n  turnout::kernels::" + name + template_arguments + "(params);\n}\n",
-          kernels::sources()};
-}
-
-std::string as_template_arguments(const Encoding& encoding) {
-  return "<CodeType{" + std::to_string(static_cast<int>(encoding.code)) + "}, ScaleType{" +
-         std::to_string(static_cast<int>(encoding.scale)) + "}, " +
-         std::to_string(encoding.chunk_scales) + ">";
-}
-
 cuda::KernelSource maxima_source() {
-  return source_of("row_maxima", "row_maxima.cuh", "QuantizeParams", "");
+  return kernel_source("turnout_row_maxima", "format/row_maxima.cuh", format::kDenseThreads,
+                       "QuantizeParams", "row_maxima", 0, 1);
 }
 
 cuda::KernelSource encode_source(const Encoding& encoding) {
-  return source_of("encode", "encode.cuh", "QuantizeParams", as_template_arguments(encoding));
+  return kernel_source("turnout_encode", "format/encode.cuh", format::kDenseThreads,
+                       "QuantizeParams", "encode<" + encoding_name(encoding) + ">", 0, 1);
 }
 
 cuda::KernelSource dequantize_source(const Encoding& encoding) {
-  return source_of("dequantize", "dequantize.cuh", "DequantizeParams",
-                   as_template_arguments(encoding));
+  return kernel_source("turnout_dequantize", "format/dequantize.cuh", format::kDenseThreads,
+                       "DequantizeParams", "dequantize<" + encoding_name(encoding) + ">", 0, 1);
 }
 
 void run(int device, const cuda::KernelSource& source, i64 blocks, const void* params,
@@ -120,16 +106,13 @@ void dequantize(int device, const format::PackedWeight& weight, float* out) {
 std::vector<cuda::KernelSource> quantize_sources() {
   std::vector<cuda::KernelSource> sources{maxima_source()};
   for (const Encoding& encoding :
-       {Encoding{CodeType::E2M1, ScaleType::E5M3, format::kChunkSteps}, Encoding{CodeType::Int8},
+       {Encoding{CodeType::E2M1, ScaleType::E5M3, format::kChunkSteps},
+        Encoding{CodeType::E2M1, ScaleType::E8M0, 2},
         Encoding{CodeType::Int8, ScaleType::Float16, 1},
-        Encoding{CodeType::Int8, ScaleType::Float16, 2}, Encoding{CodeType::BFloat16},
-        Encoding{CodeType::Float16}}) {
+        Encoding{CodeType::Int4, ScaleType::BFloat16, 2, true},
+        Encoding{CodeType::E4M3, ScaleType::PanelFloat32, 1}, Encoding{CodeType::BFloat16}}) {
     sources.push_back(encode_source(encoding));
     sources.push_back(dequantize_source(encoding));
-  }
-  for (const ScaleType scale : {ScaleType::BFloat16, ScaleType::Float32}) {
-    for (const int chunk_scales : {1, 2})
-      sources.push_back(dequantize_source({CodeType::Int8, scale, chunk_scales}));
   }
   return sources;
 }

@@ -6,6 +6,7 @@
 
 #include "base/fail.hpp"
 #include "cuda/kernel.hpp"
+#include "format/layout.hpp"
 #include "kernels/sources.hpp"
 #include "turnout/tensor.hpp"
 
@@ -13,6 +14,13 @@ namespace turnout::gpu {
 
 inline const char* half_name(DType dtype) {
   return dtype == DType::BFloat16 ? "ptx::BFloat16" : "ptx::Float16";
+}
+
+inline std::string encoding_name(const format::Encoding& encoding) {
+  const auto number = [](auto value) { return std::to_string(static_cast<int>(value)); };
+  return "format::Encoding{format::CodeType(" + number(encoding.code) + "), format::ScaleType(" +
+         number(encoding.scale) + "), " + number(encoding.chunk_scales) + ", " +
+         number(encoding.zero_points) + "}";
 }
 
 /// A kernel that passes its `params` to `function`. Both are in `turnout::kernels`. Without

@@ -33,8 +33,10 @@ TEST_P(LinearTokens, ManyInputs) {
   EXPECT_TRUE(LinearCall({kind(), {130, 4128}, device()}, dtype(), tokens()).check());
 }
 
-TURNOUT_SUITE_OF_VARIANTS(LinearShapes, {kNvfp4, {Format::W8, kPerRow}, kBf16},
-                          {kBFloat16, kFloat32}, {5, 70});
+TURNOUT_SUITE_OF_VARIANTS(
+    LinearShapes,
+    {kNvfp4, kMxfp4, {Format::W8, kPerRow}, {Format::W4, kPerRow, kFloat32, true}, kFp8, kBf16},
+    {kBFloat16, kFloat32}, {5, 70});
 
 TEST_P(LinearShapes, AnyRowsAndColumns) {
   for (const int64_t rows : {1, 2, 15, 65, 129}) {

@@ -6,7 +6,8 @@
 namespace turnout::test {
 namespace {
 
-TURNOUT_SUITE_OF_VARIANTS(Small, {kNvfp4, kW8, kBf16}, {kBFloat16}, {5, 40, 300});
+TURNOUT_SUITE_OF_VARIANTS(Small, {kNvfp4, kMxfp4, kW4, kW8, kFp8, kBf16}, {kBFloat16},
+                          {5, 40, 300});
 
 TEST_P(Small, Linear) {
   const CallOptions staged{.inputs = Placement::ColumnMajor, .bias_dtype = dtype()};

@@ -29,20 +29,32 @@ Array generate(DType dtype, const Dims& shape, Device device, Draw draw) {
 
 int WeightKind::column_multiple() const {
   if (format == Format::Nvfp4) return 16;
-  return format == Format::W8 && group_size != kPerRow ? group_size : 1;
+  if (format == Format::Mxfp4) return 32;
+  return format != Format::Fp8 && group_size > 0 ? group_size : 1;
 }
 
 std::string WeightKind::name() const {
-  if (format != Format::W8) return std::string(to_string(format));
+  const std::string own(to_string(format));
+  if (group_size == 0) return own;
   const std::string group = group_size == kPerRow ? "row" : "g" + std::to_string(group_size);
-  return "w8_" + group + "_" + std::string(to_string(scale_dtype));
+  return own + "_" + (blocks ? "block" : group) + "_" + std::string(to_string(scale_dtype)) +
+         (zero_points ? "_zeros" : "");
 }
 
 std::vector<WeightKind> all_weight_kinds() {
-  std::vector<WeightKind> kinds{kNvfp4, kBf16, kFp16};
+  std::vector<WeightKind> kinds{kNvfp4,
+                                kMxfp4,
+                                kBf16,
+                                kFp16,
+                                kFp8,
+                                {Format::Fp8, 128, DType::Float32},
+                                {Format::Fp8, kPerRow, DType::BFloat16}};
   for (const int group_size : {32, 64, 128, kPerRow}) {
     for (const DType dtype : {DType::Float16, DType::BFloat16, DType::Float32}) {
       kinds.push_back({Format::W8, group_size, dtype});
+      // Groups of 64 and 128 are decoded alike.
+      if (group_size != 128) kinds.push_back({Format::W4, group_size, dtype, false});
+      if (group_size != 64) kinds.push_back({Format::W4, group_size, dtype, true});
     }
   }
   return kinds;
@@ -78,7 +90,8 @@ Array Random::array(DType dtype, const Dims& shape, Device device, double deviat
 PlainWeight Random::weight(const WeightKind& kind, const Dims& shape) {
   const double deviation = 1 / std::sqrt(std::max(1.0, static_cast<double>(shape[-1])));
   if (kind.format == Format::Nvfp4) return {kind.format, nvfp4_codes(shape, deviation)};
-  if (kind.format == Format::W8) return {kind.format, w8_codes(kind, shape, deviation)};
+  if (kind.format == Format::Mxfp4) return {kind.format, mxfp4_codes(shape, deviation)};
+  if (kind.group_size != 0) return {kind.format, float_scaled_codes(kind, shape, deviation)};
   const DType dtype = kind.format == Format::BFloat16 ? DType::BFloat16 : DType::Float16;
   return {kind.format, {array(dtype, shape, Device::cpu(), deviation)}};
 }
@@ -103,12 +116,35 @@ Codes Random::nvfp4_codes(const Dims& shape, double deviation) {
           generate(DType::Float32, shape.size() == 3 ? Dims{shape[0]} : Dims{}, {}, global_scale)};
 }
 
-Codes Random::w8_codes(const WeightKind& kind, const Dims& shape, double deviation) {
-  constexpr double kCodeDeviation = 74;
-  const std::int64_t groups = kind.group_size == kPerRow ? 1 : shape[-1] / kind.group_size;
-  const auto scale = [&] { return uniform(0.25, 1.75) * deviation / kCodeDeviation; };
-  return {bytes(DType::Int8, shape),
-          generate(kind.scale_dtype, with_columns(shape, groups), {}, scale)};
+Codes Random::mxfp4_codes(const Dims& shape, double deviation) {
+  const auto scale_byte = [&] {
+    return static_cast<double>(127 + std::ilogb(deviation) + integer(-4, 0));
+  };
+  return {bytes(DType::UInt8, with_columns(shape, shape[-1] / 2)),
+          generate(DType::UInt8, with_columns(shape, shape[-1] / 32), {}, scale_byte)};
+}
+
+Codes Random::float_scaled_codes(const WeightKind& kind, const Dims& shape, double deviation) {
+  const auto nibble = [&] { return static_cast<double>(integer(-8, 7)); };
+  const auto finite_e4m3 = [&] {
+    return static_cast<double>(integer(0, 0x7e) + 0x80 * integer(0, 1));
+  };
+  Codes codes = {kind.format == Format::W8 ? bytes(DType::Int8, shape) : Array(DType::Int8, {0})};
+  double code_deviation = 74;
+  if (kind.format == Format::W4) {
+    codes.codes = generate(DType::Int8, shape, {}, nibble);
+    code_deviation = 6;
+  } else if (kind.format == Format::Fp8) {
+    codes.codes = generate(DType::Float8E4M3, shape, {}, finite_e4m3);
+    code_deviation = 100;
+  }
+  Dims groups = with_columns(
+      shape, kind.group_size == kPerRow ? 1 : (shape[-1] + kind.group_size - 1) / kind.group_size);
+  if (kind.blocks) groups[-2] = (shape[-2] + 127) / 128;
+  codes.scales = generate(kind.scale_dtype, groups, {},
+                          [&] { return uniform(0.25, 1.75) * deviation / code_deviation; });
+  if (kind.zero_points) codes.zero_points = generate(DType::Int8, groups, {}, nibble);
+  return codes;
 }
 
 }  // namespace turnout::test

@@ -15,8 +15,11 @@ namespace turnout::test {
 /// A weight format with everything that changes how it is decoded.
 struct WeightKind {
   Format format = Format::Nvfp4;
-  int group_size = 0;                  ///< W8 only: 32, 64, 128 or `kPerRow`.
-  DType scale_dtype = DType::Float16;  ///< W8 only.
+  // For W4, W8 and FP8.
+  int group_size = 0;
+  DType scale_dtype = DType::Float16;
+  bool zero_points = false;
+  bool blocks = false;  ///< Whether 128 rows share their FP8 scales.
 
   /// What K must be a multiple of.
   [[nodiscard]] int column_multiple() const;
@@ -26,10 +29,15 @@ struct WeightKind {
 
 inline constexpr WeightKind kNvfp4{Format::Nvfp4};
 inline constexpr WeightKind kW8{Format::W8, 32};
+inline constexpr WeightKind kMxfp4{Format::Mxfp4};
+inline constexpr WeightKind kW4{Format::W4, 32, DType::BFloat16, true};
+inline constexpr WeightKind kFp8{Format::Fp8, 128, DType::Float32, false, true};
 inline constexpr WeightKind kBf16{Format::BFloat16};
 inline constexpr WeightKind kFp16{Format::Float16};
 
-inline std::vector<WeightKind> one_kind_of_each_format() { return {kNvfp4, kW8, kBf16, kFp16}; }
+inline std::vector<WeightKind> one_kind_of_each_format() {
+  return {kNvfp4, kMxfp4, kW4, kW8, kFp8, kBf16, kFp16};
+}
 
 /// Every format, group size and scale type.
 std::vector<WeightKind> all_weight_kinds();
@@ -64,7 +72,8 @@ class Random {
  private:
   Array bytes(DType dtype, const Dims& shape);
   Codes nvfp4_codes(const Dims& shape, double deviation);
-  Codes w8_codes(const WeightKind& kind, const Dims& shape, double deviation);
+  Codes mxfp4_codes(const Dims& shape, double deviation);
+  Codes float_scaled_codes(const WeightKind& kind, const Dims& shape, double deviation);
 
   std::uint64_t state_;
 };

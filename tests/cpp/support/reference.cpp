@@ -109,20 +109,23 @@ void route_token(const double* logits, int64_t experts, const MoEOptions& option
 }  // namespace
 
 int64_t PlainWeight::columns() const {
-  return codes.codes.shape()[-1] * (format == Format::Nvfp4 ? 2 : 1);
+  return codes.codes.shape()[-1] * (format == Format::Nvfp4 || format == Format::Mxfp4 ? 2 : 1);
 }
 
 Values PlainWeight::decode_row(int64_t expert, int64_t row) const {
   const auto element = [&](const Tensor& tensor, int64_t column) {
-    return element_at(tensor, row_offset(tensor, expert, row) + column * tensor.strides()[-1]);
+    const int64_t own = tensor.shape()[-2] == rows() ? row : row / 128 % tensor.shape()[-2];
+    return element_at(tensor, row_offset(tensor, expert, own) + column * tensor.strides()[-1]);
   };
   Values values(columns());
   for (int64_t column = 0; column < std::ssize(values); ++column) {
-    if (format == Format::Nvfp4) {
+    if (format == Format::Nvfp4 || format == Format::Mxfp4) {
       const auto pair = static_cast<unsigned>(element(codes.codes, column / 2));
       values[column] = decode_e2m1(column % 2 == 0 ? pair % 16 : pair / 16);
     } else {
       values[column] = element(codes.codes, column);
+      if (codes.codes.dtype() == DType::UInt8)
+        values[column] = decode_e4m3(static_cast<unsigned>(values[column]));
     }
   }
   if (!codes.scales) return values;
@@ -130,10 +133,16 @@ Values PlainWeight::decode_row(int64_t expert, int64_t row) const {
   const int64_t groups = codes.scales->shape()[-1];
   for (int64_t group = 0; group < groups; ++group) {
     double scale = element(*codes.scales, group);
-    if (codes.scales->dtype() == DType::UInt8) scale = decode_e4m3(static_cast<unsigned>(scale));
+    if (format == Format::Mxfp4) {
+      scale = std::exp2(scale - 127);
+    } else if (codes.scales->dtype() == DType::UInt8) {
+      scale = decode_e4m3(static_cast<unsigned>(scale));
+    }
     scale *= global_scale(codes, expert, row);
-    const int64_t size = std::ssize(values) / groups;
-    for (int64_t i = 0; i < size; ++i) values[group * size + i] *= scale;
+    const double zero = codes.zero_points ? element(*codes.zero_points, group) : 0;
+    const int64_t size = format == Format::Fp8 && groups > 1 ? 128 : std::ssize(values) / groups;
+    for (int64_t i = group * size; i < std::min((group + 1) * size, std::ssize(values)); ++i)
+      values[i] = (values[i] - zero) * scale;
   }
   return values;
 }

@@ -20,7 +20,9 @@ struct PlainWeight {
   /// One row's exact values. `expert` is 0 for a matrix.
   [[nodiscard]] Values decode_row(std::int64_t expert, std::int64_t row) const;
 
-  [[nodiscard]] CodesView view() const { return {codes.codes, codes.scales, codes.global_scale}; }
+  [[nodiscard]] CodesView view() const {
+    return {codes.codes, codes.scales, codes.global_scale, codes.zero_points};
+  }
   /// The library's weight of the same values.
   [[nodiscard]] Weight pack(Device device = {}) const {
     return Weight::from_codes(format, view()).to(device);

@@ -27,6 +27,13 @@ void load_shared(u32* words, u32 address) {
   __builtin_memcpy(words, shared_bytes(address, 4 * kWords), 4 * kWords);
 }
 
+template <int kBytes>
+u32 load_shared_bytes(u32 address) {
+  u32 bits = 0;
+  __builtin_memcpy(&bits, shared_bytes(address, kBytes), kBytes);
+  return bits;
+}
+
 inline void store_shared(u32 address, u32 word) {
   __builtin_memcpy(shared_bytes(address, 4), &word, 4);
 }
