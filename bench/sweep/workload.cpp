@@ -123,7 +123,7 @@ void Workload::prepare(const format::Tiling& tiling) {
     gpu::launch(cuda::load(0, gpu::sort_source(shape_.experts)),
                 {.ids = routed.ids.data(),
                  .slots = static_cast<int>(slots_),
-                 .top_k = static_cast<int>(shape_.top_k),
+                 .token_slots = static_cast<int>(shape_.top_k),
                  .experts = static_cast<int>(shape_.experts),
                  .tile_tokens = tiling.tokens,
                  .token_step = tiling.token_step,

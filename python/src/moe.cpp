@@ -1,15 +1,15 @@
 #include "turnout/moe.hpp"
 
 #include <nanobind/stl/string.h>
-#include <nanobind/stl/string_view.h>
 
 #include <cstdint>
+#include <map>
 #include <string>
-#include <string_view>
 
 #include "arguments.hpp"
 #include "bindings.hpp"
 #include "call.hpp"
+#include "moe_options.hpp"
 #include "ops/operators.hpp"
 
 namespace turnout::python {
@@ -17,59 +17,51 @@ namespace {
 
 using namespace nb::literals;
 
-constexpr const char* kSoftmaxTopK = "softmax_topk";
-constexpr const char* kTopKSoftmax = "topk_softmax";
-
-const char* kind_name(const Routing& routing) {
-  return routing.kind == Routing::Kind::SoftmaxTopK ? kSoftmaxTopK : kTopKSoftmax;
+MoEBiases parse_biases(nb::handle given, Operands& operands) {
+  MoEBiases biases;
+  if (given.is_none()) return biases;
+  if (!nb::isinstance<nb::dict>(given))
+    raise(PyExc_TypeError, "MoE: biases is a ", name_of_type(given), ", but must be a dict");
+  const std::map<std::string, std::optional<Tensor>*> places = {{"router", &biases.router},
+                                                                {"selection", &biases.selection},
+                                                                {"gate_up", &biases.gate_up},
+                                                                {"down", &biases.down}};
+  for (const auto [key, value] : nb::borrow<nb::dict>(given)) {
+    const auto place = places.find(nb::str(key).c_str());
+    if (place == places.end()) {
+      raise(PyExc_ValueError, "MoE: biases has the key ", nb::repr(key).c_str(),
+            R"(; expected "router", "selection", "gate_up" or "down")");
+    }
+    *place->second = operands.add_optional("a bias", value, Use::Encode);
+  }
+  return biases;
 }
 
-Routing::Kind parse_kind(std::string_view kind) {
-  if (kind == kSoftmaxTopK) return Routing::Kind::SoftmaxTopK;
-  if (kind == kTopKSoftmax) return Routing::Kind::TopKSoftmax;
-  raise(PyExc_ValueError, "Routing: unknown kind \"", kind, "\"; expected \"", kSoftmaxTopK,
-        "\" or \"", kTopKSoftmax, "\"");
-}
-
-Routing parse_routing(nb::handle routing) {
-  if (routing.is_none()) return {};
-  std::string_view kind;
-  if (nb::try_cast(routing, kind)) return {.kind = parse_kind(kind)};
-  return instance<Routing>(routing, {"MoE", "routing"}, "Routing or the name of its kind");
-}
-
-nb::tuple fields(const Routing& routing) {
-  return nb::make_tuple(kind_name(routing), routing.renormalize);
-}
-
-void bind_routing(nb::module_& module) {
-  nb::class_<Routing>(module, "Routing", nb::is_final(),
-                      "How router logits become experts and their weights.")
-      .def(
-          "__init__",
-          [](Routing* self, std::string_view kind, bool renormalize) {
-            new (self) Routing{parse_kind(kind), renormalize};
-          },
-          "kind"_a = kSoftmaxTopK, nb::kw_only(), "renormalize"_a = true)
-      .def_prop_ro("kind", kind_name)
-      .def_ro("renormalize", &Routing::renormalize)
-      .def(
-          "__eq__", [](const Routing& a, const Routing& b) { return fields(a).equal(fields(b)); },
-          nb::is_operator())
-      .def("__hash__", [](const Routing& routing) { return nb::hash(fields(routing)); })
-      .def("__repr__", [](const Routing& routing) {
-        return nb::str("Routing({!r}, renormalize={})").format(*fields(routing));
-      });
+std::optional<SharedExpert> parse_shared(nb::handle given, Operands& operands) {
+  if (given.is_none()) return std::nullopt;
+  if (!nb::isinstance<nb::tuple>(given) || nb::len(given) < 2 || nb::len(given) > 3) {
+    raise(PyExc_TypeError, "MoE: shared is a ", name_of_type(given),
+          ", but must be a tuple (gate_up, down) or (gate_up, down, gate)");
+  }
+  const auto part = [given](int index) { return nb::handle(PyTuple_GET_ITEM(given.ptr(), index)); };
+  return SharedExpert{instance<Weight>(part(0), {"MoE", "the shared gate_up"}, "Weight"),
+                      instance<Weight>(part(1), {"MoE", "the shared down"}, "Weight"),
+                      nb::len(given) == 3
+                          ? operands.add_optional("the shared gate", part(2), Use::Encode)
+                          : std::nullopt};
 }
 
 void construct(MoE* self, nb::handle router, nb::handle gate_up, nb::handle down, int top_k,
-               nb::handle routing, nb::handle stream) {
+               nb::handle routing, nb::handle activation, nb::handle biases, nb::handle shared,
+               nb::handle stream) {
   const auto& gate_up_weight = instance<Weight>(gate_up, {"MoE", "gate_up"}, "Weight");
   const auto& down_weight = instance<Weight>(down, {"MoE", "down"}, "Weight");
-  const MoEOptions options{top_k, parse_routing(routing)};
-  const Operands operands({"MoE", "router"}, router, Use::Encode, stream);
+  const MoEOptions options{top_k, parse_routing(routing), parse_activation(activation)};
+  Operands operands({"MoE", "router"}, router, Use::Encode, stream);
+  const MoEExtras extras{parse_biases(biases, operands), parse_shared(shared, operands)};
   without_gil([&] {
-    new (self) MoE(operands.first(), gate_up_weight, down_weight, options, operands.stream());
+    new (self)
+        MoE(operands.first(), gate_up_weight, down_weight, options, extras, operands.stream());
   });
 }
 
@@ -125,21 +117,23 @@ nb::str repr(const MoE& layer) {
 }  // namespace
 
 void bind_moe(nb::module_& module) {
-  bind_routing(module);
+  bind_moe_options(module);
   const auto out = "out"_a = nb::none();
   const auto stream = "stream"_a = nb::none();
   const auto workspace = "workspace"_a = nb::none();
-  nb::class_<MoE>(module, "MoE", nb::is_final(), nb::is_weak_referenceable(),
-                  "A Mixture-of-Experts layer whose experts compute down(silu(gate x) * up x).")
+  nb::class_<MoE>(
+      module, "MoE", nb::is_final(), nb::is_weak_referenceable(),
+      "A Mixture-of-Experts layer whose experts compute down(activation(gate x, up x)).")
       .def("__init__", construct, "router"_a.none(), "gate_up"_a.none(), "down"_a.none(), "top_k"_a,
-           nb::kw_only(), "routing"_a = nb::none(), stream,
+           nb::kw_only(), "routing"_a = nb::none(), "activation"_a = nb::none(),
+           "biases"_a = nb::none(), "shared"_a = nb::none(), stream,
            "router is float [E, H]; gate_up is [E, 2I, H], gate rows first; down is [E, H, I].")
       .def("__call__", forward, "x"_a.none(), nb::kw_only(), out, stream, workspace,
            "The whole layer, from x [..., H] to [..., H].")
       .def("route", route, "x"_a.none(), nb::kw_only(), out, stream, workspace,
            "int32 ids and float32 weights, both [..., top_k], the best expert first.")
       .def("experts", experts, "x"_a.none(), "ids"_a.none(), "weights"_a.none(), nb::kw_only(), out,
-           stream, workspace, "The experts alone. An id outside [0, E) adds nothing.")
+           stream, workspace, "The routed experts alone. An id outside [0, E) adds nothing.")
       .def("prepare", prepare, "dtype"_a, "max_tokens"_a,
            "Compiles and loads the kernels for up to max_tokens rows.")
       .def("workspace_bytes", &MoE::workspace_bytes, "max_tokens"_a,
@@ -150,6 +144,7 @@ void bind_moe(nb::module_& module) {
       .def_prop_ro("intermediate_size", &MoE::intermediate_size)
       .def_prop_ro("top_k", [](const MoE& layer) { return layer.options().top_k; })
       .def_prop_ro("routing", [](const MoE& layer) { return layer.options().routing; })
+      .def_prop_ro("activation", [](const MoE& layer) { return layer.options().activation; })
       .def_prop_ro("nbytes", &MoE::nbytes, "The memory that its weights hold.")
       .def_prop_ro("device", [](const MoE& layer) { return to_string(layer.device()); })
       .def("__repr__", repr);

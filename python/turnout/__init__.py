@@ -1,6 +1,7 @@
 """Mixture-of-Experts and linear layers with NVFP4 and 8-bit weights, on NVIDIA GPUs and CPUs."""
 
 from turnout._core import (
+    Activation,
     Checkpoint,
     CheckpointError,
     MoE,
@@ -26,6 +27,7 @@ from turnout._core import (
 )
 
 __all__ = [
+    "Activation",
     "Checkpoint",
     "CheckpointError",
     "MoE",

@@ -196,17 +196,42 @@ def segmented_mm(
     workspace: _Tensor | None = None,
 ) -> _T: ...
 
-_RoutingKind: TypeAlias = Literal["softmax_topk", "topk_softmax"]
+_RoutingKind: TypeAlias = Literal["softmax_topk", "topk_softmax", "sigmoid_groups", "sigmoid_input"]
+_ActivationKind: TypeAlias = Literal["swiglu", "clamped_swiglu"]
 
 @final
 class Routing:
     def __init__(
-        self, kind: _RoutingKind = "softmax_topk", *, renormalize: bool = True
+        self,
+        kind: _RoutingKind = "softmax_topk",
+        *,
+        renormalize: bool = True,
+        groups: int = 1,
+        top_groups: int = 1,
+        scale: float = 1.0,
     ) -> None: ...
     @property
     def kind(self) -> _RoutingKind: ...
     @property
     def renormalize(self) -> bool: ...
+    @property
+    def groups(self) -> int: ...
+    @property
+    def top_groups(self) -> int: ...
+    @property
+    def scale(self) -> float: ...
+
+@final
+class Activation:
+    def __init__(
+        self, kind: _ActivationKind = "swiglu", *, limit: float = 7.0, alpha: float = 1.702
+    ) -> None: ...
+    @property
+    def kind(self) -> _ActivationKind: ...
+    @property
+    def limit(self) -> float: ...
+    @property
+    def alpha(self) -> float: ...
 
 @final
 class MoE:
@@ -218,6 +243,9 @@ class MoE:
         top_k: int,
         *,
         routing: Routing | _RoutingKind | None = None,
+        activation: Activation | _ActivationKind | None = None,
+        biases: dict[str, _Tensor | None] | None = None,
+        shared: tuple[Weight, Weight] | tuple[Weight, Weight, _Tensor | None] | None = None,
         stream: _Stream | None = None,
     ) -> None: ...
     def __call__(
@@ -259,6 +287,8 @@ class MoE:
     def top_k(self) -> int: ...
     @property
     def routing(self) -> Routing: ...
+    @property
+    def activation(self) -> Activation: ...
     @property
     def nbytes(self) -> int: ...
     @property

@@ -5,11 +5,13 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <optional>
 #include <span>
 
 #include "base/rows.hpp"
 #include "cpu/convert.hpp"
 #include "cpu/staged.hpp"
+#include "format/gating.hpp"
 #include "format/layout.hpp"
 
 namespace turnout::cpu {
@@ -17,7 +19,13 @@ namespace turnout::cpu {
 template <int kParts>
 using PartSums = std::array<std::array<float, format::kPanelRows>, kParts>;
 
-inline float silu(float value) { return value / (1 + std::exp(-value)); }
+struct Place {
+  i64 row;
+  i64 panel;
+  int expert;
+};
+
+inline float silu(float value, float slope = 1) { return value / (1 + std::exp(-slope * value)); }
 
 /// Adds a panel's columns of one row to `sums`.
 inline void add_row(const Rows& rows, i64 row, i64 panel,
@@ -27,21 +35,22 @@ inline void add_row(const Rows& rows, i64 row, i64 panel,
   for (int i = 0; i < format::kPanelRows; ++i) sums[i] += values[i];
 }
 
-/// Leaves silu(gate) * up in the second part.
-inline void swiglu(PartSums<2>& parts) {
+/// Leaves the result in the second part.
+inline void swiglu(PartSums<2>& parts, const std::optional<format::Clamp>& clamp = std::nullopt) {
   auto& [gate, up] = parts;
-  for (int i = 0; i < format::kPanelRows; ++i) up[i] *= silu(gate[i]);
+  for (int i = 0; i < format::kPanelRows; ++i)
+    up[i] = clamp ? (*clamp)(gate[i], up[i], silu) : up[i] * silu(gate[i]);
 }
 
-/// out = sums + bias, where `bias` may have null data.
+/// out = sums + bias, where `bias` has a row for each expert, or null data.
 struct Store {
   static constexpr int kParts = 1;
   Rows out;
   Rows bias = {};
 
-  void operator()(i64 row, i64 panel, PartSums<kParts>& parts) const {
-    if (bias.data != nullptr) add_row(bias, 0, panel, parts[0]);
-    write_floats(out, row, panel * format::kPanelRows, parts[0]);
+  void operator()(Place place, PartSums<kParts>& parts) const {
+    if (bias.data != nullptr) add_row(bias, place.expert, place.panel, parts[0]);
+    write_floats(out, place.row, place.panel * format::kPanelRows, parts[0]);
   }
 };
 
@@ -49,9 +58,9 @@ struct Add {
   static constexpr int kParts = 1;
   Rows out;
 
-  void operator()(i64 row, i64 panel, PartSums<kParts>& parts) const {
-    add_row(out, row, panel, parts[0]);
-    write_floats(out, row, panel * format::kPanelRows, parts[0]);
+  void operator()(Place place, PartSums<kParts>& parts) const {
+    add_row(out, place.row, place.panel, parts[0]);
+    write_floats(out, place.row, place.panel * format::kPanelRows, parts[0]);
   }
 };
 
@@ -61,10 +70,10 @@ struct StorePart {
   Rows out;
   i64 first_row;
 
-  void operator()(i64 row, i64 panel, PartSums<kParts>& parts) const {
-    const i64 column = panel * format::kPanelRows - first_row;
+  void operator()(Place place, PartSums<kParts>& parts) const {
+    const i64 column = place.panel * format::kPanelRows - first_row;
     const i64 skipped = std::max<i64>(0, -column);
-    write_floats(out, row, column + skipped, std::span(parts[0]).subspan(skipped));
+    write_floats(out, place.row, column + skipped, std::span(parts[0]).subspan(skipped));
   }
 };
 
@@ -72,21 +81,31 @@ struct StoreSwiGlu {
   static constexpr int kParts = 2;
   Rows out;
 
-  void operator()(i64 row, i64 panel, PartSums<kParts>& parts) const {
+  void operator()(Place place, PartSums<kParts>& parts) const {
     swiglu(parts);
-    write_floats(out, row, panel * format::kPanelRows, parts[1]);
+    write_floats(out, place.row, place.panel * format::kPanelRows, parts[1]);
   }
 };
 
-/// The same, staged as the input of the next product.
+/// An expert's activation, staged as the input of its next product.
 struct StageSwiGlu {
   static constexpr int kParts = 2;
   Staged out;
+  std::optional<format::Clamp> clamp;
+  Rows bias = {};                  ///< A row for each part of each expert, or null data.
+  const float* factors = nullptr;  ///< What multiplies each row's input, if anything does.
 
-  void operator()(i64 row, i64 panel, PartSums<kParts>& parts) const {
+  void operator()(Place place, PartSums<kParts>& parts) const {
     static_assert(format::kPanelRows == format::kChunkColumns);
-    swiglu(parts);
-    out.store(row, panel, parts[1].data());
+    for (int part = 0; part < kParts; ++part) {
+      if (factors != nullptr) {
+        for (float& sum : parts[part]) sum *= factors[place.row];
+      }
+      if (bias.data != nullptr)
+        add_row(bias, i64{place.expert} * kParts + part, place.panel, parts[part]);
+    }
+    swiglu(parts, clamp);
+    out.store(place.row, place.panel, parts[1].data());
   }
 };
 

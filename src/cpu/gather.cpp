@@ -52,8 +52,8 @@ struct Scatter {
   const Rows& out;
   const GroupedRows& sorted;
 
-  void operator()(i64 row, i64 panel, PartSums<kParts>& parts) const {
-    write_floats(out, sorted.input(row), panel * kPanelRows, parts[0]);
+  void operator()(Place place, PartSums<kParts>& parts) const {
+    write_floats(out, sorted.input(place.row), place.panel * kPanelRows, parts[0]);
   }
 };
 

@@ -82,7 +82,7 @@ class Gemm {
           scaled[part][i] = sums[part * block.count + row][i] * row_scales[part][i];
         }
       }
-      epilogue(block.first + row, panel, scaled);
+      epilogue(Place{block.first + row, panel, block.expert}, scaled);
     }
   }
 

@@ -23,7 +23,9 @@ class MoEBatch {
  private:
   [[nodiscard]] Staged input_of(const format::PackedWeight& weight, std::byte* memory,
                                 DType dtype) const;
-  void combine(const Rows& weights, const Rows& out) const;
+  void run_routed(const Rows& x, const Rows& ids, const Rows& weights);
+  void run_shared(const Rows& x) const;
+  void combine(const Rows& weights, const Rows& out, bool with_shared) const;
 
   KernelSource kernels_;
   const format::PackedLayer& layer_;
@@ -33,9 +35,13 @@ class MoEBatch {
   float* logits_;
   int* ids_;
   float* weights_;
-  // These two have a row for each choice of each token, in sorted order.
+  // These have a row for each choice of each token, in sorted order.
   std::byte* staged_hidden_;
   float* expert_outputs_;
+  float* factors_;
+  // These have a row for each token.
+  std::byte* shared_hidden_;
+  float* shared_outputs_;
 };
 
 }  // namespace turnout::cpu

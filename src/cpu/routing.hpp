@@ -1,9 +1,13 @@
 #pragma once
 
+#include <cmath>
+
 #include "base/rows.hpp"
 #include "format/layer.hpp"
 
 namespace turnout::cpu {
+
+inline float sigmoid(float value) { return 1 / (1 + std::exp(-value)); }
 
 /// Writes each token's int32 `ids`, best first, and float32 `weights`. `logits` is float32
 /// [tokens, router_parts x E], and is overwritten. Ties go to the lower id, and NaN ranks last.

@@ -47,7 +47,7 @@ class Backend {
   /// `ids` is int32 or int64, and `weights` float32, float16 or bfloat16.
   virtual void experts(const Rows& x, const PackedLayer& layer, const Rows& ids,
                        const Rows& weights, const Rows& out, Call call) const = 0;
-  /// The same bits as `route` followed by `experts`.
+  /// Without a shared expert, the same bits as `route` followed by `experts`.
   virtual void moe(const Rows& x, const PackedLayer& layer, const Rows& out, Call call) const = 0;
 
   /// For any activation type.

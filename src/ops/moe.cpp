@@ -1,96 +1,29 @@
 #include "turnout/moe.hpp"
 
-#include <algorithm>
 #include <utility>
 
-#include "base/fail.hpp"
 #include "format/layer.hpp"
 #include "ops/checks.hpp"
 #include "ops/invocation.hpp"
+#include "ops/moe_data.hpp"
 #include "ops/operators.hpp"
-#include "ops/router.hpp"
-#include "ops/weight_data.hpp"
-#include "ops/weight_parts.hpp"
 
 namespace turnout {
-
-struct detail::MoEData {
-  Weight router;
-  Weight gate_up;
-  Weight down;
-  MoEOptions options;
-  format::PackedLayer layer;
-
-  /// From weights that are already as `format::PackedLayer` describes them, on one device.
-  static std::shared_ptr<const MoEData> make(const Weight& router, const Weight& gate_up,
-                                             const Weight& down, const MoEOptions& options) {
-    const format::PackedLayer layer{
-        .router = WeightData::of(router).packed(),
-        .router_parts = static_cast<int>(router.shape()[0] / down.shape()[0]),
-        .gate_up = WeightData::of(gate_up).packed(),
-        .down = WeightData::of(down).packed(),
-        .top_k = options.top_k,
-        // A softmax over the best k equals one over all experts, renormalized.
-        .renormalize =
-            options.routing.kind == Routing::Kind::TopKSoftmax || options.routing.renormalize,
-    };
-    return std::make_shared<const MoEData>(MoEData{router, gate_up, down, options, layer});
-  }
-
-  static const MoEData& of(const MoE& layer) { return *layer.data_; }
-};
 
 namespace {
 
 using detail::MoEData;
 using ops::kGapless;
 
-void check_experts(const Weight& gate_up, const Weight& down) {
-  const Dims shape = down.shape();
-  if (shape.size() != 3 || std::ranges::count(shape, 0) != 0) {
-    fail(ErrorCode::InvalidArgument, "MoE: down has shape ", shape,
-         ", but must be [experts, hidden, intermediate], none of them 0");
-  }
-  const Dims right{shape[0], 2 * shape[2], shape[1]};
-  if (gate_up.shape() != right) {
-    fail(ErrorCode::InvalidArgument, "MoE: gate_up has shape ", gate_up.shape(),
-         ", but for down of shape ", shape, " it must be ", right);
-  }
-  if (gate_up.device() != down.device()) {
-    fail(ErrorCode::InvalidArgument, "MoE: gate_up is on ", gate_up.device(), " and down is on ",
-         down.device(), "; move one to the other's device");
-  }
-  if (shape[0] > format::kMaxExperts) {
-    fail(ErrorCode::InvalidArgument, "MoE: there are ", shape[0], " experts; the limit is ",
-         format::kMaxExperts);
-  }
-}
-
-void check_routing(const Tensor& router, const Dims& down_shape, int top_k) {
-  const ops::Checks check{"MoE", router.device()};
-  check.float_dtype("router", router.dtype());
-  check.memory("router", router);
-  const Dims right{down_shape[0], down_shape[1]};
-  if (router.shape() != right) {
-    fail(ErrorCode::InvalidArgument, "MoE: router has shape ", router.shape(),
-         ", but for down of shape ", down_shape, " it must be ", right);
-  }
-  const i64 limit = std::min<i64>(down_shape[0], format::kMaxTopK);
-  if (top_k < 1 || top_k > limit) {
-    fail(ErrorCode::InvalidArgument, "MoE: top_k is ", top_k, ", but with ", down_shape[0],
-         " experts it must be from 1 to ", limit);
-  }
-}
-
 /// What the layer's three calls share. Each returns the workspace that it needs, and computes only
 /// if there is a `context`.
 class LayerCall {
  public:
   LayerCall(std::string_view operation, const MoEData& data, const Tensor& x)
-      : check_{operation, data.down.device()},
+      : check_{operation, data.device()},
         layer_(data.layer),
         backend_(ops::backend_of(check_.device)),
-        tokens_(check_.activations(x, layer_.hidden(), layer_.top_k)),
+        tokens_(check_.activations(x, layer_.hidden(), layer_.token_slots())),
         invocation_(check_),
         x_(x),
         x_rows_(invocation_.read("x", x, {backend_.input_alignment()})) {}
@@ -154,12 +87,12 @@ class LayerCall {
 }  // namespace
 
 MoE::MoE(const Tensor& router, const Weight& gate_up, const Weight& down, const MoEOptions& options,
-         Stream stream) {
-  check_experts(gate_up, down);
-  check_routing(router, down.shape(), options.top_k);
-  const Weight router_parts = ops::split_router(router, stream).to(down.device());
-  data_ = MoEData::make(router_parts, detail::pad_halves(gate_up), down, options);
-}
+         Stream stream)
+    : MoE(router, gate_up, down, options, MoEExtras{}, stream) {}
+
+MoE::MoE(const Tensor& router, const Weight& gate_up, const Weight& down, const MoEOptions& options,
+         const MoEExtras& extras, Stream stream)
+    : data_(std::make_shared<const MoEData>(router, gate_up, down, options, extras, stream)) {}
 
 MoE::MoE(std::shared_ptr<const MoEData> data) : data_(std::move(data)) {}
 
@@ -193,7 +126,7 @@ void MoE::experts(const Tensor& x, const Tensor& ids, const Tensor& weights, con
 
 std::size_t MoE::workspace_bytes(std::int64_t max_tokens) const {
   const format::PackedLayer& layer = data_->layer;
-  ops::Checks{"MoE.workspace_bytes", device()}.token_count(max_tokens, layer.top_k);
+  ops::Checks{"MoE.workspace_bytes", device()}.token_count(max_tokens, layer.token_slots());
   if (max_tokens == 0) return 0;
   return ops::with_alignment_slack(
       ops::activation_staging_bytes(device(), max_tokens, layer.hidden(), layer.hidden()) +
@@ -205,23 +138,18 @@ std::size_t MoE::workspace_bytes(std::int64_t max_tokens) const {
 void MoE::prepare(DType dtype, std::int64_t max_tokens) const {
   const ops::Checks check{"MoE.prepare", device()};
   check.activation_dtype("dtype", dtype);
-  check.token_count(max_tokens, data_->layer.top_k);
+  check.token_count(max_tokens, data_->layer.token_slots());
   if (max_tokens > 0) ops::backend_of(device()).prepare_moe(data_->layer, dtype, max_tokens);
 }
 
-MoE MoE::to(Device device) const {
-  return MoE(MoEData::make(data_->router.to(device), data_->gate_up.to(device),
-                           data_->down.to(device), data_->options));
-}
+MoE MoE::to(Device device) const { return MoE(std::make_shared<const MoEData>(*data_, device)); }
 
-Device MoE::device() const noexcept { return data_->down.device(); }
+Device MoE::device() const noexcept { return data_->device(); }
 std::int64_t MoE::num_experts() const noexcept { return data_->layer.experts(); }
 std::int64_t MoE::hidden_size() const noexcept { return data_->layer.hidden(); }
 std::int64_t MoE::intermediate_size() const noexcept { return data_->layer.intermediate(); }
 const MoEOptions& MoE::options() const noexcept { return data_->options; }
 
-std::size_t MoE::nbytes() const noexcept {
-  return data_->router.nbytes() + data_->gate_up.nbytes() + data_->down.nbytes();
-}
+std::size_t MoE::nbytes() const noexcept { return data_->nbytes(); }
 
 }  // namespace turnout

@@ -43,14 +43,18 @@ GemmPlan plan_gemm(const GemmProblem& problem, const Hardware& hardware) {
 }
 
 ExpertProblems expert_problems(const format::PackedLayer& layer, i64 tokens) {
-  const i64 slots = tokens * layer.top_k;
-  return {{.weight = layer.gate_up.layout,
-           .rows = slots,
-           .grouped = true,
-           .inputs = 2,
-           .gathered = true,
-           .top_k = layer.top_k},
-          {.weight = layer.down.layout, .rows = slots, .grouped = true, .top_k = layer.top_k}};
+  const int folded = layer.folds_shared() ? 1 : 0;
+  const auto problem = [&](format::Layout weight) {
+    weight.experts += folded;
+    return GemmProblem{.weight = weight,
+                       .rows = tokens * (layer.top_k + folded),
+                       .grouped = true,
+                       .top_k = layer.top_k + folded};
+  };
+  ExpertProblems problems = {problem(layer.gate_up.layout), problem(layer.down.layout)};
+  problems.gate_up.inputs = 2;
+  problems.gate_up.gathered = true;
+  return problems;
 }
 
 ExpertPlans plan_experts(const ExpertProblems& problems, const Hardware& hardware) {

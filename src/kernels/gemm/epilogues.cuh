@@ -3,11 +3,14 @@
 #pragma once
 
 #include "base/integers.hpp"
+#include "kernels/gemm/params.cuh"
 #include "kernels/ptx/add.cuh"
 
 namespace turnout::kernels {
 
-__device__ __forceinline__ float silu(float value) { return __fdividef(value, 1 + __expf(-value)); }
+__device__ __forceinline__ float silu(float value, float slope = 1) {
+  return __fdividef(value, 1 + __expf(-slope * value));
+}
 
 struct Store {
   static constexpr int kInputs = 1;
@@ -18,8 +21,13 @@ struct Store {
   static constexpr bool kSplits = false;
   /// Whether a block runs `Mixer` on its columns of the first target. It must have every token.
   static constexpr bool kMixes = false;
+  static constexpr bool kExpertBias = false;
+  static constexpr bool kRowFactors = false;
+  static constexpr bool kSharedExpert = false;
 
-  __device__ static float apply(const float (&sums)[1]) { return sums[0]; }
+  __device__ static float apply(const GemmParams& /*params*/, const float (&sums)[1]) {
+    return sums[0];
+  }
 };
 
 struct StoreFloat32 : Store {
@@ -29,7 +37,26 @@ struct StoreFloat32 : Store {
 struct SwiGlu : Store {
   static constexpr int kInputs = 2;
 
-  __device__ static float apply(const float (&sums)[2]) { return silu(sums[0]) * sums[1]; }
+  __device__ static float apply(const GemmParams& /*params*/, const float (&sums)[2]) {
+    return silu(sums[0]) * sums[1];
+  }
+};
+
+struct ClampedSwiGlu : SwiGlu {
+  __device__ static float apply(const GemmParams& params, const float (&sums)[2]) {
+    return params.clamp(sums[0], sums[1],
+                        [](float value, float slope) { return silu(value, slope); });
+  }
+};
+
+/// With a float32 bias for each padded weight row of each expert, with `SortedSlots::factors`, or
+/// with one more expert in the second target.
+template <class Base, bool kBias, bool kFactors, bool kShared>
+struct ForExperts : Base {
+  static constexpr bool kTakesBias = false;
+  static constexpr bool kExpertBias = kBias;
+  static constexpr bool kRowFactors = kFactors;
+  static constexpr bool kSharedExpert = kShared;
 };
 
 struct Add : Store {

@@ -16,10 +16,10 @@ class PanelMap {
       : target_(params.targets[target_of(params, work)]),
         run_panels_(target_.panels / kInputs),
         first_((work.row_block - (kSplits ? target_.first_block : 0)) * (kSlots / kInputs)),
-        expert_start_(i64{work.tile.expert} * target_.panels) {}
+        expert_start_(is_shared(params, work) ? 0 : i64{work.tile.expert} * target_.panels) {}
 
   __device__ static int target_of(const GemmParams& params, const Work& work) {
-    int index = 0;
+    int index = is_shared(params, work);
     if constexpr (kSplits) {
 #pragma unroll
       for (int next = 1; next < format::kMaxTargets; ++next) {
@@ -46,6 +46,9 @@ class PanelMap {
   static constexpr int kSlots = Gemm::kTiling.panels();
   static_assert(Gemm::kTiling.group_panels % kInputs == 0);
 
+  __device__ static bool is_shared(const GemmParams& params, const Work& work) {
+    return Gemm::Epilogue::kSharedExpert && work.tile.expert == params.shared_expert;
+  }
   __device__ int output_panel(int slot) const { return first_ + slot / kInputs; }
 
   const GemmTarget& target_;

@@ -3,6 +3,7 @@
 
 #include "base/any_type.hpp"
 #include "base/integers.hpp"
+#include "format/gating.hpp"
 #include "format/layout.hpp"
 #include "format/mixers.hpp"
 
@@ -19,8 +20,9 @@ struct alignas(16) TokenTile {
 struct SortedSlots {
   int* tile_count = nullptr;
   TokenTile* tiles = nullptr;
-  int* sources = nullptr;  ///< The token that each sorted row reads.
-  int* slots = nullptr;    ///< The slot of each sorted row, where that is needed.
+  int* sources = nullptr;    ///< The token that each sorted row reads.
+  int* slots = nullptr;      ///< The slot of each sorted row, where that is needed.
+  float* factors = nullptr;  ///< What multiplies each sorted row's input, where anything does.
 };
 
 /// Weight rows, and where their results go.
@@ -50,7 +52,9 @@ struct GemmParams {
   SortedSlots sorted;  ///< Grouped rows only.
 
   AnyFloats bias;
-  /// Only an epilogue that splits reads beyond the first.
+  format::Clamp clamp;
+  int shared_expert = 0;  ///< The number under which tiles name the second target.
+  /// Only an epilogue that splits, or that has a shared expert, reads beyond the first.
   GemmTarget targets[format::kMaxTargets];
 
   // For weights that are not packed: the bytes between matrices, and between their lines.

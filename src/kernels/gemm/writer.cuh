@@ -80,7 +80,8 @@ class Writer {
         target_(map.target()),
         seat_(seat),
         first_row_(work.tile.first),
-        tokens_(work.tile.tokens) {
+        tokens_(work.tile.tokens),
+        expert_(work.tile.expert) {
     const int first_slot = seat.row_group * kPanels;
     column_ = map.first_column(first_slot) + row();
 #pragma unroll
@@ -100,8 +101,14 @@ class Writer {
   __device__ int lane_token() const { return seat_.lane % 4 * 2; }
 
   __device__ float bias(int panel, int row) const {
-    if constexpr (!Epilogue::kTakesBias) return 0;
     const int column = column_ + panel / kInputs * format::kPanelRows + row;
+    if constexpr (Epilogue::kExpertBias) {
+      const int run = target_.panels / kInputs * format::kPanelRows;
+      return static_cast<const float*>(
+          params_.bias
+              .data)[(i64{expert_} * kInputs + panel % kInputs) * run + min(column, run - 1)];
+    }
+    if constexpr (!Epilogue::kTakesBias) return 0;
     if (params_.bias.data == nullptr || column >= target_.out_width) return 0;
     return params_.bias[panel % kInputs * target_.out_width + column];
   }
@@ -122,6 +129,10 @@ class Writer {
     visit([&](int fragment, const auto& sums) {
 #pragma unroll
       for (int next = 0; next < 2; ++next) {
+        const int token = fragment * format::kFragmentTokens + next;
+        const float factor = Epilogue::kRowFactors ? __ldg(params_.sorted.factors + first_row_ +
+                                                           min(lane_token() + token, tokens_ - 1))
+                                                   : 1;
 #pragma unroll
         for (int output = 0; output < kOutputs; ++output) {
           float even[kInputs];
@@ -129,11 +140,10 @@ class Writer {
 #pragma unroll
           for (int input = 0; input < kInputs; ++input) {
             const int panel = output * kInputs + input;
-            even[input] = fmaf(sums(panel)[next], scales[panel].x, biases[panel].x);
-            odd[input] = fmaf(sums(panel)[2 + next], scales[panel].y, biases[panel].y);
+            even[input] = fmaf(sums(panel)[next] * factor, scales[panel].x, biases[panel].x);
+            odd[input] = fmaf(sums(panel)[2 + next] * factor, scales[panel].y, biases[panel].y);
           }
-          put(fragment * format::kFragmentTokens + next, output, Epilogue::apply(even),
-              Epilogue::apply(odd));
+          put(token, output, Epilogue::apply(params_, even), Epilogue::apply(params_, odd));
         }
       }
     });
@@ -166,6 +176,7 @@ class Writer {
   Seat seat_;
   int first_row_;
   int tokens_;
+  int expert_;
   int column_;
   float2 scales_[kPanels];
 };

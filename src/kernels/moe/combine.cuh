@@ -8,35 +8,37 @@
 
 namespace turnout::kernels {
 
-template <class Half, int kTopK>
+template <class Half, int kSlots>
 __device__ __forceinline__ void combine(const CombineParams& params) {
   const int token_blocks = ceil_div(params.row_pieces, kCombineThreads);
   const int token = blockIdx.x / token_blocks;
   const int piece = blockIdx.x % token_blocks * kCombineThreads + threadIdx.x;
 
   // The sort is three kernels back, so its result is already there, though not in L1.
-  int positions[kTopK];
+  int positions[kSlots];
 #pragma unroll
-  for (int i = 0; i < kTopK; ++i) positions[i] = __ldcg(params.positions + token * kTopK + i);
+  for (int i = 0; i < kSlots; ++i) positions[i] = __ldcg(params.positions + token * kSlots + i);
   ptx::wait_for_predecessor();
   if (piece >= params.row_pieces) return;
 
-  constexpr int kInFlight = kTopK < 10 ? kTopK : 10;
+  constexpr int kInFlight = kSlots < 10 ? kSlots : 10;
   float2 sums[kCombineColumns / 2] = {};
 #pragma unroll
-  for (int first = 0; first < kTopK; first += kInFlight) {
+  for (int first = 0; first < kSlots; first += kInFlight) {
     uint4 rows[kInFlight] = {};
     float weights[kInFlight] = {};
 #pragma unroll
-    for (int i = 0; i < kInFlight && first + i < kTopK; ++i) {
+    for (int i = 0; i < kInFlight && first + i < kSlots; ++i) {
       const i64 position = positions[first + i];
       if (position < 0) continue;
       rows[i] = __ldcg(reinterpret_cast<const uint4*>(params.rows) + position * params.row_pieces +
                        piece);
     }
 #pragma unroll
-    for (int i = 0; i < kInFlight && first + i < kTopK; ++i) {
-      if (positions[first + i] >= 0) weights[i] = params.weights[token * kTopK + first + i];
+    for (int i = 0; i < kInFlight && first + i < kSlots; ++i) {
+      if (positions[first + i] < 0) continue;
+      weights[i] =
+          first + i < params.factored_slots ? 1 : params.weights[token * kSlots + first + i];
     }
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {

@@ -3,11 +3,12 @@
 
 #include "base/any_type.hpp"
 #include "base/integers.hpp"
+#include "format/gating.hpp"
 #include "kernels/gemm/params.cuh"
 
 namespace turnout::kernels {
 
-// A slot is one of a token's top_k choices.
+// A slot is one of a token's top_k choices. A shared expert takes one more, after them.
 
 inline constexpr int kSelectThreads = 128;
 inline constexpr int kSortThreads = 512;
@@ -19,10 +20,12 @@ struct SelectParams {
   const float* logits = nullptr;
   i64 logits_stride = 0;
   int parts = 1;
+  int part_logits = 0;  ///< One more than the experts, if the shared one has a gate.
   int experts = 0;
   int tokens = 0;
   int top_k = 0;
-  bool renormalize = true;
+  int token_slots = 0;
+  format::Gating gating;
   int* ids = nullptr;
   float* weights = nullptr;
 };
@@ -32,12 +35,17 @@ struct SortParams {
   bool wide_ids = false;  ///< int64 rather than int32.
   int slots = 0;
   int block_slots = 0;
-  int top_k = 0;
+  int token_slots = 0;
   int experts = 0;
   int tile_tokens = 0;
   int token_step = 0;
   SortedSlots sorted;
   int* positions = nullptr;  ///< Each slot's sorted row, or -1 if it is skipped.
+  /// If it is not negative, a skipped slot has this row plus its token's number instead.
+  int spare_row = -1;
+  // For `sorted.factors`: the weights of each token's first `factored_slots`. The rest are 1.
+  AnyFloats weights = {};
+  int factored_slots = 0;
 };
 
 struct SelectAndSortParams {
@@ -59,7 +67,7 @@ struct SpreadParams {
   i64 x_stride = 0;
   const int* positions = nullptr;
   int tokens = 0;
-  int top_k = 0;
+  int token_slots = 0;
   u16* rows = nullptr;
   int row_pieces = 0;  ///< A row is whole 16-byte pieces.
 };
@@ -69,6 +77,7 @@ struct CombineParams {
   int row_pieces = 0;
   const int* positions = nullptr;
   AnyFloats weights;
+  int factored_slots = 0;  ///< How many of a token's weights have gone into the experts' inputs.
   int tokens = 0;
   u16* out = nullptr;
   i64 out_stride = 0;

@@ -9,28 +9,27 @@
 
 namespace turnout::kernels {
 
-template <int kMaxExperts>
-__device__ __forceinline__ void route(const SelectParams& params) {
+template <int kMaxExperts, format::Scoring kScoring>
+__device__ __forceinline__ void select(const SelectParams& params) {
   ptx::wait_for_predecessor();
-  select_experts<kMaxExperts>(params);
+  select_experts<kMaxExperts, kScoring>(params);
 }
 
-template <int kMaxExperts>
-__device__ __forceinline__ void route(const SortParams& params) {
+template <int kMaxSorted>
+__device__ __forceinline__ void sort(const SortParams& params) {
   ptx::wait_for_predecessor();
-  sort_slots<kMaxExperts>(params, RoutedSlots{params});
+  sort_slots<kMaxSorted>(params, RoutedSlots{params});
 }
 
 /// For few tokens one cluster does both, and saves a launch. Within one block, the sort's first
 /// barrier orders the two.
-template <int kMaxExperts>
-__device__ __forceinline__ void route(const SelectAndSortParams& params) {
-  ptx::wait_for_predecessor();
-  select_experts<kMaxExperts>(params.select);
+template <int kMaxExperts, format::Scoring kScoring, int kMaxSorted>
+__device__ __forceinline__ void select_and_sort(const SelectAndSortParams& params) {
+  select<kMaxExperts, kScoring>(params.select);
   if constexpr (ptx::kHasClusters) {
     if (gridDim.x > 1) ptx::sync_cluster();
   }
-  sort_slots<kMaxExperts>(params.sort, RoutedSlots{params.sort});
+  sort_slots<kMaxSorted>(params.sort, RoutedSlots{params.sort});
 }
 
 }  // namespace turnout::kernels

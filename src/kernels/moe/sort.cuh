@@ -22,8 +22,14 @@ struct RoutedSlots {
 
   /// `position` is -1 for a slot that is skipped.
   __device__ void place(int slot, int position) const {
-    params.positions[slot] = position;
-    if (position >= 0) params.sorted.sources[position] = slot / params.top_k;
+    const int token = slot / params.token_slots;
+    params.positions[slot] =
+        position < 0 && params.spare_row >= 0 ? params.spare_row + token : position;
+    if (position < 0) return;
+    params.sorted.sources[position] = token;
+    if (params.factored_slots == 0) return;
+    const bool factored = slot - token * params.token_slots < params.factored_slots;
+    params.sorted.factors[position] = factored ? params.weights[slot] : 1;
   }
 };
 

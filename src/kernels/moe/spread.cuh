@@ -17,8 +17,8 @@ __device__ __forceinline__ void spread(const SpreadParams& params) {
 
   const uint4 values =
       __ldcg(reinterpret_cast<const uint4*>(params.x + token * params.x_stride) + piece);
-  for (int choice = 0; choice < params.top_k; ++choice) {
-    const i64 position = __ldcg(params.positions + token * params.top_k + choice);
+  for (int choice = 0; choice < params.token_slots; ++choice) {
+    const i64 position = __ldcg(params.positions + token * params.token_slots + choice);
     if (position < 0) continue;
     reinterpret_cast<uint4*>(params.rows)[position * params.row_pieces + piece] = values;
   }

@@ -107,15 +107,13 @@ class GpuBackend final : public format::Backend {
 
   const MoeKernels& kernels_for(const Rows& x, const PackedLayer& layer) const {
     const i64 tokens = plan::bucket(x.count);
-    return layers_.get(
-        {tokens, layer.experts(), layer.hidden(), layer.intermediate(), layer.top_k,
-         layer.router_parts, key_of(layer.gate_up.layout.encoding),
-         key_of(layer.down.layout.encoding), static_cast<i64>(x.dtype)},
-        [&] { return MoeKernels(store_.device(), store_.hardware(), layer, x.dtype, tokens); });
+    return layers_.get(MoeKernels::key(layer, x.dtype, tokens), [&] {
+      return MoeKernels::load(store_.device(), store_.hardware(), layer, x.dtype, tokens);
+    });
   }
 
   KernelStore store_;
-  mutable Memo<std::array<i64, 9>, MoeKernels> layers_;
+  mutable Memo<MoeKernels::Key, MoeKernels> layers_;
 };
 
 }  // namespace

@@ -47,6 +47,17 @@ constexpr auto kKinds = std::to_array<GemmKind>({
     {DType::BFloat16, RowMap::Scattered, Epilogue::Store, Weights::AlongK},
     {DType::Float16, RowMap::Scattered, Epilogue::Store, Weights::AlongN},
     {DType::BFloat16, RowMap::Dense, Epilogue::SwiGlu},
+    {DType::BFloat16, RowMap::Gathered, Epilogue::ClampedSwiGlu, Weights::Packed, {.bias = true}},
+    {DType::Float16,
+     RowMap::Gathered,
+     Epilogue::SwiGlu,
+     Weights::Packed,
+     {.row_factors = true, .shared = true}},
+    {DType::BFloat16,
+     RowMap::Grouped,
+     Epilogue::Store,
+     Weights::Packed,
+     {.bias = true, .shared = true}},
 });
 
 std::vector<format::Tiling> tilings_of(const GemmKind& kind, const format::Encoding& encoding,
@@ -88,9 +99,12 @@ std::vector<GemmVariant> covering_gemms(const plan::Hardware& hardware) {
 
 std::vector<cuda::KernelSource> covering_kernels(const cuda::Capabilities& device) {
   std::vector<cuda::KernelSource> sources = {
-      select_source(format::kMaxExperts), sort_source(format::kMaxExperts),
-      select_and_sort_source(128), combine_source(DType::BFloat16, 8),
-      combine_source(DType::Float16, format::kMaxTopK)};
+      select_source(format::kMaxExperts, format::Scoring::Softmax),
+      select_source(32, format::Scoring::SigmoidInput),
+      sort_source(format::kMaxExperts),
+      select_and_sort_source(256, format::Scoring::SigmoidGroups, 257),
+      combine_source(DType::BFloat16, 8),
+      combine_source(DType::Float16, format::kMaxTopK + 1)};
   sources.push_back(spread_source());
   sources.push_back(copy_source());
   sources.push_back(gather_sort_source(format::kMaxExperts));

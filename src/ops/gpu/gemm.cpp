@@ -21,7 +21,8 @@ constexpr std::array kEpilogues = {"Store",
                                    "Add",
                                    "Split",
                                    "SplitAndMix<format::CausalConvMixer>",
-                                   "SplitAndMix<format::GroupedConvMixer>"};
+                                   "SplitAndMix<format::GroupedConvMixer>",
+                                   "ClampedSwiGlu"};
 
 template <class Enum>
 std::size_t number(Enum value) {
@@ -32,6 +33,14 @@ std::string decoder_name(const GemmKind& kind, const format::Encoding& encoding)
   if (kind.weights == Weights::AlongK) return "StridedDecoder<true>";
   if (kind.weights == Weights::AlongN) return "StridedDecoder<false>";
   return std::string(kDecoders.at(number(encoding.code))) + "<Half, kEncoding>";
+}
+
+std::string epilogue_name(const GemmKind& kind) {
+  std::string name = kEpilogues.at(number(kind.epilogue));
+  const auto [bias, row_factors, shared] = kind.experts;
+  if (!bias && !row_factors && !shared) return name;
+  for (const bool flag : {bias, row_factors, shared}) name += flag ? ", true" : ", false";
+  return "ForExperts<kernels::" + name + ">";
 }
 
 kernels::GemmTarget target_of(const format::Target& target, i64 panels,
@@ -66,6 +75,11 @@ void set_targets(kernels::GemmParams& params, const GemmOperands& operands,
     target.first_block = params.row_blocks;
     params.row_blocks += ceil_div(target.panels, tiling.panels());
   }
+  if (operands.shared != nullptr) {
+    params.shared_expert = static_cast<int>(first.weight.layout.experts);
+    params.targets[1] =
+        target_of({*operands.shared, 0, operands.out}, params.targets[0].panels, operands);
+  }
 }
 
 cuda::BoxedTensor boxed(const Rows& x, const format::Layout& weight, const format::Tiling& tiling) {
@@ -92,7 +106,7 @@ plan::GemmProblem problem_of(const GemmKind& kind, const format::Layout& weight,
   return {weight,
           rows,
           kind.row_map != RowMap::Dense,
-          kind.epilogue == Epilogue::SwiGlu ? 2 : 1,
+          kind.epilogue == Epilogue::SwiGlu || kind.epilogue == Epilogue::ClampedSwiGlu ? 2 : 1,
           kind.row_map == RowMap::Gathered || kind.row_map == RowMap::Scattered,
           kind.epilogue == Epilogue::StoreFloat32};
 }
@@ -117,7 +131,7 @@ cuda::KernelSource gemm_source(const GemmKind& kind, const format::Encoding& enc
        << "  template <class Gemm> using WeightLoader = kernels::"
        << (kind.weights == Weights::Packed ? "Packed" : "Strided") << "Loader<Gemm>;\n"
        << "  using RowMap = kernels::" << kRowMaps.at(number(kind.row_map)) << ";\n"
-       << "  using Epilogue = kernels::" << kEpilogues.at(number(kind.epilogue)) << ";\n"
+       << "  using Epilogue = kernels::" << epilogue_name(kind) << ";\n"
        << "};\n"
        << "extern \"C\" __global__ void __launch_bounds__(" << tiling.threads() << ", "
        << tiling.blocks_per_sm << ")\n"
@@ -141,6 +155,7 @@ void launch(const Gemm& gemm, const GemmOperands& operands, const plan::Hardware
       .tokens = narrow(operands.out.count, "rows"),
       .sorted = operands.sorted,
       .bias = any_floats(operands.bias),
+      .clamp = operands.clamp,
       .targets = {},
       .matrix_stride_bytes = operands.strides ? operands.strides->matrix_bytes : 0,
       .line_stride_bytes = operands.strides ? operands.strides->line_bytes : 0,
@@ -148,7 +163,8 @@ void launch(const Gemm& gemm, const GemmOperands& operands, const plan::Hardware
   set_targets(params, operands, tiling);
 
   plan::GemmProblem problem = {.weight = layout, .rows = operands.out.count};
-  problem.weight.experts = std::clamp<i64>(layout.experts, 1, format::kMaxExperts);
+  problem.weight.experts = std::clamp<i64>(layout.experts + (operands.shared != nullptr ? 1 : 0), 1,
+                                           format::kMaxExperts);
   problem.weight.rows = i64{params.row_blocks} * tiling.panels() * format::kPanelRows;
   narrow(plan::max_tiles(problem, tiling.tokens) * params.row_blocks * gemm.plan.cluster, "tiles");
   if (tiling.feed != format::Feed::Threads) {

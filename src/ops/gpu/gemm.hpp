@@ -23,7 +23,8 @@ enum class Epilogue : u8 {
   Add,
   Split,
   SplitAndCausalConv,
-  SplitAndGroupedConv
+  SplitAndGroupedConv,
+  ClampedSwiGlu
 };
 /// The packed layout, or a plain tensor that is contiguous along one axis.
 enum class Weights : u8 { Packed, AlongK, AlongN };
@@ -32,12 +33,20 @@ enum class Weights : u8 { Packed, AlongK, AlongN };
   return epilogue == Epilogue::SplitAndCausalConv || epilogue == Epilogue::SplitAndGroupedConv;
 }
 
+/// What an MoE layer adds to an epilogue.
+struct ExpertFeatures {
+  bool bias = false;
+  bool row_factors = false;
+  bool shared = false;
+};
+
 /// With an encoding and a tiling, this names one GEMM kernel.
 struct GemmKind {
   DType dtype;
   RowMap row_map;
   Epilogue epilogue;
   Weights weights = Weights::Packed;
+  ExpertFeatures experts = {};
 };
 
 [[nodiscard]] plan::GemmProblem problem_of(const GemmKind& kind, const format::Layout& weight,
@@ -68,6 +77,8 @@ struct GemmOperands {
   std::optional<WeightStrides> strides = {};     ///< If the weight is not packed.
   std::span<const format::Target> further = {};  ///< For an epilogue that splits.
   const format::MixParams* mix = nullptr;
+  format::Clamp clamp = {};
+  const format::PackedWeight* shared = nullptr;  ///< The expert after the weight's own.
 };
 
 void launch(const Gemm& gemm, const GemmOperands& operands, const plan::Hardware& hardware,

@@ -1,5 +1,6 @@
 #include "ops/gpu/moe.hpp"
 
+#include "ops/gpu/kernel_store.hpp"
 #include "ops/gpu/moe_kernels.hpp"
 #include "plan/planner.hpp"
 
@@ -7,6 +8,14 @@ namespace turnout::gpu {
 namespace {
 
 using format::PackedLayer;
+
+bool scales_inputs(const PackedLayer& layer) {
+  return layer.gating.scoring == format::Scoring::SigmoidInput;
+}
+bool runs_shared_apart(const PackedLayer& layer) { return layer.shared && !layer.folds_shared(); }
+i64 sorted_experts(const PackedLayer& layer) {
+  return layer.experts() + (layer.folds_shared() ? 1 : 0);
+}
 
 /// A call's intermediate results.
 struct Scratch {
@@ -16,87 +25,111 @@ struct Scratch {
   kernels::SortedSlots sorted;
   int* positions;
   Rows hidden;
+  Rows shared_hidden;
   Rows expert_out;
 
   Scratch(Arena& arena, const PackedLayer& layer, i64 tokens, DType dtype) {
-    const i64 slots = tokens * layer.top_k;
+    const i64 slots = tokens * layer.token_slots();
     const auto rows = [&](DType type, i64 count, i64 width) {
       return Rows{arena.take<u8>(count * width * static_cast<i64>(size_of(type))), type, count,
                   width, width};
     };
     // Widths are padded to what the kernels store whole.
     logits = rows(DType::Float32, tokens, round_up(layer.router.layout.rows, 2));
-    ids = rows(DType::Int32, tokens, layer.top_k);
-    weights = rows(DType::Float32, tokens, layer.top_k);
+    ids = rows(DType::Int32, tokens, layer.token_slots());
+    weights = rows(DType::Float32, tokens, layer.token_slots());
     sorted.tile_count = arena.take<int>(1);
     sorted.tiles = arena.take<kernels::TokenTile>(
         plan::max_tiles(plan::expert_problems(layer, tokens).down, format::kFragmentTokens));
     sorted.sources = arena.take<int>(slots);
+    if (scales_inputs(layer)) sorted.factors = arena.take<float>(slots);
     positions = arena.take<int>(slots);
     hidden = rows(dtype, slots, layer.gate_up.layout.rows / 2);
+    if (runs_shared_apart(layer))
+      shared_hidden = rows(dtype, tokens, layer.shared->gate_up.layout.rows / 2);
     expert_out = rows(dtype, slots, round_up(layer.hidden(), kernels::kCombineColumns));
   }
 };
 
-struct Plans {
-  plan::GemmPlan router;
-  plan::ExpertPlans experts;
-
-  Plans(const plan::Hardware& hardware, const PackedLayer& layer, i64 tokens)
-      : router(plan::plan_gemm(
-            {.weight = layer.router.layout, .rows = tokens, .float32_output = true}, hardware)),
-        experts(plan::plan_experts(plan::expert_problems(layer, tokens), hardware)) {}
-};
+Rows floats_at(const float* data) { return {const_cast<float*>(data), DType::Float32}; }
 
 }  // namespace
 
 /// One call's steps.
 class MoeKernels::Run {
  public:
-  Run(const MoeKernels& kernels, const Rows& x, const PackedLayer& layer, format::Call& call)
+  /// `whole` says whether the call is the whole layer, shared expert included.
+  Run(const MoeKernels& kernels, const Rows& x, const PackedLayer& layer, format::Call& call,
+      bool whole = false)
       : scratch(call.scratch, layer, x.count, x.dtype),
         kernels_(kernels),
         x_(x),
         layer_(layer),
-        stream_(call.stream) {}
+        stream_(call.stream),
+        with_shared_(whole && layer.shared),
+        token_slots_(whole ? layer.token_slots() : layer.top_k) {}
 
-  void logits() const { gemm(kernels_.router_, {x_, layer_.router, scratch.logits}); }
+  void logits() const {
+    gemm(kernels_.router_, {x_, layer_.router, scratch.logits, floats_at(layer_.router_bias)});
+  }
 
   void select(const Rows& ids, const Rows& weights) const {
     launch(*kernels_.select_, select_params(ids, weights), stream_);
   }
 
-  void sort(const Rows& ids) const {
-    launch(*kernels_.sort_, sort_params(ids), kernels_.hardware_, stream_);
+  void sort(const Rows& ids, const Rows& weights) const {
+    launch(*kernels_.sort_, sort_params(ids, weights), kernels_.hardware_, stream_);
   }
 
   void select_and_sort() const {
     if (kernels_.select_and_sort_ == nullptr) {
       select(scratch.ids, scratch.weights);
-      sort(scratch.ids);
+      sort(scratch.ids, scratch.weights);
     } else {
-      launch(*kernels_.select_and_sort_,
-             {select_params(scratch.ids, scratch.weights), sort_params(scratch.ids)}, stream_);
+      launch(
+          *kernels_.select_and_sort_,
+          {select_params(scratch.ids, scratch.weights), sort_params(scratch.ids, scratch.weights)},
+          stream_);
     }
   }
 
   void experts(const Rows& weights, const Rows& out) const {
-    gemm(kernels_.gate_up_, {kernels_.spread_ == nullptr ? x_ : spread(),
-                             layer_.gate_up,
-                             scratch.hidden,
-                             {},
-                             scratch.sorted});
-    gemm(kernels_.down_, {scratch.hidden, layer_.down, scratch.expert_out, {}, scratch.sorted});
+    const bool folds = layer_.folds_shared();
+    const format::Clamp clamp = layer_.clamp.value_or(format::Clamp{});
+    gemm(kernels_.gate_up_, {.x = kernels_.spread_ == nullptr ? x_ : spread(),
+                             .weight = layer_.gate_up,
+                             .out = scratch.hidden,
+                             .bias = floats_at(layer_.gate_up_bias),
+                             .sorted = scratch.sorted,
+                             .clamp = clamp,
+                             .shared = folds ? &layer_.shared->gate_up : nullptr});
+    gemm(kernels_.down_, {.x = scratch.hidden,
+                          .weight = layer_.down,
+                          .out = scratch.expert_out,
+                          .bias = floats_at(layer_.down_bias),
+                          .sorted = scratch.sorted,
+                          .shared = folds ? &layer_.shared->down : nullptr});
+    if (with_shared_ && !folds) {
+      Rows spare = scratch.expert_out;
+      spare.data = static_cast<u16*>(spare.data) + spare_row() * spare.stride;
+      spare.count = x_.count;
+      gemm(kernels_.shared_gate_up_, {.x = x_,
+                                      .weight = layer_.shared->gate_up,
+                                      .out = scratch.shared_hidden,
+                                      .clamp = clamp});
+      gemm(kernels_.shared_down_, {scratch.shared_hidden, layer_.shared->down, spare});
+    }
     const kernels::CombineParams params = {
         .rows = static_cast<const u16*>(scratch.expert_out.data),
         .row_pieces = static_cast<int>(scratch.expert_out.stride / kernels::kCombineColumns),
         .positions = scratch.positions,
         .weights = any_floats(weights),
+        .factored_slots = factored_slots(),
         .tokens = static_cast<int>(x_.count),
         .out = static_cast<u16*>(out.data),
         .out_stride = out.stride,
         .width = static_cast<int>(out.width)};
-    launch(*kernels_.combine_, params, stream_);
+    launch(*(with_shared_ ? kernels_.combine_shared_ : kernels_.combine_), params, stream_);
   }
 
   const Scratch scratch;
@@ -106,6 +139,10 @@ class MoeKernels::Run {
     launch(gemm, operands, kernels_.hardware_, stream_);
   }
 
+  /// Where the results of a shared expert that runs apart start, after all the sorted rows.
+  [[nodiscard]] int spare_row() const { return static_cast<int>(x_.count * layer_.top_k); }
+  [[nodiscard]] int factored_slots() const { return scales_inputs(layer_) ? layer_.top_k : 0; }
+
   /// The sorted rows borrow the memory of the experts' results, which come later.
   [[nodiscard]] Rows spread() const {
     const Rows& rows = scratch.expert_out;
@@ -114,7 +151,7 @@ class MoeKernels::Run {
         .x_stride = x_.stride,
         .positions = scratch.positions,
         .tokens = static_cast<int>(x_.count),
-        .top_k = layer_.top_k,
+        .token_slots = token_slots_,
         .rows = static_cast<u16*>(rows.data),
         .row_pieces = static_cast<int>(rows.stride / kernels::kCombineColumns)};
     launch(*kernels_.spread_, params, stream_);
@@ -125,31 +162,38 @@ class MoeKernels::Run {
     return {.logits = static_cast<const float*>(scratch.logits.data),
             .logits_stride = scratch.logits.stride,
             .parts = layer_.router_parts,
+            .part_logits = static_cast<int>(layer_.logits()),
             .experts = static_cast<int>(layer_.experts()),
             .tokens = static_cast<int>(x_.count),
             .top_k = layer_.top_k,
-            .renormalize = layer_.renormalize,
+            .token_slots = token_slots_,
+            .gating = layer_.gating,
             .ids = static_cast<int*>(ids.data),
             .weights = static_cast<float*>(weights.data)};
   }
 
-  [[nodiscard]] kernels::SortParams sort_params(const Rows& ids) const {
+  [[nodiscard]] kernels::SortParams sort_params(const Rows& ids, const Rows& weights) const {
     const format::Tiling& tiling = kernels_.gate_up_.plan.tiling;
     return {.ids = ids.data,
             .wide_ids = ids.dtype == DType::Int64,
-            .slots = static_cast<int>(x_.count * layer_.top_k),
-            .top_k = layer_.top_k,
-            .experts = static_cast<int>(layer_.experts()),
+            .slots = static_cast<int>(x_.count * token_slots_),
+            .token_slots = token_slots_,
+            .experts = static_cast<int>(with_shared_ ? sorted_experts(layer_) : layer_.experts()),
             .tile_tokens = tiling.tokens,
             .token_step = tiling.token_step,
             .sorted = scratch.sorted,
-            .positions = scratch.positions};
+            .positions = scratch.positions,
+            .spare_row = with_shared_ ? spare_row() : -1,
+            .weights = any_floats(weights),
+            .factored_slots = factored_slots()};
   }
 
   const MoeKernels& kernels_;
   const Rows& x_;
   const PackedLayer& layer_;
   Stream stream_;
+  bool with_shared_;
+  int token_slots_;
 };
 
 std::size_t moe_scratch_bytes(const PackedLayer& layer, i64 tokens) {
@@ -158,44 +202,91 @@ std::size_t moe_scratch_bytes(const PackedLayer& layer, i64 tokens) {
   return counter.used();
 }
 
+MoeKernels::Key MoeKernels::key(const PackedLayer& layer, DType dtype, i64 tokens) {
+  auto features = static_cast<i64>(layer.gating.scoring);
+  for (const bool flag :
+       {layer.clamp.has_value(), layer.gate_up_bias != nullptr, layer.down_bias != nullptr}) {
+    features = 2 * features + (flag ? 1 : 0);
+  }
+  const format::SharedExpert shared = layer.shared.value_or(format::SharedExpert{});
+  return {tokens,
+          static_cast<i64>(dtype),
+          features,
+          layer.experts(),
+          layer.hidden(),
+          layer.intermediate(),
+          layer.top_k,
+          layer.router.layout.rows,
+          key_of(layer.gate_up.layout.encoding),
+          key_of(layer.down.layout.encoding),
+          shared.down.layout.columns,
+          key_of(shared.gate_up.layout.encoding),
+          key_of(shared.down.layout.encoding)};
+}
+
+template <class Use>
+MoeKernels::MoeKernels(const plan::Hardware& hardware, const PackedLayer& layer, DType dtype,
+                       i64 tokens, const Use& use)
+    : hardware_(hardware) {
+  const auto dense = [&](Gemm& gemm, Epilogue epilogue, const format::Layout& weight) {
+    const GemmKind kind = {dtype, RowMap::Dense, epilogue};
+    gemm.plan = plan::plan_gemm(problem_of(kind, weight, tokens), hardware);
+    use(gemm.kernel, gemm_source(kind, weight.encoding, gemm.plan.tiling));
+  };
+  const Epilogue activation = layer.clamp ? Epilogue::ClampedSwiGlu : Epilogue::SwiGlu;
+  dense(router_, Epilogue::StoreFloat32, layer.router.layout);
+  if (runs_shared_apart(layer)) {
+    dense(shared_gate_up_, activation, layer.shared->gate_up.layout);
+    dense(shared_down_, Epilogue::Store, layer.shared->down.layout);
+  }
+
+  const plan::ExpertPlans plans =
+      plan::plan_experts(plan::expert_problems(layer, tokens), hardware);
+  const GemmKind first = {
+      dtype,
+      plans.spreads ? RowMap::Grouped : RowMap::Gathered,
+      activation,
+      Weights::Packed,
+      {layer.gate_up_bias != nullptr, scales_inputs(layer), layer.folds_shared()}};
+  const GemmKind second = {dtype,
+                           RowMap::Grouped,
+                           Epilogue::Store,
+                           Weights::Packed,
+                           {layer.down_bias != nullptr, false, layer.folds_shared()}};
+  gate_up_.plan = plans.gate_up;
+  down_.plan = plans.down;
+  use(gate_up_.kernel, gemm_source(first, layer.gate_up.layout.encoding, plans.gate_up.tiling));
+  use(down_.kernel, gemm_source(second, layer.down.layout.encoding, plans.down.tiling));
+
+  use(select_, select_source(layer.experts(), layer.gating.scoring));
+  use(sort_, sort_source(sorted_experts(layer)));
+  use(combine_, combine_source(dtype, layer.top_k));
+  if (layer.shared) use(combine_shared_, combine_source(dtype, layer.token_slots()));
+  if (plans.spreads) use(spread_, spread_source());
+  if (selects_in_sort(layer.experts(), tokens, hardware)) {
+    use(select_and_sort_,
+        select_and_sort_source(layer.experts(), layer.gating.scoring, sorted_experts(layer)));
+  }
+}
+
 std::vector<cuda::KernelSource> MoeKernels::sources(const plan::Hardware& hardware,
                                                     const PackedLayer& layer, DType dtype,
                                                     i64 tokens) {
-  const Plans plans(hardware, layer, tokens);
-  const RowMap input = plans.experts.spreads ? RowMap::Grouped : RowMap::Gathered;
-  std::vector<cuda::KernelSource> sources = {
-      gemm_source({dtype, RowMap::Dense, Epilogue::StoreFloat32}, layer.router.layout.encoding,
-                  plans.router.tiling),
-      gemm_source({dtype, input, Epilogue::SwiGlu}, layer.gate_up.layout.encoding,
-                  plans.experts.gate_up.tiling),
-      gemm_source({dtype, RowMap::Grouped, Epilogue::Store}, layer.down.layout.encoding,
-                  plans.experts.down.tiling),
-      select_source(layer.experts()),
-      sort_source(layer.experts()),
-      combine_source(dtype, layer.top_k)};
-  if (plans.experts.spreads) sources.push_back(spread_source());
-  if (selects_in_sort(layer.experts(), tokens, hardware)) {
-    sources.push_back(select_and_sort_source(layer.experts()));
-  }
+  std::vector<cuda::KernelSource> sources;
+  const MoeKernels unloaded(hardware, layer, dtype, tokens,
+                            [&](const cuda::Kernel*& /*kernel*/, const cuda::KernelSource& source) {
+                              sources.push_back(source);
+                            });
   return sources;
 }
 
-MoeKernels::MoeKernels(int device, const plan::Hardware& hardware, const PackedLayer& layer,
-                       DType dtype, i64 tokens)
-    : hardware_(hardware) {
-  const std::vector<cuda::KernelSource> all = sources(hardware, layer, dtype, tokens);
-  cuda::preload(device, all);
-  auto source = all.begin();
-  const auto next = [&] { return source == all.end() ? nullptr : &cuda::load(device, *source++); };
-  const Plans plans(hardware, layer, tokens);
-  router_ = {plans.router, next()};
-  gate_up_ = {plans.experts.gate_up, next()};
-  down_ = {plans.experts.down, next()};
-  select_ = next();
-  sort_ = next();
-  combine_ = next();
-  if (plans.experts.spreads) spread_ = next();
-  select_and_sort_ = next();
+MoeKernels MoeKernels::load(int device, const plan::Hardware& hardware, const PackedLayer& layer,
+                            DType dtype, i64 tokens) {
+  cuda::preload(device, sources(hardware, layer, dtype, tokens));
+  return {hardware, layer, dtype, tokens,
+          [&](const cuda::Kernel*& kernel, const cuda::KernelSource& source) {
+            kernel = &cuda::load(device, source);
+          }};
 }
 
 void MoeKernels::route(const Rows& x, const PackedLayer& layer, const Rows& ids,
@@ -208,13 +299,13 @@ void MoeKernels::route(const Rows& x, const PackedLayer& layer, const Rows& ids,
 void MoeKernels::experts(const Rows& x, const PackedLayer& layer, const Rows& ids,
                          const Rows& weights, const Rows& out, format::Call call) const {
   const Run run(*this, x, layer, call);
-  run.sort(ids);
+  run.sort(ids, weights);
   run.experts(weights, out);
 }
 
 void MoeKernels::moe(const Rows& x, const PackedLayer& layer, const Rows& out,
                      format::Call call) const {
-  const Run run(*this, x, layer, call);
+  const Run run(*this, x, layer, call, true);
   run.logits();
   run.select_and_sort();
   run.experts(run.scratch.weights, out);

@@ -1,6 +1,7 @@
 // An MoE layer on the GPU: router GEMM, select, sort, gate and up GEMM, down GEMM, combine.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <vector>
 
@@ -14,8 +15,12 @@ namespace turnout::gpu {
 /// The kernels for one shape of layer, one activation type and one bucket of token counts.
 class MoeKernels {
  public:
-  MoeKernels(int device, const plan::Hardware& hardware, const format::PackedLayer& layer,
-             DType dtype, i64 tokens);
+  using Key = std::array<i64, 13>;
+  /// Equal for the arguments that give the same kernels.
+  [[nodiscard]] static Key key(const format::PackedLayer& layer, DType dtype, i64 tokens);
+
+  [[nodiscard]] static MoeKernels load(int device, const plan::Hardware& hardware,
+                                       const format::PackedLayer& layer, DType dtype, i64 tokens);
 
   [[nodiscard]] static std::vector<cuda::KernelSource> sources(const plan::Hardware& hardware,
                                                                const format::PackedLayer& layer,
@@ -31,13 +36,22 @@ class MoeKernels {
  private:
   class Run;
 
+  /// Plans the GEMMs, and calls `use(kernel, source)` for each kernel that the layer needs.
+  template <class Use>
+  MoeKernels(const plan::Hardware& hardware, const format::PackedLayer& layer, DType dtype,
+             i64 tokens, const Use& use);
+
   plan::Hardware hardware_;
   Gemm router_;
   Gemm gate_up_;
   Gemm down_;
+  // For a shared expert that is unlike the others.
+  Gemm shared_gate_up_;
+  Gemm shared_down_;
   const cuda::Kernel* select_ = nullptr;
   const cuda::Kernel* sort_ = nullptr;
   const cuda::Kernel* combine_ = nullptr;
+  const cuda::Kernel* combine_shared_ = nullptr;   ///< With a slot for the shared expert.
   const cuda::Kernel* select_and_sort_ = nullptr;  ///< Null where two launches are faster.
   const cuda::Kernel* spread_ = nullptr;           ///< Null where the GEMM gathers its rows itself.
 };

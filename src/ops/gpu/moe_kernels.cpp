@@ -14,16 +14,18 @@ using format::kWarpThreads;
 constexpr int kSortWarps = kernels::kSortThreads / kWarpThreads;
 constexpr int kMaxCluster = 8;
 
-cuda::KernelSource routing_source(const std::string& name, int threads, const std::string& params,
-                                  i64 experts) {
-  return kernel_source(name, "moe/routing.cuh", threads, params,
-                       "route<" + std::to_string(expert_capacity(experts)) + ">");
+std::string selection(i64 experts, format::Scoring scoring) {
+  return std::to_string(expert_capacity(experts)) + ", format::Scoring(" +
+         std::to_string(static_cast<int>(scoring)) + ")";
 }
 
-cuda::KernelSource sorting_source(const std::string& name, const std::string& params, i64 experts) {
-  cuda::KernelSource kernel = routing_source(name, kernels::kSortThreads, params, experts);
-  kernel.shared_bytes = kernels::sort_shared_bytes(expert_capacity(experts));
-  return kernel;
+/// `function` lacks its last template argument, which is the sort's capacity.
+cuda::KernelSource sorting_source(const std::string& name, const std::string& params,
+                                  const std::string& function, i64 sorted) {
+  const int capacity = expert_capacity(sorted);
+  return kernel_source(name, "moe/routing.cuh", kernels::kSortThreads, params,
+                       function + std::to_string(capacity) + ">",
+                       kernels::sort_shared_bytes(capacity));
 }
 
 /// A thread for each piece of each token's row.
@@ -46,16 +48,18 @@ int share_slots(kernels::SortParams& params, const plan::Hardware& hardware) {
   return blocks;
 }
 
-cuda::KernelSource select_source(i64 experts) {
-  return routing_source("turnout_select", kernels::kSelectThreads, "SelectParams", experts);
+cuda::KernelSource select_source(i64 experts, format::Scoring scoring) {
+  return kernel_source("turnout_select", "moe/routing.cuh", kernels::kSelectThreads, "SelectParams",
+                       "select<" + selection(experts, scoring) + ">");
 }
 
 cuda::KernelSource sort_source(i64 experts) {
-  return sorting_source("turnout_sort", "SortParams", experts);
+  return sorting_source("turnout_sort", "SortParams", "sort<", experts);
 }
 
-cuda::KernelSource select_and_sort_source(i64 experts) {
-  return sorting_source("turnout_select_and_sort", "SelectAndSortParams", experts);
+cuda::KernelSource select_and_sort_source(i64 experts, format::Scoring scoring, i64 sorted) {
+  return sorting_source("turnout_select_and_sort", "SelectAndSortParams",
+                        "select_and_sort<" + selection(experts, scoring) + ", ", sorted);
 }
 
 cuda::KernelSource spread_source() {
@@ -63,10 +67,10 @@ cuda::KernelSource spread_source() {
                        "spread");
 }
 
-cuda::KernelSource combine_source(DType dtype, int top_k) {
+cuda::KernelSource combine_source(DType dtype, int token_slots) {
   return kernel_source(
       "turnout_combine", "moe/combine.cuh", kernels::kCombineThreads, "CombineParams",
-      std::string("combine<") + half_name(dtype) + ", " + std::to_string(top_k) + ">");
+      std::string("combine<") + half_name(dtype) + ", " + std::to_string(token_slots) + ">");
 }
 
 bool selects_in_sort(i64 experts, i64 tokens, const plan::Hardware& hardware) {

@@ -13,11 +13,13 @@ namespace turnout::gpu {
 /// Sets `block_slots`, and returns the blocks to launch.
 [[nodiscard]] int share_slots(kernels::SortParams& params, const plan::Hardware& hardware);
 
-[[nodiscard]] cuda::KernelSource select_source(i64 experts);
+[[nodiscard]] cuda::KernelSource select_source(i64 experts, format::Scoring scoring);
 [[nodiscard]] cuda::KernelSource sort_source(i64 experts);
-[[nodiscard]] cuda::KernelSource select_and_sort_source(i64 experts);
+/// `sorted` counts a shared expert too, if the sort takes it.
+[[nodiscard]] cuda::KernelSource select_and_sort_source(i64 experts, format::Scoring scoring,
+                                                        i64 sorted);
 [[nodiscard]] cuda::KernelSource spread_source();
-[[nodiscard]] cuda::KernelSource combine_source(DType dtype, int top_k);
+[[nodiscard]] cuda::KernelSource combine_source(DType dtype, int token_slots);
 
 /// Whether one cluster selects and sorts sooner than two launches do.
 [[nodiscard]] bool selects_in_sort(i64 experts, i64 tokens, const plan::Hardware& hardware);

@@ -1,0 +1,121 @@
+#include "moe_options.hpp"
+
+#include <nanobind/stl/string_view.h>
+
+#include <array>
+#include <string>
+#include <string_view>
+
+#include "arguments.hpp"
+
+namespace turnout::python {
+namespace {
+
+using namespace nb::literals;
+
+/// What Python sees of a struct: its kinds in the order of their enum, and its fields.
+template <class Options>
+struct Described;
+
+template <>
+struct Described<Routing> {
+  static constexpr const char* kName = "Routing";
+  static constexpr std::array kKinds = {"softmax_topk", "topk_softmax", "sigmoid_groups",
+                                        "sigmoid_input"};
+  static constexpr const char* kFields = "renormalize={}, groups={}, top_groups={}, scale={:.7g}";
+  static nb::tuple fields(const Routing& routing) {
+    return nb::make_tuple(routing.renormalize, routing.groups, routing.top_groups, routing.scale);
+  }
+};
+
+template <>
+struct Described<Activation> {
+  static constexpr const char* kName = "Activation";
+  static constexpr std::array kKinds = {"swiglu", "clamped_swiglu"};
+  static constexpr const char* kFields = "limit={:.7g}, alpha={:.7g}";
+  static nb::tuple fields(const Activation& activation) {
+    return nb::make_tuple(activation.limit, activation.alpha);
+  }
+};
+
+template <class Options>
+const char* kind_name(const Options& options) {
+  return Described<Options>::kKinds.at(static_cast<std::size_t>(options.kind));
+}
+
+template <class Options>
+typename Options::Kind parse_kind(std::string_view kind) {
+  std::string known;
+  for (std::size_t i = 0; i < Described<Options>::kKinds.size(); ++i) {
+    if (kind == Described<Options>::kKinds.at(i)) return static_cast<typename Options::Kind>(i);
+    known.append(i == 0 ? "\"" : ", \"").append(Described<Options>::kKinds.at(i)).append("\"");
+  }
+  raise(PyExc_ValueError, Described<Options>::kName, ": unknown kind \"", kind,
+        "\"; expected one of ", known);
+}
+
+template <class Options>
+Options parse(nb::handle given, Name name, const char* expected) {
+  if (given.is_none()) return {};
+  std::string_view kind;
+  if (nb::try_cast(given, kind)) return {.kind = parse_kind<Options>(kind)};
+  return instance<Options>(given, name, expected);
+}
+
+template <class Options>
+nb::class_<Options> bind_class(nb::module_& module, const char* doc) {
+  using Own = Described<Options>;
+  const auto identity = [](const Options& options) {
+    return nb::make_tuple(kind_name(options), Own::fields(options));
+  };
+  return nb::class_<Options>(module, Own::kName, nb::is_final(), doc)
+      .def_prop_ro("kind", kind_name<Options>)
+      .def(
+          "__eq__",
+          [identity](const Options& a, const Options& b) { return identity(a).equal(identity(b)); },
+          nb::is_operator())
+      .def("__hash__", [identity](const Options& options) { return nb::hash(identity(options)); })
+      .def("__repr__", [](const Options& options) {
+        return nb::str("{}({!r}, {})")
+            .format(Own::kName, kind_name(options),
+                    nb::str(Own::kFields).format(*Own::fields(options)));
+      });
+}
+
+}  // namespace
+
+Routing parse_routing(nb::handle routing) {
+  return parse<Routing>(routing, {"MoE", "routing"}, "Routing or the name of its kind");
+}
+
+Activation parse_activation(nb::handle activation) {
+  return parse<Activation>(activation, {"MoE", "activation"}, "Activation or the name of its kind");
+}
+
+void bind_moe_options(nb::module_& module) {
+  bind_class<Routing>(module, "How router logits become experts and their weights.")
+      .def(
+          "__init__",
+          [](Routing* self, std::string_view kind, bool renormalize, int groups, int top_groups,
+             float scale) {
+            new (self) Routing{parse_kind<Routing>(kind), renormalize, groups, top_groups, scale};
+          },
+          "kind"_a = kind_name(Routing{}), nb::kw_only(), "renormalize"_a = true, "groups"_a = 1,
+          "top_groups"_a = 1, "scale"_a = 1.0F)
+      .def_ro("renormalize", &Routing::renormalize)
+      .def_ro("groups", &Routing::groups)
+      .def_ro("top_groups", &Routing::top_groups)
+      .def_ro("scale", &Routing::scale);
+  bind_class<Activation>(module, "What an expert makes of its gate and its up projection.")
+      .def(
+          "__init__",
+          [](Activation* self, std::string_view kind, float limit, float alpha) {
+            new (self) Activation{parse_kind<Activation>(kind), limit, alpha};
+          },
+          "kind"_a = kind_name(Activation{}), nb::kw_only(), "limit"_a = Activation{}.limit,
+          "alpha"_a = Activation{}.alpha)
+      .def_ro("limit", &Activation::limit)
+      .def_ro("alpha", &Activation::alpha);
+}
+
+}  // namespace turnout::python
