@@ -45,7 +45,7 @@ class Checkpoint {
   [[nodiscard]] Array tensor(std::string_view name) const;
   /// The weight of a module such as "model.layers.0.self_attn.q_proj", without its bias.
   [[nodiscard]] Weight weight(std::string_view module, const LoadOptions& options = {}) const;
-  /// The router and experts of one layer.
+  /// One layer: its router, its experts and any shared one.
   [[nodiscard]] MoE moe(int layer, const LoadOptions& options = {}) const;
 
  private:

@@ -14,7 +14,6 @@
 
 #include "arguments.hpp"
 #include "bindings.hpp"
-#include "checkpoint/layer_parts.hpp"
 #include "view.hpp"
 
 namespace turnout::python {
@@ -54,21 +53,6 @@ MoE moe(const Checkpoint& checkpoint, int layer, nb::handle device,
   return without_gil([&] { return checkpoint.moe(layer, options); });
 }
 
-nb::tuple layer_files(const std::filesystem::path& folder, std::optional<int> layer) {
-  const checkpoint::LayerFiles found = checkpoint::layer_files(folder, layer);
-  return nb::make_tuple(found.layer, found.files);
-}
-
-View layer_router(const Checkpoint& source, int layer) {
-  return view_of(checkpoint::layer_router(source, layer));
-}
-
-std::vector<Weight> layer_expert(const Checkpoint& source, int layer, int expert,
-                                 std::optional<std::string_view> quantize) {
-  return checkpoint::layer_expert(source, layer, expert,
-                                  load_options(nb::str("cpu"), quantize, std::nullopt));
-}
-
 }  // namespace
 
 void bind_checkpoint(nb::module_& module) {
@@ -86,10 +70,6 @@ void bind_checkpoint(nb::module_& module) {
            "The weight of a module such as \"model.layers.0.self_attn.q_proj\".")
       .def("moe", moe, "layer"_a, nb::kw_only(), device, quantize, group_size,
            "The router and experts of one layer.");
-  module.def("layer_files", layer_files, "folder"_a, "layer"_a.none());
-  module.def("layer_router", layer_router, "checkpoint"_a, "layer"_a);
-  module.def("layer_expert", layer_expert, "checkpoint"_a, "layer"_a, "expert"_a, nb::kw_only(),
-             quantize);
 }
 
 }  // namespace turnout::python

@@ -14,5 +14,6 @@ NB_MODULE(_core, module) {
   bind_gather(module);
   bind_moe(module);
   bind_checkpoint(module);
+  bind_checkpoint_tools(module);
   bind_system(module);
 }

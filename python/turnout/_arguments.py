@@ -1,4 +1,4 @@
-"""Argument types that the commands share."""
+"""What the commands share."""
 
 import argparse
 
@@ -24,3 +24,21 @@ def chosen_device(name: str | None) -> str:
         usable = report["devices"] and not report["compiler"]["problem"]
         name = report["devices"][0]["device"] if usable else "cpu"
     return _core.empty((1,), "uint8", name).device
+
+
+def add_model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "model", metavar="MODEL", help="a Hugging Face folder, or a hub name such as owner/model"
+    )
+
+
+def family_of(checkpoint: _core.Checkpoint) -> str:
+    config = checkpoint.config
+    return str(config.get("model_type") or (config.get("text_config") or {}).get("model_type"))
+
+
+def size_text(count: float) -> str:
+    for unit, size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= size:
+            return f"{count / size:.1f} {unit}"
+    return f"{count:.0f} B"

@@ -12,6 +12,8 @@ from turnout import __version__
 # Each is the module `turnout._<name>`, with `add_arguments(parser)` and `main(args) -> int`.
 _COMMANDS = {
     "run": "run one MoE layer of a checkpoint, and report its error and its speed",
+    "inspect": "report a checkpoint's family, formats, memory and unused tensors, from its headers",
+    "quantize": "write a checkpoint as a compressed-tensors one, in NVFP4, W8 or W4",
     "bench": "time linear and MoE layers against the hardware's floor and other libraries",
     "doctor": "report the devices, compiler and cache found, and how to get what is missing",
 }

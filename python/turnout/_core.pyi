@@ -344,3 +344,23 @@ def layer_router(checkpoint: Checkpoint, layer: int) -> StridedView: ...
 def layer_expert(
     checkpoint: Checkpoint, layer: int, expert: int, *, quantize: str | None
 ) -> list[Weight]: ...
+def layer_extras(
+    checkpoint: Checkpoint, layer: int, *, quantize: str | None
+) -> tuple[dict[str, StridedView], list[Weight]]:
+    """Its biases by their names in MoE, and "shared_gate"; then any shared gate_up and down."""
+
+def tensor_files(folder: os.PathLike[str]) -> list[str]:
+    """The safetensors files of a model. They need not exist yet."""
+
+def inspect(checkpoint: Checkpoint) -> dict[str, Any]: ...
+def quantize_model(
+    checkpoint: Checkpoint,
+    out: os.PathLike[str],
+    format: str,
+    *,
+    group_size: int,
+    zero_points: bool,
+    force: bool,
+    shard_bytes: int,
+    progress: Callable[[int, int], object],
+) -> dict[str, Any]: ...

@@ -23,6 +23,20 @@ Path existing_folder(const Path& folder) {
   return error ? folder : absolute;
 }
 
+/// A layer all of whose tensors are accounted for.
+struct WholeLayer {
+  WholeLayer(const Checkpoint& checkpoint, int layer)
+      : data(detail::CheckpointData::of(checkpoint)),
+        architecture(read_architecture(data.config)),
+        stored(data.finder(), architecture, layer) {
+    for (const StoredTensor* tensor : stored.unused(data.store)) refuse_unless_harmless(*tensor);
+  }
+
+  const detail::CheckpointData& data;
+  const Architecture architecture;
+  const StoredLayer stored;
+};
+
 }  // namespace
 
 detail::CheckpointData::CheckpointData(const Path& absolute_folder)
@@ -50,20 +64,26 @@ Weight Checkpoint::weight(std::string_view module, const LoadOptions& options) c
   // The name of the module's tensor is an easy thing to pass instead, and must not skip its scales.
   const std::string name(module.ends_with(".weight") ? module.substr(0, module.rfind('.'))
                                                      : module);
-  const StoredWeight stored =
-      find_weight(data_->store, read_quantization(data_->config, data_->folder), name);
+  const bool transposed = is_known_family(data_->config) &&
+                          name.find(".experts.") != std::string::npos &&
+                          read_architecture(data_->config).storage.transposed;
+  const StoredWeight stored = data_->finder().find(name, transposed);
   for (const StoredTensor* tensor : data_->store.tensors_under(name + ".")) {
     const bool used = std::ranges::count(stored.tensors(), tensor) > 0;
-    if (!used && tensor->name != name + ".bias") refuse_unless_harmless(*tensor);
+    if (!used && !tensor->name.ends_with("bias")) refuse_unless_harmless(*tensor);
   }
   return load_weight(stored, options);
 }
 
 MoE Checkpoint::moe(int layer, const LoadOptions& options) const {
-  const StoredLayer stored(*data_, layer);
-  const Array router = stored.router();
-  const Weight gate_up = stored.gate_up(options);
-  return {router, gate_up, stored.down(options), stored.architecture().options};
+  const WholeLayer whole(*this, layer);
+  const Array router = whole.stored.router();
+  const Weight gate_up = whole.stored.gate_up(options);
+  const Weight down = whole.stored.down(options);
+  const LayerExtras more = whole.stored.extras(options);
+  MoEExtras extras = {{more.router_bias, more.selection_bias, more.gate_up_bias, more.down_bias}};
+  if (!more.shared.empty()) extras.shared = {more.shared[0], more.shared[1], more.shared_gate};
+  return {router, gate_up, down, whole.architecture.options, extras};
 }
 
 LayerFiles checkpoint::layer_files(const Path& folder, std::optional<int> layer) {
@@ -80,13 +100,18 @@ LayerFiles checkpoint::layer_files(const Path& folder, std::optional<int> layer)
 }
 
 Array checkpoint::layer_router(const Checkpoint& checkpoint, int layer) {
-  return StoredLayer(detail::CheckpointData::of(checkpoint), layer).router();
+  return WholeLayer(checkpoint, layer).stored.router();
 }
 
 std::vector<Weight> checkpoint::layer_expert(const Checkpoint& checkpoint, int layer, int expert,
                                              const LoadOptions& options) {
-  const StoredLayer stored(detail::CheckpointData::of(checkpoint), layer);
-  return {stored.gate_up(options, expert), stored.down(options, expert)};
+  const WholeLayer whole(checkpoint, layer);
+  return {whole.stored.gate_up(options, expert), whole.stored.down(options, expert)};
+}
+
+LayerExtras checkpoint::layer_extras(const Checkpoint& checkpoint, int layer,
+                                     const LoadOptions& options) {
+  return WholeLayer(checkpoint, layer).stored.extras(options);
 }
 
 }  // namespace turnout

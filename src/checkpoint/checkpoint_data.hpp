@@ -3,6 +3,7 @@
 #include <string>
 
 #include "checkpoint/json.hpp"
+#include "checkpoint/stored_weight.hpp"
 #include "checkpoint/tensor_store.hpp"
 #include "turnout/checkpoint.hpp"
 
@@ -17,6 +18,10 @@ struct CheckpointData {
   std::string config_text;
   checkpoint::Json config;
   checkpoint::TensorStore store;
+
+  [[nodiscard]] checkpoint::WeightFinder finder() const {
+    return {store, checkpoint::read_quantization(config, folder)};
+  }
 
   static const CheckpointData& of(const Checkpoint& checkpoint) { return *checkpoint.data_; }
 };

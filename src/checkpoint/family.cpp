@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <charconv>
 #include <limits>
 #include <set>
 #include <string>
@@ -15,54 +16,113 @@ namespace {
 constexpr i64 kMaxLayers = 1 << 16;
 constexpr i64 kMaxWidth = std::numeric_limits<int>::max();
 
-/// Where two names are given, the first is in published checkpoints, and the second is
-/// transformers' own, which it saves on request.
+using Kind = Routing::Kind;
+
 struct Family {
   std::string_view model_type;
-  std::vector<std::string> blocks;
-  std::vector<std::string> routers;
-  std::string_view intermediate_key = "intermediate_size";
-  Routing::Kind routing = Routing::Kind::SoftmaxTopK;
-  /// The key that turns renormalization on. Without one, it is always on.
-  std::string_view renormalize_key = {};
-  /// Whether mlp_only_layers and decoder_sparse_step can make layers dense.
-  bool has_dense_layers = false;
+  BlockStorage storage = {};
+  std::string_view intermediate_key = "moe_intermediate_size";
+  /// The shared expert's width. Without a key, it is `n_shared_experts` times an expert's.
+  std::string_view shared_key = {};
+  /// With transformers' values for the keys that a config leaves out.
+  Routing routing = {};
+  bool reads_norm_topk_prob = true;
+  Activation::Kind activation = Activation::Kind::SwiGlu;
+  /// The key for every how many layers one is MoE.
+  std::string_view step_key = {};
+  int first_dense_layers = 0;
 };
 
 const std::vector<Family>& families() {
+  constexpr std::string_view kPlainWidth = "intermediate_size";
+  constexpr std::string_view kQwenShared = "shared_expert_intermediate_size";
+  constexpr std::string_view kQwenStep = "decoder_sparse_step";
+  constexpr Routing kUnnormalized = {Kind::SoftmaxTopK, false};
+  static const BlockStorage deepseek = {.shared = "shared_experts"};
+  static const BlockStorage qwen = {.shared = "shared_expert", .shared_gate = true};
   static const std::vector<Family> rows = {
+      {.model_type = "deepseek_v3",
+       .storage = deepseek,
+       .routing = {Kind::SigmoidGroups, true, 8, 4, 2.5F},
+       .first_dense_layers = 3},
+      {.model_type = "glm4_moe",
+       .storage = deepseek,
+       .routing = {Kind::SigmoidGroups},
+       .first_dense_layers = 1},
+      {.model_type = "gpt_oss",
+       .storage = {.routers = {"router"}, .biases = true, .transposed = true, .interleaved = true},
+       .intermediate_key = kPlainWidth,
+       .routing = {Kind::TopKSoftmax},
+       .reads_norm_topk_prob = false,
+       .activation = Activation::Kind::ClampedSwiGlu},
       {.model_type = "granitemoe",
-       .blocks = {"block_sparse_moe"},
-       .routers = {"router.layer", "router"},
-       .routing = Routing::Kind::TopKSoftmax},
-      {.model_type = "mixtral", .blocks = {"block_sparse_moe", "mlp"}, .routers = {"gate"}},
-      {.model_type = "olmoe",
-       .blocks = {"mlp"},
-       .routers = {"gate"},
-       .renormalize_key = "norm_topk_prob"},
-      {.model_type = "qwen3_moe",
-       .blocks = {"mlp"},
-       .routers = {"gate"},
-       .intermediate_key = "moe_intermediate_size",
-       .renormalize_key = "norm_topk_prob",
-       .has_dense_layers = true},
+       .storage = {.blocks = {"block_sparse_moe"}, .routers = {"router.layer", "router"}},
+       .intermediate_key = kPlainWidth,
+       .routing = {Kind::TopKSoftmax},
+       .reads_norm_topk_prob = false},
+      {.model_type = "kimi_k2",
+       .storage = deepseek,
+       .routing = {Kind::SigmoidGroups},
+       .first_dense_layers = 1},
+      {.model_type = "llama4",
+       .storage = {.blocks = {"feed_forward"},
+                   .routers = {"router"},
+                   .shared = "shared_expert",
+                   .transposed = true},
+       .intermediate_key = kPlainWidth,
+       .shared_key = kPlainWidth,
+       .routing = {Kind::SigmoidInput},
+       .reads_norm_topk_prob = false,
+       .step_key = "interleave_moe_layer_step"},
+      {.model_type = "mixtral",
+       .storage = {.blocks = {"block_sparse_moe", "mlp"}},
+       .intermediate_key = kPlainWidth,
+       .reads_norm_topk_prob = false},
+      {.model_type = "olmoe", .intermediate_key = kPlainWidth, .routing = kUnnormalized},
+      {.model_type = "qwen2_moe",
+       .storage = qwen,
+       .shared_key = kQwenShared,
+       .routing = kUnnormalized,
+       .step_key = kQwenStep},
+      {.model_type = "qwen3_5_moe",
+       .storage = qwen,
+       .shared_key = kQwenShared,
+       .reads_norm_topk_prob = false},
+      {.model_type = "qwen3_moe", .routing = kUnnormalized, .step_key = kQwenStep},
+      {.model_type = "qwen3_next",
+       .storage = qwen,
+       .shared_key = kQwenShared,
+       .step_key = kQwenStep},
   };
   return rows;
 }
 
-const Family& find_family(const Json& model_type) {
+Json model_type_of(const Json& config) {
+  const std::optional<Json> nested = text_config(config).find("model_type");
+  return nested ? *nested : config.at("model_type");
+}
+
+const Family* find_family(const Json& model_type) {
+  constexpr std::string_view kNested = "_text";
+  std::string_view name = model_type.string();
+  if (name.ends_with(kNested)) name.remove_suffix(kNested.size());
+  const auto found = std::ranges::find(families(), name, &Family::model_type);
+  return found == families().end() ? nullptr : &*found;
+}
+
+const Family& family_of(const Json& model_type) {
+  if (const Family* family = find_family(model_type)) return *family;
   std::string known;
-  for (const Family& family : families()) {
-    if (family.model_type == model_type.string()) return family;
+  for (const Family& family : families())
     known.append(known.empty() ? "" : ", ").append(family.model_type);
-  }
   model_type.reject("is ", model_type.excerpt(), ", but the MoE families that load are ", known);
 }
 
-void check_activation(const Json& config) {
-  const std::optional<Json> activation = config.find("hidden_act");
-  if (activation && activation->string() != "silu" && activation->string() != "swish") {
-    activation->reject("is ", activation->excerpt(), ", but only \"silu\" is supported");
+void require_if_given(const Json& config, std::string_view key, std::string_view value,
+                      std::string_view synonym = {}) {
+  const std::optional<Json> given = config.find(key);
+  if (given && given->string() != value && (synonym.empty() || given->string() != synonym)) {
+    given->reject("is ", given->excerpt(), ", but only \"", value, "\" is supported");
   }
 }
 
@@ -72,42 +132,103 @@ i64 read_expert_count(const Json& config) {
   return config.at(key == kKeys.end() ? kKeys[0] : *key).integer(1, format::kMaxExperts);
 }
 
-std::vector<int> read_moe_layers(const Json& config, const Family& family) {
-  i64 step = 1;
-  std::set<i64> dense;
-  if (family.has_dense_layers) {
-    if (const auto value = config.find("decoder_sparse_step")) step = value->integer(1, kMaxLayers);
-    if (const auto list = config.find("mlp_only_layers")) {
-      for (const Json& layer : list->elements(kMaxLayers)) {
-        dense.insert(layer.integer(0, kMaxLayers));
-      }
-    }
+Routing read_routing(const Json& config, const Family& family, i64 experts) {
+  Routing routing = family.routing;
+  if (family.reads_norm_topk_prob)
+    routing.renormalize = config.boolean_or("norm_topk_prob", routing.renormalize);
+  if (routing.kind != Kind::SigmoidGroups) return routing;
+  require_if_given(config, "scoring_func", "sigmoid");
+  require_if_given(config, "topk_method", "noaux_tc");
+  routing.groups =
+      static_cast<int>(config.integer_or("n_group", 1, format::kMaxGroups, routing.groups));
+  routing.top_groups = static_cast<int>(config.integer_or(
+      "topk_group", 1, routing.groups, std::min(routing.top_groups, routing.groups)));
+  routing.scale = config.positive_or("routed_scaling_factor", routing.scale);
+  if (experts % routing.groups != 0 || (routing.groups > 1 && experts == routing.groups)) {
+    config.reject("has n_group ", routing.groups, ", but its ", experts,
+                  " experts do not form that many groups of at least two");
   }
+  return routing;
+}
+
+Activation read_activation(const Json& config, const Family& family) {
+  require_if_given(config, "hidden_act", "silu", "swish");
+  Activation activation = {family.activation};
+  if (activation.kind == Activation::Kind::ClampedSwiGlu)
+    activation.limit = config.positive_or("swiglu_limit", activation.limit);
+  return activation;
+}
+
+std::optional<std::set<i64>> read_layer_set(const Json& config, std::string_view key) {
+  const std::optional<Json> list = config.find(key);
+  if (!list) return std::nullopt;
+  std::set<i64> layers;
+  for (const Json& layer : list->elements(kMaxLayers)) layers.insert(layer.integer(0, kMaxLayers));
+  return layers;
+}
+
+std::vector<int> read_moe_layers(const Json& config, const Family& family) {
+  const bool steps = !family.step_key.empty();
+  const bool starts_dense = family.first_dense_layers > 0;
+  const i64 step = steps ? config.integer_or(family.step_key, 1, kMaxLayers, 1) : 1;
+  const auto dense = steps ? read_layer_set(config, "mlp_only_layers") : std::nullopt;
+  const auto listed = steps ? read_layer_set(config, "moe_layers") : std::nullopt;
+  const i64 first = starts_dense ? config.integer_or("first_k_dense_replace", 0, kMaxLayers,
+                                                     family.first_dense_layers)
+                                 : 0;
+  const i64 period = starts_dense ? config.integer_or("moe_layer_freq", 1, kMaxLayers, 1) : 1;
   std::vector<int> layers;
   const i64 count = config.at("num_hidden_layers").integer(0, kMaxLayers);
-  for (int layer = 0; layer < count; ++layer) {
-    if ((layer + 1) % step == 0 && !dense.contains(layer)) layers.push_back(layer);
+  for (auto layer = static_cast<int>(first); layer < count; ++layer) {
+    const bool chosen =
+        listed ? listed->contains(layer) : (layer + 1) % step == 0 && layer % period == 0;
+    if (chosen && !(dense && dense->contains(layer))) layers.push_back(layer);
   }
   return layers;
 }
 
+i64 read_shared_width(const Json& config, const Family& family, i64 intermediate) {
+  if (family.storage.shared.empty()) return 0;
+  if (!family.shared_key.empty()) return config.at(family.shared_key).integer(0, kMaxWidth);
+  return intermediate * config.integer_or("n_shared_experts", 0, kMaxWidth / intermediate, 1);
+}
+
 }  // namespace
 
+std::optional<int> decoder_layer_of(std::string_view name) {
+  for (const std::string_view prefix : kLayerPrefixes) {
+    if (!name.starts_with(prefix)) continue;
+    int layer = 0;
+    const auto [stop, error] =
+        std::from_chars(name.data() + prefix.size(), name.data() + name.size(), layer);
+    if (error == std::errc() && stop != name.data() + name.size() && *stop == '.') return layer;
+  }
+  return std::nullopt;
+}
+
+Json text_config(const Json& config) { return config.find("text_config").value_or(config); }
+
+bool is_known_family(const Json& config) {
+  return (config.find("model_type") || text_config(config).find("model_type")) &&
+         find_family(model_type_of(config)) != nullptr;
+}
+
 Architecture read_architecture(const Json& config) {
-  const Family& family = find_family(config.at("model_type"));
-  check_activation(config);
-  const i64 experts = read_expert_count(config);
+  const Family& family = family_of(model_type_of(config));
+  const Json text = text_config(config);
+  const i64 experts = read_expert_count(text);
+  const Routing routing = read_routing(text, family, experts);
+  const i64 candidates = experts / routing.groups * routing.top_groups;
   const i64 top_k =
-      config.at("num_experts_per_tok").integer(1, std::min<i64>(experts, format::kMaxTopK));
-  const bool renormalize =
-      family.renormalize_key.empty() || config.boolean_or(family.renormalize_key, false);
-  return {.blocks = family.blocks,
-          .routers = family.routers,
-          .moe_layers = read_moe_layers(config, family),
+      text.at("num_experts_per_tok").integer(1, std::min<i64>(candidates, format::kMaxTopK));
+  const i64 intermediate = text.at(family.intermediate_key).integer(1, kMaxWidth);
+  return {.storage = family.storage,
+          .moe_layers = read_moe_layers(text, family),
           .experts = experts,
-          .hidden = config.at("hidden_size").integer(1, kMaxWidth),
-          .intermediate = config.at(family.intermediate_key).integer(1, kMaxWidth),
-          .options = {.top_k = static_cast<int>(top_k), .routing = {family.routing, renormalize}}};
+          .hidden = text.at("hidden_size").integer(1, kMaxWidth),
+          .intermediate = intermediate,
+          .shared_intermediate = read_shared_width(text, family, intermediate),
+          .options = {static_cast<int>(top_k), routing, read_activation(text, family)}};
 }
 
 void check_layer(const Architecture& architecture, int layer) {

@@ -1,6 +1,9 @@
 #pragma once
 
+#include <array>
+#include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "checkpoint/json.hpp"
@@ -8,17 +11,42 @@
 
 namespace turnout::checkpoint {
 
+/// What comes before a decoder layer's number: in a language model, in one saved without its head,
+/// and in multimodal ones.
+inline constexpr std::array<std::string_view, 5> kLayerPrefixes = {
+    "model.layers.", "layers.", "model.language_model.layers.", "language_model.model.layers.",
+    "language_model.layers."};
+
+/// The decoder layer that a tensor belongs to, if it belongs to one.
+[[nodiscard]] std::optional<int> decoder_layer_of(std::string_view name);
+
+/// How a family stores its MoE block. Where two names are given, the first is in published
+/// checkpoints, and the second is transformers' own, which it saves on request.
+struct BlockStorage {
+  std::vector<std::string> blocks = {"mlp"};
+  std::vector<std::string> routers = {"gate"};
+  std::string_view shared = {};  ///< The shared expert's module.
+  bool shared_gate = false;
+  bool biases = false;       ///< Of the router and of every projection.
+  bool transposed = false;   ///< Whether a stacked parameter is [E,K,N].
+  bool interleaved = false;  ///< Whether gate and up rows alternate where they are fused.
+};
+
 /// What a model's config says about its MoE layers.
 struct Architecture {
-  /// The names that a layer's MoE block, and the router inside it, may have.
-  std::vector<std::string> blocks;
-  std::vector<std::string> routers;
+  BlockStorage storage;
   std::vector<int> moe_layers;
   i64 experts = 0;
   i64 hidden = 0;
   i64 intermediate = 0;
+  i64 shared_intermediate = 0;
   MoEOptions options;
 };
+
+/// The language model's part of a config, which multimodal models nest.
+[[nodiscard]] Json text_config(const Json& config);
+
+[[nodiscard]] bool is_known_family(const Json& config);
 
 /// Refuses an unknown family, and a layer that computes something Turnout does not.
 [[nodiscard]] Architecture read_architecture(const Json& config);

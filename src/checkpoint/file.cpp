@@ -16,13 +16,13 @@ namespace {
 constexpr std::string_view kLfsPointerStart = "version https://git-lfs";
 constexpr i64 kMaxLfsPointerBytes = 1024;
 
-[[noreturn]] void reject_errno(const Path& path, const char* action) {
+}  // namespace
+
+void reject_errno(const Path& path, const char* action) {
   const int number = errno;
   fail(number == ENOMEM ? ErrorCode::OutOfMemory : ErrorCode::Checkpoint, path.string(),
        ": cannot be ", action, ": ", std::generic_category().message(number));
 }
-
-}  // namespace
 
 bool is_present(const Path& path) {
   std::error_code ignored;

@@ -17,6 +17,9 @@ template <class... Parts>
   fail(ErrorCode::Checkpoint, file.string(), ": ", cause...);
 }
 
+/// The same after a system call, such as "cannot be `opened`".
+[[noreturn]] void reject_errno(const Path& path, const char* action);
+
 /// Whether a folder has this entry. A broken link counts, so that opening it can say so.
 [[nodiscard]] bool is_present(const Path& path);
 

@@ -82,6 +82,8 @@ std::string read_json_text(const Path& file) {
   return text;
 }
 
+std::string json_string(std::string_view text) { return Value(text).dump(); }
+
 struct Json::Document {
   Path file;
   Value root;
@@ -138,6 +140,15 @@ i64 Json::integer(i64 lowest, i64 highest) const {
   return value.get<i64>();
 }
 
+float Json::positive() const {
+  const Value& value = value_at(value_);
+  if (!value.is_number() || value.get<double>() < std::numeric_limits<float>::min() ||
+      value.get<double>() > std::numeric_limits<float>::max()) {
+    reject("must be a positive number, not ", excerpt());
+  }
+  return value.get<float>();
+}
+
 bool Json::boolean() const {
   if (!value_at(value_).is_boolean()) reject("must be true or false, not ", excerpt());
   return value_at(value_).get<bool>();
@@ -146,6 +157,16 @@ bool Json::boolean() const {
 const std::string& Json::string() const {
   if (!value_at(value_).is_string()) reject("must be a string, not ", excerpt());
   return value_at(value_).get_ref<const std::string&>();
+}
+
+i64 Json::integer_or(std::string_view key, i64 lowest, i64 highest, i64 fallback) const {
+  const std::optional<Json> member = find(key);
+  return member ? member->integer(lowest, highest) : fallback;
+}
+
+float Json::positive_or(std::string_view key, float fallback) const {
+  const std::optional<Json> member = find(key);
+  return member ? member->positive() : fallback;
 }
 
 bool Json::boolean_or(std::string_view key, bool fallback) const {

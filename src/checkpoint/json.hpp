@@ -18,6 +18,9 @@ inline constexpr int kMaxJsonDepth = 64;
 /// A whole JSON file, without its byte-order mark.
 [[nodiscard]] std::string read_json_text(const Path& file);
 
+/// A JSON string of this text, which is UTF-8.
+[[nodiscard]] std::string json_string(std::string_view text);
+
 /// A value in an untrusted JSON file. Asking for a type that it does not have throws an error
 /// that names the file and the key.
 class Json {
@@ -33,9 +36,13 @@ class Json {
   [[nodiscard]] std::vector<Json> elements(std::size_t most) const;
 
   [[nodiscard]] i64 integer(i64 lowest, i64 highest) const;
+  /// Finite, and above zero.
+  [[nodiscard]] float positive() const;
   [[nodiscard]] bool boolean() const;
   [[nodiscard]] const std::string& string() const;
 
+  [[nodiscard]] i64 integer_or(std::string_view key, i64 lowest, i64 highest, i64 fallback) const;
+  [[nodiscard]] float positive_or(std::string_view key, float fallback) const;
   [[nodiscard]] bool boolean_or(std::string_view key, bool fallback) const;
   [[nodiscard]] std::string string_or(std::string_view key, std::string_view fallback) const;
 

@@ -20,6 +20,19 @@ struct LayerFiles {
 /// They need not exist yet: this reads the JSON files, and refuses what those show cannot load.
 [[nodiscard]] LayerFiles layer_files(const std::filesystem::path& folder, std::optional<int> layer);
 
+/// What a layer has beside its router and its routed experts. The arrays are float32, on the CPU.
+struct LayerExtras {
+  std::optional<Array> router_bias;
+  std::optional<Array> selection_bias;
+  std::optional<Array> gate_up_bias;
+  std::optional<Array> down_bias;
+  std::vector<Weight> shared;  ///< Its gate_up and down, if there is a shared expert.
+  std::optional<Array> shared_gate;
+};
+
+[[nodiscard]] LayerExtras layer_extras(const Checkpoint& checkpoint, int layer,
+                                       const LoadOptions& options);
+
 /// The router as float32 [E,H], on the CPU.
 [[nodiscard]] Array layer_router(const Checkpoint& checkpoint, int layer);
 

@@ -1,26 +1,31 @@
 #pragma once
 
-#include <optional>
 #include <span>
 
-#include "checkpoint/stored_weight.hpp"
+#include "checkpoint/stored_matrix.hpp"
 #include "turnout/checkpoint.hpp"
 
 namespace turnout::checkpoint {
 
-/// A stored weight, or one matrix of a stored stack.
-struct StoredMatrix {
-  const StoredWeight* weight = nullptr;
-  std::optional<i64> index = std::nullopt;
-};
-
-/// The weight of this shape whose rows are those of the matrices, one after another.
+/// The weight of this shape whose rows are those of the matrices, one after another. Each matrix of
+/// a stack is made of equally many of them, and is read only while it is being packed.
 [[nodiscard]] Weight load_weight(std::span<const StoredMatrix> matrices, const Dims& shape,
                                  const LoadOptions& options);
 
 [[nodiscard]] Weight load_weight(const StoredWeight& weight, const LoadOptions& options);
 
-/// A float32 copy of a float tensor, or of one slice of it, all of whose values are finite.
-[[nodiscard]] Array load_floats(const StoredTensor& tensor, std::optional<i64> index = {});
+/// What that would take in memory, unless its scales turn out to fit a narrower type.
+[[nodiscard]] i64 loaded_bytes(const StoredWeight& weight);
+
+/// Calls `work`, for which a value that cannot be encoded is the file's fault.
+template <class Work>
+auto blaming_the_file(const Work& work) {
+  try {
+    return work();
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::InvalidArgument) throw;
+    throw Error(ErrorCode::Checkpoint, error.what());
+  }
+}
 
 }  // namespace turnout::checkpoint

@@ -1,7 +1,10 @@
 #include "checkpoint/quantization.hpp"
 
 #include <algorithm>
+#include <array>
 #include <limits>
+
+#include "checkpoint/family.hpp"
 
 namespace turnout::checkpoint {
 namespace {
@@ -11,13 +14,23 @@ constexpr i64 kMaxGroupSize = std::numeric_limits<int>::max();
 Quantization read_modelopt(const Json& settings) {
   // The algorithm is null where only the KV cache is quantized.
   if (const std::optional<Json> algorithm = settings.find("quant_algo")) {
-    const std::string& name = algorithm->string();
-    if (name != "NVFP4" && name != "W4A16_NVFP4" && name != "MIXED_PRECISION") {
+    constexpr std::array kKnown = {"NVFP4", "W4A16_NVFP4", "FP8", "FP8_PER_CHANNEL_PER_TOKEN",
+                                   "MIXED_PRECISION"};
+    if (std::ranges::count(kKnown, algorithm->string()) == 0) {
       algorithm->reject("is ", algorithm->excerpt(),
-                        ", which is not supported; of ModelOpt's algorithms, NVFP4 loads");
+                        ", which is not supported; of ModelOpt's algorithms, NVFP4 and FP8 load");
     }
   }
-  return {Producer::ModelOpt, {{"float", 4, 16}}};
+  return {Producer::ModelOpt, {{"float", 4, 16}, {"float", 8, 0}}};
+}
+
+bool is_usual_block(const Json& block) { return block.excerpt() == "[128,128]"; }
+
+Quantization read_fp8(const Json& settings) {
+  const std::optional<Json> block = settings.find("weight_block_size");
+  if (block && !is_usual_block(*block))
+    block->reject("is ", block->excerpt(), ", but only blocks of [128, 128] load");
+  return {Producer::Fp8, {{"float", 8, block ? 128 : 0}}};
 }
 
 void refuse_other_compression(const Json& settings) {
@@ -34,20 +47,20 @@ void refuse_other_compression(const Json& settings) {
   }
 }
 
-/// Whether the scheme is complete without weight_zero_point and weight_g_idx.
+/// Whether the scheme is complete without weight_g_idx, and has no unusual blocks.
 bool is_plain(const Json& weights) {
   const std::optional<Json> order = weights.find("actorder");
   const std::string spelling = order ? order->excerpt() : "";
   const bool reorders = spelling == "true" || spelling == "\"group\"" || spelling == "\"dynamic\"";
-  return weights.boolean_or("symmetric", true) && !reorders;
+  const std::optional<Json> block = weights.find("block_structure");
+  return !reorders && (!block || is_usual_block(*block));
 }
 
 Scheme read_scheme(const Json& weights) {
-  const std::optional<Json> bits = weights.find("num_bits");
-  const std::optional<Json> group = weights.find("group_size");
   // A group size of -1 is another spelling of one scale per row.
-  return {weights.string_or("type", "int"), bits ? bits->integer(1, 64) : 8,
-          group ? std::max<i64>(group->integer(-1, kMaxGroupSize), 0) : 0};
+  const i64 group = std::max<i64>(weights.integer_or("group_size", -1, kMaxGroupSize, 0), 0);
+  return {weights.string_or("type", "int"), weights.integer_or("num_bits", 1, 64, 8),
+          weights.find("block_structure") ? 128 : group, !weights.boolean_or("symmetric", true)};
 }
 
 Quantization read_compressed_tensors(const Json& settings) {
@@ -65,12 +78,14 @@ Quantization read_compressed_tensors(const Json& settings) {
 }  // namespace
 
 std::string_view to_string(Producer producer) noexcept {
-  if (producer == Producer::None) return "none";
-  return producer == Producer::ModelOpt ? "modelopt" : "compressed-tensors";
+  constexpr std::array<std::string_view, 5> kNames = {"none", "modelopt", "compressed-tensors",
+                                                      "fp8", "mxfp4"};
+  return kNames[static_cast<std::size_t>(producer)];
 }
 
 Quantization read_quantization(const Json& config, const Path& folder) {
   std::optional<Json> settings = config.find("quantization_config");
+  if (!settings) settings = text_config(config).find("quantization_config");
   if (!settings) settings = config.find("compression_config");  // Early compressed-tensors.
   if (!settings) {
     const Path file = folder / "hf_quant_config.json";
@@ -83,8 +98,11 @@ Quantization read_quantization(const Json& config, const Path& folder) {
   const Json method = settings->at("quant_method");
   if (method.string().starts_with("modelopt")) return read_modelopt(*settings);
   if (method.string() == "compressed-tensors") return read_compressed_tensors(*settings);
-  method.reject("is ", method.excerpt(),
-                ", which is not supported; \"modelopt\" and \"compressed-tensors\" load");
+  if (method.string() == "fp8") return read_fp8(*settings);
+  if (method.string() == "mxfp4") return {Producer::Mxfp4, {{"float", 4, 32}}};
+  method.reject(
+      "is ", method.excerpt(),
+      R"(, which is not supported; "modelopt", "compressed-tensors", "fp8" and "mxfp4" load)");
 }
 
 }  // namespace turnout::checkpoint

@@ -9,15 +9,16 @@
 
 namespace turnout::checkpoint {
 
-enum class Producer : std::uint8_t { None, ModelOpt, CompressedTensors };
+enum class Producer : std::uint8_t { None, ModelOpt, CompressedTensors, Fp8, Mxfp4 };
 
 [[nodiscard]] std::string_view to_string(Producer producer) noexcept;
 
-/// A way of quantizing weights that needs no zero points and no reordering of columns.
+/// A way of quantizing weights that needs no reordering of columns.
 struct Scheme {
   std::string type;  ///< "int" or "float".
   i64 bits = 0;
-  i64 group_size = 0;  ///< 0 for one scale per row or per tensor.
+  i64 group_size = 0;  ///< 0 for one scale per row or per tensor. FP8 in blocks has 128.
+  bool zero_points = false;
 
   friend bool operator==(const Scheme&, const Scheme&) = default;
 };

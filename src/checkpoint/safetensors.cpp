@@ -19,12 +19,13 @@ constexpr i64 kMaxBytes = i64{1} << 56;
 /// Smaller tensors are copied: that is quicker, and a process may hold only so many mappings.
 constexpr i64 kMinMappedBytes = i64{64} << 10;
 
-constexpr std::array<std::pair<std::string_view, DType>, 14> kDTypes = {{
+constexpr std::array<std::pair<std::string_view, DType>, 15> kDTypes = {{
     {"F32", DType::Float32},
     {"F16", DType::Float16},
     {"BF16", DType::BFloat16},
     {"F64", DType::Float64},
     {"F8_E4M3", DType::Float8E4M3},
+    {"F8_E8M0", DType::UInt8},
     {"I8", DType::Int8},
     {"I16", DType::Int16},
     {"I32", DType::Int32},
@@ -116,6 +117,13 @@ void check_coverage(const SafetensorsFile& file, i64 data_start) {
   if (end < size) reject(file.path(), "ends with ", size - end, " bytes that belong to no tensor");
 }
 
+/// Touching a mapping beyond the end of a file that has shrunk would kill the process.
+void check_unchanged(const StoredTensor& tensor, const File& source) {
+  if (source.version() != tensor.file->version()) {
+    tensor.reject("cannot be read: the file has changed since the checkpoint was opened");
+  }
+}
+
 }  // namespace
 
 SafetensorsFile::SafetensorsFile(Path path) : path_(std::move(path)) {
@@ -136,13 +144,16 @@ i64 StoredTensor::element_count() const noexcept {
   return std::accumulate(shape.begin(), shape.end(), i64{1}, std::multiplies());
 }
 
+void StoredTensor::read_bytes(i64 first, i64 count, void* destination) const {
+  const File source(path());
+  check_unchanged(*this, source);
+  source.read(offset + first, count, destination);
+}
+
 Array StoredTensor::read(std::optional<i64> index) const {
   if (!dtype) reject("has the unsupported dtype ", dtype_name);
   const File source(path());
-  // Touching a mapping beyond the end of a file that has shrunk would kill the process.
-  if (source.version() != file->version()) {
-    reject("cannot be read: the file has changed since the checkpoint was opened");
-  }
+  check_unchanged(*this, source);
   const Dims extents = index ? Dims(std::span(shape.begin() + 1, shape.end())) : shape;
   const i64 length = index ? bytes / shape[0] : bytes;
   const i64 start = offset + index.value_or(0) * length;

@@ -28,6 +28,8 @@ struct StoredTensor {
   i64 bytes = 0;
 
   [[nodiscard]] i64 element_count() const noexcept;
+  /// Some of its bytes, whatever its dtype.
+  void read_bytes(i64 first, i64 count, void* destination) const;
   /// The whole tensor, or the one slice `index` of its first axis.
   [[nodiscard]] Array read(std::optional<i64> index = std::nullopt) const;
 

@@ -1,14 +1,13 @@
 #include "checkpoint/stored_layer.hpp"
 
 #include <algorithm>
-#include <array>
 #include <set>
 
 namespace turnout::checkpoint {
 namespace {
 
-/// The second is what a model saved without its language-model head has.
-constexpr std::array<std::string_view, 2> kLayerPrefixes = {"model.layers.", "layers."};
+constexpr std::array kGateAndUp = {Role::Gate, Role::Up};
+constexpr std::array kDown = {Role::Down};
 
 /// Names within a block. Tools that quantize a model rename, split and stack its experts, so any
 /// family may have any of these.
@@ -26,12 +25,11 @@ constexpr std::array<ExpertNames, 4> kExpertNames = {{
     {"", "input_linear", nullptr, "output_linear"},
 }};
 
-/// Finds the weights of one block, and checks their shapes.
+/// Finds the tensors of one block, and checks their shapes.
 struct BlockReader {
-  const TensorStore& store;
-  Quantization quantization;
-  std::string prefix;
-  i64 experts;
+  const WeightFinder& finder;
+  const Architecture& architecture;
+  const std::string& prefix;
 
   [[nodiscard]] std::string module(const ExpertNames& names, const char* projection,
                                    std::optional<i64> expert) const {
@@ -39,45 +37,91 @@ struct BlockReader {
   }
 
   [[nodiscard]] bool has(const ExpertNames& names, std::optional<i64> expert) const {
-    return has_weight(store, module(names, names.gate, expert)) ||
-           (names.up != nullptr && has_weight(store, module(names, names.up, expert)));
+    return finder.has(module(names, names.gate, expert)) ||
+           (names.up != nullptr && finder.has(module(names, names.up, expert)));
   }
 
   [[nodiscard]] const ExpertNames& expert_names() const {
     for (const ExpertNames& names : kExpertNames) {
       if (has(names, 0) || has(names, std::nullopt)) return names;
     }
-    reject(store.listing(), "has no experts under '", prefix, "', such as '",
+    reject(finder.store.listing(), "has no experts under '", prefix, "', such as '",
            module(kExpertNames[0], kExpertNames[0].gate, 0), ".weight'");
   }
 
   [[nodiscard]] StoredWeight weight(const std::string& name, const Dims& shape) const {
-    StoredWeight found = find_weight(store, quantization, name);
-    if (found.shape != shape) {
+    StoredWeight found = finder.find(name, architecture.storage.transposed);
+    if (found.shape != shape)
       found.codes->reject("holds a weight ", found.shape, ", but config.json calls for ", shape);
-    }
     return found;
   }
 
-  [[nodiscard]] StoredWeight router(const Architecture& architecture) const {
-    std::string name = prefix + architecture.routers[0];
-    for (const std::string& router : architecture.routers) {
-      if (has_weight(store, prefix + router)) name = prefix + router;
-    }
-    return weight(name, {experts, architecture.hidden});
+  [[nodiscard]] const StoredTensor* floats(const std::string& name, const Dims& shape) const {
+    const StoredTensor& found = finder.store.at(name);
+    require_float(found);
+    if (found.shape != shape)
+      found.reject("has the shape ", found.shape, ", but config.json calls for ", shape);
+    return &found;
   }
 
-  [[nodiscard]] std::vector<StoredWeight> projection(const ExpertNames& names, const char* name,
-                                                     i64 rows, i64 columns) const {
-    if (!has(names, 0)) return {weight(module(names, name, {}), {experts, rows, columns})};
-    std::vector<StoredWeight> weights;
-    weights.reserve(static_cast<std::size_t>(experts));
-    for (i64 expert = 0; expert < experts; ++expert) {
-      weights.push_back(weight(module(names, name, expert), {rows, columns}));
+  [[nodiscard]] StoredWeight router() const {
+    std::string name = prefix + architecture.storage.routers[0];
+    for (const std::string& router : architecture.storage.routers) {
+      if (finder.has(prefix + router)) name = prefix + router;
     }
+    return weight(name, {architecture.experts, architecture.hidden});
+  }
+
+  [[nodiscard]] StoredLayer::Projection projection(const ExpertNames& names, const char* name,
+                                                   i64 rows, i64 columns) const {
+    const i64 experts = architecture.experts;
+    const bool stacked = !has(names, 0);
+    StoredLayer::Projection result;
+    for (i64 expert = 0; expert < (stacked ? 1 : experts); ++expert) {
+      const std::string own = module(names, name, stacked ? std::nullopt : std::optional(expert));
+      result.weights.push_back(
+          weight(own, stacked ? Dims{experts, rows, columns} : Dims{rows, columns}));
+      if (!architecture.storage.biases) continue;
+      result.biases.push_back(stacked ? floats(own + "_bias", {experts, rows})
+                                      : floats(own + ".bias", {rows}));
+    }
+    return result;
+  }
+
+  [[nodiscard]] std::vector<StoredLayer::Projection> routed() const {
+    const ExpertNames& names = expert_names();
+    const i64 hidden = architecture.hidden;
+    const i64 width = architecture.intermediate;
+    std::vector projections = {
+        projection(names, names.gate, names.up == nullptr ? 2 * width : width, hidden)};
+    if (names.up != nullptr) projections.push_back(projection(names, names.up, width, hidden));
+    projections.push_back(projection(names, names.down, hidden, width));
+    return projections;
+  }
+
+  [[nodiscard]] std::vector<StoredWeight> shared() const {
+    const i64 hidden = architecture.hidden;
+    const i64 width = architecture.shared_intermediate;
+    if (width == 0) return {};
+    const std::string name = prefix + std::string(architecture.storage.shared);
+    std::vector weights = {weight(name + ".gate_proj", {width, hidden}),
+                           weight(name + ".up_proj", {width, hidden}),
+                           weight(name + ".down_proj", {hidden, width})};
+    if (architecture.storage.shared_gate) weights.push_back(weight(name + "_gate", {1, hidden}));
     return weights;
   }
 };
+
+Array values_of(const StoredWeight& weight) {
+  return weight.is_quantized() ? load_weight(weight, {}).dequantize() : load_floats(*weight.codes);
+}
+
+/// In a model whose experts are quantized already, the shared one may have been left as it was.
+LoadOptions for_shared(LoadOptions options, const StoredWeight& shared,
+                       const StoredWeight& routed) {
+  if (routed.is_quantized() || shared.is_quantized()) options = {.device = options.device};
+  return options;
+}
 
 }  // namespace
 
@@ -87,75 +131,130 @@ std::string block_prefix(const TensorStore& store, const Architecture& architect
     return std::string(layers).append(std::to_string(layer)).append(".").append(block).append(".");
   };
   for (const std::string_view layers : kLayerPrefixes) {
-    for (const std::string_view block : architecture.blocks) {
+    for (const std::string_view block : architecture.storage.blocks) {
       if (!store.files_under(join(layers, block)).empty()) return join(layers, block);
     }
   }
-  reject(store.listing(), "has no tensor under '", join(kLayerPrefixes[0], architecture.blocks[0]),
+  reject(store.listing(), "has no tensor under '",
+         join(kLayerPrefixes[0], architecture.storage.blocks[0]),
          "', though config.json makes layer ", layer, " an MoE layer");
 }
 
-StoredLayer::StoredLayer(const detail::CheckpointData& checkpoint, int layer)
-    : architecture_(read_architecture(checkpoint.config)) {
-  const BlockReader block{checkpoint.store, read_quantization(checkpoint.config, checkpoint.folder),
-                          block_prefix(checkpoint.store, architecture_, layer),
-                          architecture_.experts};
-  const i64 hidden = architecture_.hidden;
-  const i64 intermediate = architecture_.intermediate;
-  const ExpertNames& names = block.expert_names();
-  router_ = block.router(architecture_);
-  if (names.up == nullptr) {
-    gate_up_ = {block.projection(names, names.gate, 2 * intermediate, hidden)};
-  } else {
-    gate_up_.push_back(block.projection(names, names.gate, intermediate, hidden));
-    gate_up_.push_back(block.projection(names, names.up, intermediate, hidden));
+StoredLayer::StoredLayer(const WeightFinder& finder, const Architecture& architecture, int layer)
+    : architecture_(architecture), prefix_(block_prefix(finder.store, architecture, layer)) {
+  const BlockReader block{finder, architecture, prefix_};
+  router_ = block.router();
+  routed_ = block.routed();
+  shared_ = block.shared();
+  if (architecture.storage.biases)
+    router_bias_ = block.floats(router_.module + ".bias", {architecture.experts});
+  if (architecture.options.routing.kind == Routing::Kind::SigmoidGroups) {
+    selection_bias_ =
+        block.floats(router_.module + ".e_score_correction_bias", {architecture.experts});
   }
-  down_ = block.projection(names, names.down, hidden, intermediate);
-  refuse_unused(checkpoint.store, block.prefix);
 }
 
-void StoredLayer::refuse_unused(const TensorStore& store, const std::string& prefix) const {
+std::vector<const StoredWeight*> StoredLayer::weights() const {
+  std::vector<const StoredWeight*> all = {&router_};
+  for (const Projection& projection : routed_) {
+    for (const StoredWeight& weight : projection.weights) all.push_back(&weight);
+  }
+  for (const StoredWeight& weight : shared_) all.push_back(&weight);
+  return all;
+}
+
+std::vector<const StoredTensor*> StoredLayer::biases() const {
+  std::vector<const StoredTensor*> all = {router_bias_, selection_bias_};
+  for (const Projection& projection : routed_)
+    all.insert(all.end(), projection.biases.begin(), projection.biases.end());
+  std::erase(all, nullptr);
+  return all;
+}
+
+std::vector<const StoredTensor*> StoredLayer::unused(const TensorStore& store) const {
   std::set<const StoredTensor*> used;
-  const auto add = [&used](const StoredWeight& weight) {
-    for (const StoredTensor* tensor : weight.tensors()) used.insert(tensor);
-  };
-  add(router_);
-  for (const Projection& projection : gate_up_) std::ranges::for_each(projection, add);
-  std::ranges::for_each(down_, add);
-  for (const StoredTensor* tensor : store.tensors_under(prefix)) {
-    if (!used.contains(tensor)) refuse_unless_harmless(*tensor);
+  for (const StoredTensor* bias : biases()) used.insert(bias);
+  for (const StoredWeight* weight : weights()) {
+    for (const StoredTensor* tensor : weight->tensors()) used.insert(tensor);
   }
+  std::vector<const StoredTensor*> others = store.tensors_under(prefix_);
+  std::erase_if(others, [&](const StoredTensor* tensor) { return used.contains(tensor); });
+  return others;
 }
 
-Array StoredLayer::router() const {
-  if (router_.packing == Packing::Dense) return load_floats(*router_.codes);
-  return load_weight(router_, {}).dequantize();
+const StoredLayer::Projection& StoredLayer::projection_of(Role role) const {
+  if (role == Role::Gate) return routed_.front();
+  return routed_[routed_.size() - (role == Role::Up ? 2 : 1)];
 }
+
+StoredMatrix StoredLayer::matrix(Role role, i64 expert) const {
+  const std::vector<StoredWeight>& weights = projection_of(role).weights;
+  StoredMatrix matrix =
+      weights[0].is_stack() ? StoredMatrix(weights[0], expert) : StoredMatrix(weights[expert]);
+  if (role == Role::Down || routed_.size() == 3) return matrix;
+  const i64 half = role == Role::Up ? 1 : 0;
+  const i64 count = architecture_.intermediate;
+  matrix.rows = architecture_.storage.interleaved ? RowChoice{half, 2, count}
+                                                  : RowChoice{half * count, 1, count};
+  return matrix;
+}
+
+Array StoredLayer::bias(Role role, i64 expert) const {
+  const StoredMatrix own = matrix(role, expert);
+  return own.rows.of(load_floats(*projection_of(role).biases[own.index ? 0 : expert], own.index));
+}
+
+Array StoredLayer::router() const { return values_of(router_); }
 
 Weight StoredLayer::gate_up(const LoadOptions& options, std::optional<i64> expert) const {
-  return load(gate_up_, 2 * architecture_.intermediate, architecture_.hidden, options, expert);
+  return load(kGateAndUp, {2 * architecture_.intermediate, architecture_.hidden}, options, expert);
 }
 
 Weight StoredLayer::down(const LoadOptions& options, std::optional<i64> expert) const {
-  return load({&down_, 1}, architecture_.hidden, architecture_.intermediate, options, expert);
+  return load(kDown, {architecture_.hidden, architecture_.intermediate}, options, expert);
 }
 
-Weight StoredLayer::load(std::span<const Projection> projections, i64 rows, i64 columns,
-                         const LoadOptions& options, std::optional<i64> expert) const {
+Weight StoredLayer::load(std::span<const Role> roles, Dims shape, const LoadOptions& options,
+                         std::optional<i64> expert) const {
   const i64 experts = architecture_.experts;
   if (expert && (*expert < 0 || *expert >= experts)) {
     fail(ErrorCode::InvalidArgument, "Checkpoint: expert ", *expert, " is not below ", experts);
   }
   std::vector<StoredMatrix> matrices;
   for (i64 index = expert.value_or(0); index <= expert.value_or(experts - 1); ++index) {
-    for (const Projection& weights : projections) {
-      matrices.push_back(weights[0].is_stack()
-                             ? StoredMatrix{weights.data(), index}
-                             : StoredMatrix{&weights[static_cast<std::size_t>(index)]});
+    for (const Role role : roles) matrices.push_back(matrix(role, index));
+  }
+  return load_weight(matrices, expert ? shape : Dims{experts, shape[0], shape[1]}, options);
+}
+
+Array StoredLayer::all_biases(std::span<const Role> roles, i64 width) const {
+  Array all(DType::Float32, {architecture_.experts, std::ssize(roles) * width});
+  auto* next = static_cast<float*>(all.data());
+  for (i64 expert = 0; expert < architecture_.experts; ++expert) {
+    for (const Role role : roles) {
+      copy(bias(role, expert), Tensor(next, DType::Float32, {width}));
+      next += width;
     }
   }
-  return load_weight(matrices, expert ? Dims{rows, columns} : Dims{experts, rows, columns},
-                     options);
+  return all;
+}
+
+LayerExtras StoredLayer::extras(const LoadOptions& options) const {
+  LayerExtras extras;
+  if (selection_bias_ != nullptr) extras.selection_bias = load_floats(*selection_bias_);
+  if (architecture_.storage.biases) {
+    extras.router_bias = load_floats(*router_bias_);
+    extras.gate_up_bias = all_biases(kGateAndUp, architecture_.intermediate);
+    extras.down_bias = all_biases(kDown, architecture_.hidden);
+  }
+  if (shared_.empty()) return extras;
+  const StoredWeight& routed = routed_[0].weights[0];
+  extras.shared = {load_weight(std::array{StoredMatrix(shared_[0]), StoredMatrix(shared_[1])},
+                               {2 * architecture_.shared_intermediate, architecture_.hidden},
+                               for_shared(options, shared_[0], routed)),
+                   load_weight(shared_[2], for_shared(options, shared_[2], routed))};
+  if (shared_.size() > 3) extras.shared_gate = values_of(shared_[3]);
+  return extras;
 }
 
 }  // namespace turnout::checkpoint

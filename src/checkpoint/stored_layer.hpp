@@ -1,10 +1,13 @@
 #pragma once
 
+#include <array>
+#include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
-#include "checkpoint/checkpoint_data.hpp"
 #include "checkpoint/family.hpp"
+#include "checkpoint/layer_parts.hpp"
 #include "checkpoint/load.hpp"
 
 namespace turnout::checkpoint {
@@ -13,32 +16,54 @@ namespace turnout::checkpoint {
 [[nodiscard]] std::string block_prefix(const TensorStore& store, const Architecture& architecture,
                                        int layer);
 
-/// The tensors of one MoE layer, checked against the config from their headers alone. Every tensor
-/// of the block is accounted for.
+enum class Role : std::uint8_t { Gate, Up, Down };
+
+/// The tensors of one MoE layer, checked against the config from their headers alone.
 class StoredLayer {
  public:
-  StoredLayer(const detail::CheckpointData& checkpoint, int layer);
+  StoredLayer(const WeightFinder& finder, const Architecture& architecture, int layer);
 
-  [[nodiscard]] const Architecture& architecture() const noexcept { return architecture_; }
+  [[nodiscard]] const std::string& prefix() const noexcept { return prefix_; }
+  [[nodiscard]] std::vector<const StoredWeight*> weights() const;
+  /// The tensors that it applies beside its weights.
+  [[nodiscard]] std::vector<const StoredTensor*> biases() const;
+  /// The block's other tensors.
+  [[nodiscard]] std::vector<const StoredTensor*> unused(const TensorStore& store) const;
+
+  /// Whether each expert's three matrices are tensors of their own.
+  [[nodiscard]] bool is_split() const noexcept {
+    return routed_.size() == 3 && !routed_[0].weights[0].is_stack();
+  }
+  [[nodiscard]] StoredMatrix matrix(Role role, i64 expert) const;
+  /// float32, for a family that has biases.
+  [[nodiscard]] Array bias(Role role, i64 expert) const;
 
   /// float32 [E,H], on the CPU.
   [[nodiscard]] Array router() const;
   /// The stacks [E,2I,H] and [E,H,I], or the matrices of one expert.
   [[nodiscard]] Weight gate_up(const LoadOptions& options, std::optional<i64> expert = {}) const;
   [[nodiscard]] Weight down(const LoadOptions& options, std::optional<i64> expert = {}) const;
+  [[nodiscard]] LayerExtras extras(const LoadOptions& options) const;
+
+  /// A single stack, or a weight for each expert. Any biases are stored likewise.
+  struct Projection {
+    std::vector<StoredWeight> weights;
+    std::vector<const StoredTensor*> biases;
+  };
 
  private:
-  /// A single stack, or one weight for each expert.
-  using Projection = std::vector<StoredWeight>;
+  [[nodiscard]] const Projection& projection_of(Role role) const;
+  [[nodiscard]] Weight load(std::span<const Role> roles, Dims shape, const LoadOptions& options,
+                            std::optional<i64> expert) const;
+  [[nodiscard]] Array all_biases(std::span<const Role> roles, i64 width) const;
 
-  [[nodiscard]] Weight load(std::span<const Projection> projections, i64 rows, i64 columns,
-                            const LoadOptions& options, std::optional<i64> expert) const;
-  void refuse_unused(const TensorStore& store, const std::string& prefix) const;
-
-  Architecture architecture_;
+  const Architecture& architecture_;
+  std::string prefix_;
   StoredWeight router_;
-  std::vector<Projection> gate_up_;  ///< Gate and up, or the two fused.
-  Projection down_;
+  const StoredTensor* router_bias_ = nullptr;
+  const StoredTensor* selection_bias_ = nullptr;
+  std::vector<Projection> routed_;    ///< Gate and up, or the two fused; then down.
+  std::vector<StoredWeight> shared_;  ///< Gate, up and down, and then any gate of its output.
 };
 
 }  // namespace turnout::checkpoint

@@ -10,40 +10,47 @@
 
 namespace turnout::checkpoint {
 
-/// The ways in which producers put a weight on disk.
-enum class Packing : std::uint8_t {
-  Dense,
-  Nvfp4Multiplied,  ///< ModelOpt: the global scale multiplies.
-  Nvfp4Divided,     ///< compressed-tensors: it divides.
-  Int8,             ///< compressed-tensors' int-quantized.
-  Int8InWords,      ///< Its pack-quantized: four codes, each plus 128, to an int32.
-};
-
 /// The tensors of one module, whose dtypes and shapes agree with each other and with the config.
 struct StoredWeight {
   std::string module;
-  Packing packing = Packing::Dense;
   Format format = Format::BFloat16;  ///< What it loads as, unless it is quantized at load.
   Dims shape;                        ///< [N,K] or [E,N,K].
   int group_size = 0;
+  bool transposed = false;  ///< Whether the codes and the scales have N as their last axis.
+  bool divides = false;     ///< Whether the global scale does, as in compressed-tensors.
   const StoredTensor* codes = nullptr;
   const StoredTensor* scales = nullptr;
   const StoredTensor* global_scale = nullptr;
   const StoredTensor* original_shape = nullptr;
+  const StoredTensor* zero_points = nullptr;
 
   [[nodiscard]] bool is_stack() const noexcept { return shape.size() == 3; }
-  /// Null for those that its packing lacks.
-  [[nodiscard]] std::array<const StoredTensor*, 4> tensors() const noexcept {
-    return {codes, scales, global_scale, original_shape};
+  [[nodiscard]] bool is_quantized() const noexcept { return scales != nullptr; }
+  /// Null for those that it lacks.
+  [[nodiscard]] std::array<const StoredTensor*, 5> tensors() const noexcept {
+    return {codes, scales, global_scale, original_shape, zero_points};
   }
+  /// Such as "w4 (group 128, zero points)".
+  [[nodiscard]] std::string describe() const;
 };
 
-[[nodiscard]] bool has_weight(const TensorStore& store, const std::string& module);
+/// Finds weights by the name of their module, or of their parameter if they are stacked experts.
+struct WeightFinder {
+  const TensorStore& store;
+  Quantization quantization;
+  /// Whether to read no tensor's values, unless the headers leave a doubt.
+  bool headers_only = false;
 
-[[nodiscard]] StoredWeight find_weight(const TensorStore& store, const Quantization& quantization,
-                                       const std::string& module);
+  [[nodiscard]] bool has(const std::string& module) const;
+  /// `transposed` applies to a stacked parameter only.
+  [[nodiscard]] StoredWeight find(const std::string& module, bool transposed = false) const;
+};
 
-/// Refuses a tensor that no weight uses, unless it only serves to quantize activations.
+void require_float(const StoredTensor& tensor);
+
+/// Whether a tensor that no weight uses only serves to quantize activations, or is zero points of
+/// zero.
+[[nodiscard]] bool is_harmless(const StoredTensor& unused);
 void refuse_unless_harmless(const StoredTensor& unused);
 
 }  // namespace turnout::checkpoint

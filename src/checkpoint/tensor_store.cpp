@@ -8,8 +8,6 @@
 namespace turnout::checkpoint {
 namespace {
 
-constexpr const char* kIndexFile = "model.safetensors.index.json";
-
 /// Judges the name alone: the hub's cache is made of links that lead out of the folder.
 bool stays_inside(const std::string& file) {
   const Path path(file);

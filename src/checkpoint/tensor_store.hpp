@@ -14,6 +14,7 @@ namespace turnout::checkpoint {
 class TensorStore {
  public:
   static constexpr const char* kSingleFile = "model.safetensors";
+  static constexpr const char* kIndexFile = "model.safetensors.index.json";
 
   explicit TensorStore(Path folder);
 

@@ -3,10 +3,15 @@
 Each takes a matrix, and gives the tensors that it stores and the values that it reads back.
 """
 
+from types import SimpleNamespace
+
 import torch
-from compressed_tensors import compressors
+from compressed_tensors.compressors import BaseCompressor
 from compressed_tensors.quantization import QuantizationConfig, preset_name_to_scheme
 from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+from transformers import FineGrainedFP8Config
+from transformers.integrations.finegrained_fp8 import Fp8Quantize
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 
 class ModelOpt:
@@ -31,12 +36,41 @@ class ModelOpt:
         return stored, values
 
 
+class ModelOptFp8:
+    format = "fp8"
+
+    def config(self):
+        return {"quant_method": "modelopt", "quant_algo": "FP8"}
+
+    def pack(self, matrix):
+        from modelopt.torch.quantization.qtensor import FP8QTensor
+
+        codes, scale = FP8QTensor.quantize(matrix.float())
+        values = codes.dequantize(torch.float32, scale=scale)
+        return {"weight": codes._quantized_data, "weight_scale": scale}, values
+
+
+class Fp8Blocks:
+    """transformers' own, in the layout of DeepSeek and Qwen."""
+
+    format = "fp8"
+
+    def config(self):
+        return FineGrainedFP8Config().to_dict()
+
+    def pack(self, matrix):
+        quantizer = SimpleNamespace(quantization_config=FineGrainedFP8Config())
+        parts = Fp8Quantize(quantizer).convert({"m.weight": matrix})
+        stored = {name.removeprefix("m."): part for name, part in parts.items()}
+        scales = stored["weight_scale_inv"].repeat_interleave(128, 0).repeat_interleave(128, 1)
+        return stored, stored["weight"].float() * scales
+
+
 class CompressedTensors:
-    def __init__(self, preset, storage, compressor):
-        self.format = "nvfp4" if preset.startswith("NVFP4") else "w8"
+    def __init__(self, format, preset, storage):
+        self.format = format
         self.scheme = preset_name_to_scheme(preset, ["Linear"])
         self.storage = storage
-        self.compressor = compressor
 
     def config(self):
         return QuantizationConfig(
@@ -45,27 +79,53 @@ class CompressedTensors:
             quantization_status="compressed",
         ).model_dump(mode="json")
 
-    def pack(self, matrix):
+    def groups(self, matrix):
+        """[rows of scales, columns of scales, the values under one]."""
         weights = self.scheme.weights
-        groups = matrix.unflatten(1, (-1, weights.group_size or matrix.shape[1]))
-        state = {"weight": matrix}
+        if weights.strategy == "tensor":
+            return matrix.view(1, 1, -1)
+        rows, columns = weights.block_structure or (1, weights.group_size or matrix.shape[1])
+        return (
+            matrix.unflatten(0, (-1, rows)).unflatten(2, (-1, columns)).transpose(1, 2).flatten(2)
+        )
+
+    def pack(self, matrix):
+        groups, state = self.groups(matrix), {"weight": matrix}
         if self.format == "nvfp4":
             state["weight_global_scale"] = generate_gparam(matrix.min(), matrix.max())
-        state["weight_scale"], _ = calculate_qparams(
-            groups.amin(2), groups.amax(2), weights, state.get("weight_global_scale")
+        state["weight_scale"], state["weight_zero_point"] = calculate_qparams(
+            groups.amin(2), groups.amax(2), self.scheme.weights, state.get("weight_global_scale")
         )
-        stored = self.compressor.compress(state, self.scheme)
+        compressor = BaseCompressor.get_value_from_registry(self.storage)
+        stored = compressor.compress(state, self.scheme)
         wide = {**stored, "weight_scale": stored["weight_scale"].float()}
-        return stored, self.compressor.decompress(wide, self.scheme)["weight"].float()
+        return stored, compressor.decompress(wide, self.scheme)["weight"].float()
+
+
+def pack_gpt_oss(name, stack):
+    """ModelOpt's MXFP4 in gpt-oss's blocks, as transformers reads them back."""
+    from modelopt.torch.quantization.qtensor import MXFP4QTensor
+
+    if not name.endswith("_proj"):
+        return None
+    codes, scales = MXFP4QTensor.quantize(stack.mT.contiguous(), 32)
+    blocks = codes._quantized_data.view(len(stack), stack.shape[2], -1, 16)
+    scales = scales.view(blocks.shape[:3])
+    values = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+    return {f"{name}_blocks": blocks, f"{name}_scales": scales}, values
 
 
 PRODUCERS = {
     "modelopt": ModelOpt(),
-    "ct-nvfp4": CompressedTensors(
-        "NVFP4A16", "nvfp4-pack-quantized", compressors.NVFP4PackedCompressor
-    ),
-    "ct-w8a16": CompressedTensors(
-        "W8A16", "pack-quantized", compressors.PackedQuantizationCompressor
-    ),
-    "ct-w8a8": CompressedTensors("W8A8", "int-quantized", compressors.IntQuantizationCompressor),
+    "modelopt-fp8": ModelOptFp8(),
+    "fp8-blocks": Fp8Blocks(),
+    "ct-nvfp4": CompressedTensors("nvfp4", "NVFP4A16", "nvfp4-pack-quantized"),
+    "ct-mxfp4": CompressedTensors("mxfp4", "MXFP4A16", "mxfp4-pack-quantized"),
+    "ct-w4a16": CompressedTensors("w4", "W4A16", "pack-quantized"),
+    "ct-w4a16-zeros": CompressedTensors("w4", "W4A16_ASYM", "pack-quantized"),
+    "ct-w8a16": CompressedTensors("w8", "W8A16", "pack-quantized"),
+    "ct-w8a8": CompressedTensors("w8", "W8A8", "int-quantized"),
+    "ct-fp8-tensor": CompressedTensors("fp8", "FP8", "float-quantized"),
+    "ct-fp8-row": CompressedTensors("fp8", "FP8_DYNAMIC", "float-quantized"),
+    "ct-fp8-blocks": CompressedTensors("fp8", "FP8_BLOCK", "float-quantized"),
 }

@@ -1,83 +1,24 @@
 """Checkpoints saved by transformers and packed by their producers, against transformers' block."""
 
 import json
-import re
 
 import pytest
 import torch
-import transformers
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 import turnout as tn
-from producers import PRODUCERS
-from support import LINEAR, MOE, assert_close, random, values_of
-
-SIZES = {
-    "vocab_size": 32,
-    "hidden_size": 256,
-    "intermediate_size": 128,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 2,
-    "num_key_value_heads": 2,
-    "num_experts_per_tok": 3,
-    "eos_token_id": 1,
-}
-FAMILIES = {
-    "qwen3": (
-        "qwen3_moe",
-        {"num_experts": 6, "moe_intermediate_size": 128, "norm_topk_prob": True},
-    ),
-    "qwen3-plain": ("qwen3_moe", {"num_experts": 6, "moe_intermediate_size": 128}),
-    "mixtral": ("mixtral", {"num_local_experts": 6}),
-    "olmoe": ("olmoe", {"num_experts": 6}),
-    "granite": ("granitemoe", {"num_local_experts": 6}),
-}
-QUANTIZED = re.compile(r"experts\.\d+\.|(in|out)put_linear|q_proj")
-
-
-def save_model(folder, family, **options):
-    model_type, settings = FAMILIES[family]
-    config = transformers.AutoConfig.for_model(model_type, **SIZES, **settings)
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    for seed, parameter in enumerate(model.parameters()):
-        parameter.data = random(*parameter.shape, seed=seed) / 16
-    model.save_pretrained(folder, **options)
-    return folder
-
-
-def pack_model(plain, packed, producer):
-    """Writes the quantized model to `packed`, and leaves the values it stands for in `plain`."""
-    tensors = load_file(plain / "model.safetensors")
-    stored = {}
-    for number, (name, tensor) in enumerate(tensors.items()):
-        if not QUANTIZED.search(name):
-            stored[name] = tensor
-            continue
-        # Neighbouring matrices get global scales that lie far apart.
-        parts, tensors[name] = producer.pack(tensor * [0.25, 1, 3][number % 3])
-        stored |= {name.removesuffix("weight") + key: part for key, part in parts.items()}
-    save_file(tensors, plain / "model.safetensors", {"format": "pt"})
-    packed.mkdir()
-    save_file(stored, packed / "model.safetensors", {"format": "pt"})
-    config = json.loads((plain / "config.json").read_text())
-    config["quantization_config"] = producer.config()
-    (packed / "config.json").write_text(json.dumps(config))
-    return tensors
-
-
-def assert_matches_transformers(layer, folder, dtype=torch.bfloat16, tolerance=MOE):
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    decoder = model.model.layers[1]
-    block = decoder.block_sparse_moe if hasattr(decoder, "block_sparse_moe") else decoder.mlp
-    router = block.router if hasattr(block, "router") else block.gate
-    for tokens in (3, 200):
-        x = random(1, tokens, 256, dtype=dtype)
-        with torch.no_grad():
-            expected = block(x.float())
-            best = (x.float() @ router.weight.T).topk(4).values
-        clear = best[..., 2] - best[..., 3] > 1e-4
-        assert clear.float().mean() > 0.9
-        assert_close(layer(x.to(layer.device)).cpu()[clear], expected[clear], tolerance)
+from models import (
+    FAMILIES,
+    QUANTIZED,
+    assert_matches_transformers,
+    by_module,
+    pack_model,
+    read_config,
+    save_model,
+    write_model,
+)
+from producers import PRODUCERS, pack_gpt_oss
+from support import LINEAR, assert_close, random, values_of
 
 
 @pytest.mark.parametrize("original_names", [True, False])
@@ -87,19 +28,25 @@ def test_unquantized(tmp_path, device, family, original_names):
     assert_matches_transformers(tn.Checkpoint(folder).moe(1, device=device), folder)
 
 
-# The producers quantize matrices, and Granite stores its experts as stacks.
-@pytest.mark.parametrize("family", ["qwen3", "mixtral", "olmoe"])
-@pytest.mark.parametrize("producer", PRODUCERS)
+# These families store each expert's matrices by themselves, as the producers quantize them.
+@pytest.mark.parametrize(
+    ("producer", "family"),
+    [
+        *((producer, "deepseek") for producer in PRODUCERS),
+        *(("modelopt", family) for family in ("qwen3", "qwen2", "qwen3-next", "mixtral", "glm")),
+        ("ct-nvfp4", "olmoe"),
+    ],
+)
 def test_quantized_by_its_producer(tmp_path, device, family, producer):
-    plain = save_model(tmp_path / "plain", family)
-    values = pack_model(plain, tmp_path / "packed", PRODUCERS[producer])
+    plain, packer = save_model(tmp_path / "plain", family), PRODUCERS[producer]
+    values = pack_model(plain, tmp_path / "packed", packer.config(), by_module(packer))
     checkpoint = tn.Checkpoint(tmp_path / "packed")
     for dtype in (torch.bfloat16, torch.float16):
         assert_matches_transformers(checkpoint.moe(1, device=device), plain, dtype)
 
     name = "model.layers.0.self_attn.q_proj"
     weight = checkpoint.weight(name, device=device)
-    assert weight.format == PRODUCERS[producer].format
+    assert weight.format == packer.format
     # compressed-tensors rounds the NVFP4 values that it reads back to bfloat16.
     precision = 2**-8 if producer == "ct-nvfp4" else 2**-22
     expected = values[f"{name}.weight"].double()
@@ -108,16 +55,93 @@ def test_quantized_by_its_producer(tmp_path, device, family, producer):
     assert_close(tn.linear(x, weight), x.cpu().double() @ expected.T, LINEAR)
 
 
-@pytest.mark.parametrize("format", ["nvfp4", "w8"])
-@pytest.mark.parametrize("family", ["qwen3", "granite"])
+def test_gpt_oss_in_mxfp4(tmp_path, device):
+    plain = save_model(tmp_path / "plain", "gpt-oss")
+    pack_model(plain, tmp_path / "packed", {"quant_method": "mxfp4"}, pack_gpt_oss)
+    assert_matches_transformers(tn.Checkpoint(tmp_path / "packed").moe(1, device=device), plain)
+
+
+# Llama-4's shared expert stays as it is, so its layer mixes formats.
+@pytest.mark.parametrize(
+    ("producer", "family", "joint"),
+    [("modelopt", "llama4", "_"), ("modelopt", "gpt-oss", "_"), ("fp8-blocks", "qwen3.5", "")],
+)
+def test_quantized_stacks(tmp_path, device, producer, family, joint):
+    transposed = family != "qwen3.5"
+
+    def pack(name, stack):
+        if stack.dim() != 3 or ".experts." not in name:
+            return None
+        parts, values = zip(
+            *(PRODUCERS[producer].pack((m.T if transposed else m).contiguous()) for m in stack),
+            strict=True,
+        )
+
+        def stacked(tensors):
+            joined = torch.stack(tensors)
+            return joined.mT if transposed and joined.dim() == 3 else joined
+
+        suffixes = {key: joint + key if joint else key.removeprefix("weight") for key in parts[0]}
+        suffixes["weight"] = ""
+        stored = {name + end: stacked([p[key] for p in parts]) for key, end in suffixes.items()}
+        return stored, stacked(values)
+
+    plain = save_model(tmp_path / "plain", family, save_original_format=False)
+    pack_model(plain, tmp_path / "packed", PRODUCERS[producer].config(), pack)
+    checkpoint = tn.Checkpoint(tmp_path / "packed")
+    assert_matches_transformers(checkpoint.moe(1, device=device), plain)
+    stack = next(name for name in checkpoint.tensor_names() if name.endswith("experts.down_proj"))
+    weight = checkpoint.weight(stack)
+    assert (weight.shape, weight.format) == ((6, 256, 128), PRODUCERS[producer].format)
+
+
+def test_formats_mixed_in_one_model(tmp_path, device):
+    first, second = PRODUCERS["ct-w4a16"], PRODUCERS["ct-w8a16"]
+    config = first.config()
+    config["config_groups"]["group_1"] = second.config()["config_groups"]["group_0"]
+
+    def pack(name, tensor):
+        return by_module(second if "down_proj" in name or "shared" in name else first)(name, tensor)
+
+    plain = save_model(tmp_path / "plain", "deepseek")
+    pack_model(plain, tmp_path / "packed", config, pack)
+    assert_matches_transformers(tn.Checkpoint(tmp_path / "packed").moe(1, device=device), plain)
+
+
+@pytest.mark.parametrize(
+    ("family", "prefix", "model_type"),
+    [
+        ("qwen3.5", "model.language_model.", "qwen3_5_moe_text"),
+        ("llama4", "language_model.model.", "llama4_text"),
+        ("deepseek", "language_model.model.", "kimi_k2"),
+    ],
+)
+def test_nested_config_and_prefixed_names(tmp_path, family, prefix, model_type):
+    plain = save_model(tmp_path / "plain", family)
+    tensors = {
+        prefix + name.removeprefix("model.").removeprefix("language_model."): tensor
+        for name, tensor in load_file(plain / "model.safetensors").items()
+    }
+    config = {"model_type": "vlm", "text_config": read_config(plain) | {"model_type": model_type}}
+    checkpoint = tn.Checkpoint(write_model(tmp_path / "modèle imbriqué", tensors, config))
+    assert checkpoint.moe_layers == ([0, 1] if family == "qwen3.5" else [1])
+    assert_matches_transformers(checkpoint.moe(1), plain)
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "w4", "w8", "fp8"])
+@pytest.mark.parametrize("family", ["qwen2", "granite"])
 def test_quantized_at_load(tmp_path, device, family, format):
     folder = save_model(tmp_path, family)
     layer = tn.Checkpoint(folder).moe(1, device=device, quantize=format)
     tensors = load_file(folder / "model.safetensors")
     for name in filter(QUANTIZED.search, tensors):
-        tensors[name] = values_of(tn.quantize(tensors[name], format)).float()
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    assert_matches_transformers(layer, folder)
+        if tensors[name].dim() > 1:
+            # Gate and up are quantized apart, even where they are stored as one.
+            parts = tensors[name].chunk(2 if "input_linear" in name else 1, -2)
+            tensors[name] = torch.cat(
+                [values_of(tn.quantize(p, format)) for p in parts], -2
+            ).float()
+    assert_matches_transformers(layer, write_model(folder, tensors, read_config(folder)))
 
 
 def test_shards_and_float32_activations(tmp_path):

@@ -38,8 +38,8 @@ def test_run_reports_on_a_folder(capsys, device, tmp_path):
 def test_run_fails_on_a_wrong_result(capsys, monkeypatch):
     from turnout._run import reference
 
-    right = reference.run_experts
-    monkeypatch.setattr(reference, "run_experts", lambda *arguments: right(*arguments) * 1.02)
+    right = reference.Reference.run
+    monkeypatch.setattr(reference.Reference, "run", lambda *arguments: right(*arguments) * 1.02)
     assert main(["run", "--device", "cpu", "--tokens", "2"]) == 1
     assert "outside the tolerance" in capsys.readouterr().err
 

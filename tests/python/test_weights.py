@@ -13,6 +13,11 @@ KINDS = [
     ("w8", 64),
     ("w8", 128),
     ("w8", -1),
+    ("mxfp4", None),
+    ("w4", 32),
+    ("w4", -1),
+    ("fp8", None),
+    ("fp8", -1),
     ("bf16", None),
     ("fp16", None),
 ]
@@ -29,6 +34,37 @@ def test_nvfp4_is_encoded_as_modelopt_does(device):
     scales = codes_of(weight)["scales"].view(torch.uint8)
     assert torch.equal(scales, stored["weight_scale"].view(torch.uint8))
     torch.testing.assert_close(values_of(weight), values.double(), rtol=2**-22, atol=0)
+
+
+def test_mxfp4_has_modelopts_scales_and_codes_as_near(device):
+    from modelopt.torch.quantization.qtensor import MXFP4QTensor
+
+    matrix = random(200, 512, dtype=torch.float32) * random(200, 1, dtype=torch.float32).exp()
+    codes, scales = MXFP4QTensor.quantize(matrix, 32)
+    theirs = codes.dequantize(torch.float32, scale=scales, block_sizes={-1: 32})
+    weight = tn.quantize(matrix.to(device), "mxfp4")
+    assert torch.equal(codes_of(weight)["scales"], scales.view(200, 16))
+    assert torch.equal((values_of(weight) - matrix).abs(), (theirs.double() - matrix).abs())
+    exponents = scales.view(200, 16).view(torch.float8_e8m0fnu)
+    packed = tn.Weight.from_codes("mxfp4", codes._quantized_data, exponents)
+    assert torch.equal(values_of(packed), theirs.double())
+
+
+def test_fp8_is_encoded_as_transformers_does(device):
+    matrix = random(256, 384, dtype=torch.float32)
+    stored, values = PRODUCERS["fp8-blocks"].pack(matrix)
+    weight = tn.quantize(matrix.to(device), "fp8")
+    torch.testing.assert_close(values_of(weight), values.double(), rtol=2**-22, atol=0)
+    packed = tn.Weight.from_codes("fp8", stored["weight"], stored["weight_scale_inv"])
+    assert torch.equal(values_of(packed), values.double())
+
+
+@pytest.mark.parametrize("producer", ["ct-w4a16", "ct-w4a16-zeros"])
+def test_w4_loses_no_more_than_compressed_tensors(device, producer):
+    matrix = random(70, 384) + 0.5
+    _, theirs = PRODUCERS[producer].pack(matrix)
+    weight = tn.quantize(matrix.to(device), "w4", group_size=128, zero_points="zeros" in producer)
+    assert (values_of(weight) - matrix).norm() <= 1.005 * (theirs - matrix).norm()
 
 
 @pytest.mark.parametrize("group", [32, 64, 128, -1])

@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--quantize",
         metavar="FORMAT",
-        help="quantize unquantized weights at load: nvfp4, w8, bf16 or fp16 "
+        help="quantize unquantized weights at load: nvfp4, mxfp4, w4, w8, fp8, bf16 or fp16 "
         "(default: as stored; nvfp4 for the generated checkpoint)",
     )
     add_device(parser)

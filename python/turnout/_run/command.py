@@ -10,7 +10,7 @@ import numpy as np
 from rich.console import Console
 
 from turnout import _core
-from turnout._arguments import chosen_device
+from turnout._arguments import chosen_device, family_of
 from turnout._run import floor, reference
 from turnout._run.source import Source, open_source
 from turnout._run.timing import random_tokens, time_layer, to_numpy
@@ -43,11 +43,12 @@ def _measure(
     progress("measuring the floor")
     bandwidth, rate = floor.ceilings(device)
     moved = timing.weight_bytes + 4 * tokens * layer.hidden_size
-    width = layer.num_experts + 3 * layer.top_k * layer.intermediate_size
+    shared_width = sum(down.shape[1] for down in source.extras()[1][1:])
+    width = layer.num_experts + 3 * (layer.top_k * layer.intermediate_size + shared_width)
     operations = 2 * tokens * layer.hidden_size * width
     floor_seconds = max(moved / bandwidth.per_second, operations / rate.per_second)
     return {
-        "family": source.checkpoint.config["model_type"],
+        "family": family_of(source.checkpoint),
         "layer": source.layer,
         "format": source.expert(0)[0].format,
         "experts": layer.num_experts,
@@ -75,9 +76,9 @@ def _error(source: Source, layer: _core.MoE, tokens: int) -> dict[str, Any]:
     ids = to_numpy(layer.route(x)[0])[rows]
 
     checked = values[rows].astype(np.float64)
-    router = np.asarray(source.router()).astype(np.float64)
-    routes = reference.route(checked, router, layer.routing, ids)
-    expected = reference.run_experts(checked, source, routes)
+    right = reference.Reference(source, layer)
+    routes = right.route(checked, ids)
+    expected = right.run(checked, routes)
     relative_l2 = reference.relative_l2(actual, expected)
     worst = reference.worst_element(actual, expected)
     return {

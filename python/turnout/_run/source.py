@@ -1,18 +1,13 @@
 """From the MODEL argument to a layer on disk."""
 
-import glob
-import re
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from turnout import _core
+from turnout import _core, _hub
 from turnout._run.sample import write_sample
-
-_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_JSON_FILES = ["config.json", "hf_quant_config.json", "model.safetensors.index.json"]
 
 
 @dataclass(frozen=True)
@@ -29,6 +24,10 @@ class Source:
     def router(self) -> _core.StridedView:
         return _core.layer_router(self.checkpoint, self.layer)
 
+    def extras(self) -> tuple[dict[str, _core.StridedView], list[_core.Weight]]:
+        """Its biases and the shared expert's gate; and that expert's gate_up and down."""
+        return _core.layer_extras(self.checkpoint, self.layer, quantize=self.quantize)
+
     def expert(self, index: int) -> list[_core.Weight]:
         """Its gate_up and down, on the CPU."""
         return _core.layer_expert(self.checkpoint, self.layer, index, quantize=self.quantize)
@@ -40,8 +39,8 @@ def open_source(model: str | None, layer: int | None, quantize: str | None) -> I
         with tempfile.TemporaryDirectory(prefix="turnout-") as folder:
             write_sample(Path(folder))
             yield _open(Path(folder), layer, quantize or "nvfp4")
-    elif _HUB_NAME.fullmatch(model) and not Path(model).exists():
-        yield _open(_download_layer(model, layer), layer, quantize)
+    elif _hub.is_hub_name(model):
+        yield _open(_hub.fetch_layer(model, layer), layer, quantize)
     else:
         yield _open(Path(model), layer, quantize)
 
@@ -49,25 +48,3 @@ def open_source(model: str | None, layer: int | None, quantize: str | None) -> I
 def _open(folder: Path, layer: int | None, quantize: str | None) -> Source:
     chosen, _ = _core.layer_files(folder, layer)
     return Source(_core.Checkpoint(folder), chosen, quantize)
-
-
-def _download_layer(name: str, layer: int | None) -> Path:
-    folder = _download(name, _JSON_FILES)
-    _, files = _core.layer_files(folder, layer)
-    # A snapshot's folder is named after its commit. Asking for that keeps shards and index in step.
-    return _download(name, files, revision=folder.name)
-
-
-def _download(name: str, files: Sequence[str], revision: str | None = None) -> Path:
-    """Fetches those of `files` that the repository has into the hub's cache."""
-    from huggingface_hub import snapshot_download
-
-    patterns = [glob.escape(file) for file in files]
-    try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
-    # The hub client lets through the errors of whichever HTTP library its version uses.
-    except Exception as error:
-        cause = " ".join(str(error).split()) or type(error).__name__
-        raise _core.CheckpointError(
-            f"{name}: is no folder here, and cannot be fetched from the hub: {cause}"
-        ) from error

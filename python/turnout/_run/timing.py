@@ -93,10 +93,11 @@ def time_layer(source: Source, layer: _core.MoE, tokens: int) -> Timing:
     ]
     chosen: list[Ids] = [to_numpy(layer.route(x)[0]) for x in batches]
     expert_bytes = sum(weight.nbytes for weight in source.expert(0))
-    router_bytes = 2 * layer.num_experts * layer.hidden_size
+    shared_bytes = sum(weight.nbytes for weight in source.extras()[1])
+    fixed_bytes = 2 * layer.num_experts * layer.hidden_size + shared_bytes
 
     def bytes_read(ids: Ids) -> int:
-        return router_bytes + len(np.unique(ids)) * expert_bytes
+        return fixed_bytes + len(np.unique(ids)) * expert_bytes
 
     bytes_per_copy = bytes_read(np.stack(chosen))
     count = min(math.ceil(uncached_bytes(device) / bytes_per_copy), _MAX_COPIES)

@@ -91,10 +91,10 @@ TEST_F(CheckpointFile, ReadsOneTensorOfAFileLargerThanMemory) {
 
 TEST_F(CheckpointFile, RefusesAnUnknownTypeOnlyWhenItIsAskedFor) {
   const std::string header =
-      json_object({{"t", entry("F8_E8M0", "[1]", "[0, 1]")}, {"u", entry("U8", "[1]", "[1, 2]")}});
+      json_object({{"t", entry("F8_E5M2", "[1]", "[0, 1]")}, {"u", entry("U8", "[1]", "[1, 2]")}});
   folder.write(kFile, safetensors(header, "\x01\x02"));
   EXPECT_EQ(read(open().tensor("u")), Values{2});
-  EXPECT_TRUE(is_refused({"'t'", "unsupported dtype F8_E8M0"}));
+  EXPECT_TRUE(is_refused({"'t'", "unsupported dtype F8_E5M2"}));
 }
 
 TEST_F(CheckpointFile, NamesWhatIsMissing) {

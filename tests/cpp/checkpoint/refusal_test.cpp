@@ -38,7 +38,7 @@ std::string with_weights(const std::string& scheme) {
 
 TEST(CheckpointRefusal, NamesTheKeyAndValueOfABadSetting) {
   const std::vector<std::array<std::string, 3>> cases = {
-      {"model_type", R"("llama")", "granitemoe, mixtral, olmoe, qwen3_moe"},
+      {"model_type", R"("llama")", "llama4, mixtral, olmoe, qwen2_moe"},
       {"model_type", "null", "is missing"},
       {"hidden_act", R"("gelu")", R"(is "gelu", but only "silu")"},
       {"hidden_size", R"("256")", R"(not "256")"},
@@ -52,6 +52,9 @@ TEST(CheckpointRefusal, NamesTheKeyAndValueOfABadSetting) {
       {"mlp_only_layers", "1", "must be a list"},
       {"quantization_config", "[]", "must be an object"},
       {"quantization_config", R"({"quant_method": "gptq"})", R"(quant_method is "gptq")"},
+      {"quantization_config", R"({"quant_method": "awq"})", R"(quant_method is "awq")"},
+      {"quantization_config", R"({"quant_method": "fp8", "weight_block_size": [64, 64]})",
+       "[64,64]"},
       {"quantization_config", R"({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"})",
        R"(quant_algo is "NVFP4_AWQ")"},
       {"quantization_config", compressed_tensors(R"("transform_config": {"config_groups": {}})"),
@@ -66,6 +69,29 @@ TEST(CheckpointRefusal, NamesTheKeyAndValueOfABadSetting) {
     model.config[key] = value;
     EXPECT_TRUE(model.is_refused({"config.json", key, cause})) << key << ": " << value;
   }
+}
+
+TEST(CheckpointRefusal, NamesAGroupedRouterThatCannotWork) {
+  const std::vector<std::array<std::string, 3>> cases = {
+      {"n_group", "3", "4 experts do not form"},
+      {"topk_group", "2", "from 1 to 1, not 2"},
+      {"routed_scaling_factor", "Infinity", "must be a positive number"},
+      {"scoring_func", R"("softmax")", R"(only "sigmoid")"},
+  };
+  for (const auto& [key, value, cause] : cases) {
+    Model model;
+    model.config["model_type"] = in_quotes("glm4_moe");
+    model.config[key] = value;
+    EXPECT_TRUE(model.is_refused({"config.json", key, cause}));
+  }
+}
+
+TEST(CheckpointRefusal, TakesZeroPointsOfZeroOnly) {
+  const std::string name = kUp + ".weight_zero_point";
+  const Storage int8 = {Storage::Writer::CompressedTensors, kW8};
+  EXPECT_TRUE(with_tensor(int8, name, make_array(DType::Int8, {2}, {0, 0})).loads());
+  EXPECT_TRUE(with_tensor(int8, name, make_array(DType::Int8, {2}, {0, 3})).is_refused({name}));
+  EXPECT_TRUE(with_tensor(kPackedW8, name, make_array(DType::Int32, {1}, {0})).is_refused({name}));
 }
 
 TEST(CheckpointRefusal, StillGivesTheWeightsOfAnUnknownFamily) {
@@ -176,19 +202,19 @@ TEST(CheckpointRefusal, NeedsTheConfigToAgreeWithTheTensors) {
   for (const char* setting : {R"("symmetric": false)", R"("actorder": "group")"}) {
     model.config["quantization_config"] =
         with_weights(std::string(R"("num_bits": 8, "group_size": 32, )") + setting);
-    EXPECT_TRUE(model.is_refused({"no such scheme free of zero points and actorder"})) << setting;
+    EXPECT_TRUE(model.is_refused({"no such scheme free of actorder"})) << setting;
   }
 }
 
 TEST(CheckpointRefusal, NamesAFormatThatDoesNotLoad) {
   EXPECT_TRUE(
-      with_tensor(kPackedW8, kUp + ".weight_packed", ones(DType::Int32, {kIntermediate, 32}))
-          .is_refused({kUp, "only 8-bit load"}));
+      with_tensor(kPackedW8, kUp + ".weight_packed", ones(DType::Int32, {kIntermediate, 24}))
+          .is_refused({kUp, "24 words", "only 8-bit and pairs of 4-bit"}));
   EXPECT_TRUE(with_tensor({}, kUp + ".weight", ones(DType::Float8E4M3, {kIntermediate, kHidden}))
-                  .is_refused({kUp, "FP8", "not supported"}));
+                  .is_refused({kUp, "8-bit float", "no such scheme"}));
   EXPECT_TRUE(
       with_tensor(kPackedNvfp4, kUp + ".weight_scale", ones(DType::UInt8, {kIntermediate, 8}))
-          .is_refused({kUp, "MXFP4", "not supported"}));
+          .is_refused({kUp, "4-bit float with groups of 32", "no such scheme"}));
 }
 
 TEST(CheckpointRefusal, NamesAnExpertStoredUnlikeTheOthers) {

@@ -1,0 +1,136 @@
+// What the command line needs of checkpoints, beyond the public class.
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings.hpp"
+#include "checkpoint/checkpoint_data.hpp"
+#include "checkpoint/inspection.hpp"
+#include "checkpoint/layer_parts.hpp"
+#include "checkpoint/write/quantize_model.hpp"
+#include "view.hpp"
+
+namespace turnout::python {
+namespace {
+
+using namespace nb::literals;
+using checkpoint::Path;
+
+LoadOptions on_cpu(std::optional<std::string_view> quantize) {
+  return {.quantize = quantize ? std::optional(parse_format(*quantize)) : std::nullopt};
+}
+
+nb::tuple layer_files(const Path& folder, std::optional<int> layer) {
+  const checkpoint::LayerFiles found = checkpoint::layer_files(folder, layer);
+  return nb::make_tuple(found.layer, found.files);
+}
+
+std::vector<std::string> tensor_files(const Path& folder) {
+  using checkpoint::TensorStore;
+  if (!TensorStore::is_sharded(folder)) return {TensorStore::kSingleFile};
+  const auto files = TensorStore(folder).files_under("");
+  return {files.begin(), files.end()};
+}
+
+View layer_router(const Checkpoint& source, int layer) {
+  return view_of(checkpoint::layer_router(source, layer));
+}
+
+std::vector<Weight> layer_expert(const Checkpoint& source, int layer, int expert,
+                                 std::optional<std::string_view> quantize) {
+  return checkpoint::layer_expert(source, layer, expert, on_cpu(quantize));
+}
+
+nb::tuple layer_extras(const Checkpoint& source, int layer,
+                       std::optional<std::string_view> quantize) {
+  const checkpoint::LayerExtras extras = checkpoint::layer_extras(source, layer, on_cpu(quantize));
+  nb::dict arrays;
+  const auto add = [&](const char* name, const std::optional<Array>& array) {
+    if (array) arrays[name] = view_of(*array);
+  };
+  add("router", extras.router_bias);
+  add("selection", extras.selection_bias);
+  add("gate_up", extras.gate_up_bias);
+  add("down", extras.down_bias);
+  add("shared_gate", extras.shared_gate);
+  return nb::make_tuple(arrays, extras.shared);
+}
+
+nb::list to_list(const std::vector<checkpoint::InspectedGroup>& groups, const char* note) {
+  nb::list list;
+  for (const checkpoint::InspectedGroup& group : groups) {
+    nb::dict entry;
+    entry["name"] = group.name;
+    entry[note] = group.note;
+    entry["count"] = group.count;
+    entry["stored_bytes"] = group.stored_bytes;
+    entry["loaded_bytes"] = group.loaded_bytes;
+    list.append(entry);
+  }
+  return list;
+}
+
+nb::dict inspect(const Checkpoint& source) {
+  const checkpoint::Inspection found = without_gil([&] { return checkpoint::inspect(source); });
+  nb::dict report;
+  report["quant_method"] = found.quant_method;
+  report["moe"] = nb::none();
+  if (const auto& architecture = found.architecture) {
+    nb::dict moe;
+    moe["layers"] = architecture->moe_layers;
+    moe["experts"] = architecture->experts;
+    moe["top_k"] = architecture->options.top_k;
+    moe["hidden_size"] = architecture->hidden;
+    moe["intermediate_size"] = architecture->intermediate;
+    moe["shared_intermediate_size"] = architecture->shared_intermediate;
+    moe["routing"] = nb::cast(architecture->options.routing).attr("kind");
+    report["moe"] = moe;
+  }
+  report["parts"] = to_list(found.parts, "format");
+  report["unused"] = to_list(found.unused, "reason");
+  // A message quotes a path, which need not be UTF-8.
+  nb::list problems;
+  for (const std::string& problem : found.problems)
+    problems.append(nb::bytes(problem.data(), problem.size()).attr("decode")("utf-8", "replace"));
+  report["problems"] = problems;
+  return report;
+}
+
+nb::dict quantize_model(const Checkpoint& source, const Path& out, std::string_view format,
+                        int group_size, bool zero_points, bool force, i64 shard_bytes,
+                        const nb::callable& progress) {
+  const checkpoint::WriteOptions options = {
+      parse_format(format), {group_size, zero_points}, force, shard_bytes};
+  const checkpoint::WriteReport written = without_gil([&] {
+    return checkpoint::quantize_model(source, out, options, [&](i64 done, i64 total) {
+      const nb::gil_scoped_acquire acquire;
+      progress(done, total);
+    });
+  });
+  nb::dict report;
+  report["matrices"] = written.matrices;
+  report["layer_errors"] = written.layer_errors;
+  report["ignored"] = written.ignored;
+  report["copied_files"] = written.copied_files;
+  return report;
+}
+
+}  // namespace
+
+void bind_checkpoint_tools(nb::module_& module) {
+  const auto quantize = "quantize"_a.none();
+  module.def("layer_files", layer_files, "folder"_a, "layer"_a.none());
+  module.def("tensor_files", tensor_files, "folder"_a);
+  module.def("layer_router", layer_router, "checkpoint"_a, "layer"_a);
+  module.def("layer_expert", layer_expert, "checkpoint"_a, "layer"_a, "expert"_a, nb::kw_only(),
+             quantize);
+  module.def("layer_extras", layer_extras, "checkpoint"_a, "layer"_a, nb::kw_only(), quantize);
+  module.def("inspect", inspect, "checkpoint"_a);
+  module.def("quantize_model", quantize_model, "checkpoint"_a, "out"_a, "format"_a, nb::kw_only(),
+             "group_size"_a, "zero_points"_a, "force"_a, "shard_bytes"_a, "progress"_a);
+}
+
+}  // namespace turnout::python

@@ -1,0 +1,94 @@
+"""From a MODEL argument to a folder, fetching no more of a hub model than is needed."""
+
+import glob
+import json
+import re
+import shutil
+import struct
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+from turnout import _core
+
+_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_JSON_FILES = ["config.json", "hf_quant_config.json", "model.safetensors.index.json"]
+_SMALL_FILES = [
+    "*.json",
+    "*.txt",
+    "*.jinja",
+    "*.model",
+    "*.tiktoken",
+    "*.py",
+    "LICENSE*",
+    "NOTICE*",
+]
+_REQUESTS_AT_ONCE = 8
+
+
+def is_hub_name(model: str) -> bool:
+    return _NAME.fullmatch(model) is not None and not Path(model).exists()
+
+
+def fetch_layer(name: str, layer: int | None) -> Path:
+    folder = _download(name, _JSON_FILES)
+    return _download_beside(folder, name, _core.layer_files(folder, layer)[1])
+
+
+def fetch_model(name: str) -> Path:
+    folder = _download(name, _SMALL_FILES)
+    return _download_beside(folder, name, _core.tensor_files(folder))
+
+
+def fetch_headers(name: str, folder: Path) -> None:
+    """Fills `folder` with files of the right sizes and headers, whose tensors are holes."""
+    from huggingface_hub import parse_safetensors_file_metadata
+
+    snapshot = _download(name, _JSON_FILES)
+    for file in _JSON_FILES:
+        if (snapshot / file).exists():
+            shutil.copyfile(snapshot / file, folder / file)
+
+    def fetch(file: str) -> None:
+        with _reporting(name):
+            tensors = parse_safetensors_file_metadata(name, file, revision=snapshot.name).tensors
+        header = json.dumps(
+            {
+                key: {"dtype": info.dtype, "shape": info.shape, "data_offsets": info.data_offsets}
+                for key, info in tensors.items()
+            }
+        ).encode()
+        (folder / file).parent.mkdir(parents=True, exist_ok=True)
+        with (folder / file).open("wb") as hollow:
+            hollow.write(struct.pack("<Q", len(header)) + header)
+            size = max((info.data_offsets[1] for info in tensors.values()), default=0)
+            hollow.truncate(hollow.tell() + size)
+
+    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+        list(pool.map(fetch, _core.tensor_files(folder)))
+
+
+def _download_beside(snapshot: Path, name: str, files: Sequence[str]) -> Path:
+    # A snapshot's folder is named after its commit. Asking for that keeps shards and index in step.
+    return _download(name, [glob.escape(file) for file in files], revision=snapshot.name)
+
+
+def _download(name: str, patterns: list[str], revision: str | None = None) -> Path:
+    """Fetches whichever of these the repository has into the hub's cache."""
+    from huggingface_hub import snapshot_download
+
+    with _reporting(name):
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+
+
+@contextmanager
+def _reporting(name: str) -> Iterator[None]:
+    try:
+        yield
+    # The hub client lets through the errors of whichever HTTP library its version uses.
+    except Exception as error:
+        cause = " ".join(str(error).split()) or type(error).__name__
+        raise _core.CheckpointError(
+            f"{name}: is no folder here, and cannot be fetched from the hub: {cause}"
+        ) from error

@@ -1,0 +1,154 @@
+#include "checkpoint/inspection.hpp"
+
+#include <algorithm>
+#include <limits>
+#include <map>
+#include <set>
+#include <unordered_set>
+
+#include "checkpoint/checkpoint_data.hpp"
+#include "checkpoint/stored_layer.hpp"
+
+namespace turnout::checkpoint {
+namespace {
+
+std::string pattern_of(std::string_view name) {
+  std::string pattern;
+  for (std::size_t begin = 0; begin <= name.size();) {
+    const std::string_view word = name.substr(begin, name.find('.', begin) - begin);
+    const bool number =
+        !word.empty() && word.find_first_not_of("0123456789") == std::string_view::npos;
+    pattern.append(begin == 0 ? "" : ".").append(number ? "*" : word);
+    begin += word.size() + 1;
+  }
+  return pattern;
+}
+
+class Groups {
+ public:
+  void add(std::string_view name, const std::string& note, i64 stored_bytes, i64 loaded_bytes) {
+    const std::string pattern = pattern_of(name);
+    InspectedGroup& group =
+        groups_.try_emplace({pattern, note}, InspectedGroup{pattern, note}).first->second;
+    ++group.count;
+    group.stored_bytes += stored_bytes;
+    group.loaded_bytes += loaded_bytes;
+  }
+
+  [[nodiscard]] std::vector<InspectedGroup> list() const {
+    std::vector<InspectedGroup> all;
+    all.reserve(groups_.size());
+    for (const auto& entry : groups_) all.push_back(entry.second);
+    return all;
+  }
+
+ private:
+  std::map<std::pair<std::string, std::string>, InspectedGroup> groups_;
+};
+
+class Inspector {
+ public:
+  explicit Inspector(const detail::CheckpointData& data)
+      : store_(data.store), finder_(data.finder()), tensors_(store_.tensors_under("")) {
+    constexpr i64 kAny = std::numeric_limits<int>::max();
+    finder_.headers_only = true;
+    layers_ = text_config(data.config).integer_or("num_hidden_layers", 0, kAny, kAny);
+    result_.quant_method = to_string(finder_.quantization.producer);
+    if (is_known_family(data.config)) result_.architecture = read_architecture(data.config);
+  }
+
+  Inspection run() && {
+    if (result_.architecture) {
+      for (const int layer : result_.architecture->moe_layers)
+        attempt("an MoE layer", [&] { take_layer(layer); });
+    }
+    for (const StoredTensor* tensor : tensors_) {
+      const bool extra = tensor->name.starts_with("mtp.") ||
+                         decoder_layer_of(tensor->name).value_or(-1) >= layers_;
+      if (extra) leave(*tensor, "not one of the model's layers");
+    }
+    for (const StoredTensor* tensor : tensors_) {
+      const bool codes =
+          tensor->name.ends_with(".weight") || tensor->name.ends_with(".weight_packed");
+      if (!codes || tensor->shape.size() != 2 || tensor->element_count() == 0 ||
+          taken_.contains(tensor))
+        continue;
+      attempt(tensor->name, [&] { take_module(tensor->name.substr(0, tensor->name.rfind('.'))); });
+    }
+    for (const StoredTensor* tensor : tensors_) {
+      if (!taken_.contains(tensor) && is_harmless(*tensor)) leave_or_refuse(*tensor);
+      take(*tensor);
+    }
+    result_.parts = parts_.list();
+    result_.unused = unused_.list();
+    return std::move(result_);
+  }
+
+ private:
+  template <class Work>
+  void attempt(std::string_view name, const Work& work) {
+    try {
+      work();
+    } catch (const Error& error) {
+      if (error.code() != ErrorCode::Checkpoint) throw;
+      if (reported_.insert(pattern_of(name)).second) result_.problems.emplace_back(error.what());
+    }
+  }
+
+  void take(const StoredTensor& tensor) {
+    if (!taken_.insert(&tensor).second) return;
+    parts_.add(tensor.name,
+               tensor.dtype ? std::string(to_string(*tensor.dtype)) : tensor.dtype_name,
+               tensor.bytes, tensor.bytes);
+  }
+
+  void take(const StoredWeight& weight) {
+    i64 bytes = 0;
+    for (const StoredTensor* tensor : weight.tensors()) {
+      if (tensor != nullptr && taken_.insert(tensor).second) bytes += tensor->bytes;
+    }
+    parts_.add(weight.module, weight.describe(), bytes, loaded_bytes(weight));
+  }
+
+  void leave(const StoredTensor& tensor, const std::string& reason) {
+    if (taken_.insert(&tensor).second) unused_.add(tensor.name, reason, tensor.bytes, 0);
+  }
+
+  void leave_or_refuse(const StoredTensor& tensor) {
+    leave(tensor,
+          is_harmless(tensor) ? "not needed with 16-bit activations" : "would change the result");
+    attempt(tensor.name, [&] { refuse_unless_harmless(tensor); });
+  }
+
+  void take_layer(int number) {
+    const StoredLayer layer(finder_, *result_.architecture, number);
+    for (const StoredWeight* weight : layer.weights()) take(*weight);
+    for (const StoredTensor* bias : layer.biases()) take(*bias);
+    for (const StoredTensor* tensor : layer.unused(store_)) leave_or_refuse(*tensor);
+  }
+
+  void take_module(const std::string& module) {
+    take(finder_.find(module));
+    for (const StoredTensor* tensor : store_.tensors_under(module + ".")) {
+      if (!taken_.contains(tensor) && !tensor->name.ends_with("bias")) leave_or_refuse(*tensor);
+    }
+  }
+
+  const TensorStore& store_;
+  WeightFinder finder_;
+  std::vector<const StoredTensor*> tensors_;
+  i64 layers_;
+  std::unordered_set<const StoredTensor*> taken_;
+  std::set<std::string> reported_;
+  Groups parts_;
+  Groups unused_;
+  Inspection result_;
+};
+
+}  // namespace
+
+Inspection inspect(const Checkpoint& checkpoint) {
+  return Inspector(detail::CheckpointData::of(checkpoint)).run();
+}
+
+}  // namespace turnout::checkpoint

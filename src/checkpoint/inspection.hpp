@@ -1,0 +1,33 @@
+// What a checkpoint holds, from its headers.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "checkpoint/family.hpp"
+#include "turnout/checkpoint.hpp"
+
+namespace turnout::checkpoint {
+
+/// Tensors or weights whose names differ only in their numbers, and that are stored alike.
+struct InspectedGroup {
+  std::string name;  ///< With "*" for each number.
+  std::string note;  ///< The format, or why it is not used.
+  i64 count = 0;
+  i64 stored_bytes = 0;
+  i64 loaded_bytes = 0;
+};
+
+struct Inspection {
+  std::string quant_method;
+  std::optional<Architecture> architecture;  ///< If the family is one that loads.
+  std::vector<InspectedGroup> parts;
+  std::vector<InspectedGroup> unused;
+  /// The errors that loading would give, one for each group.
+  std::vector<std::string> problems;
+};
+
+[[nodiscard]] Inspection inspect(const Checkpoint& checkpoint);
+
+}  // namespace turnout::checkpoint

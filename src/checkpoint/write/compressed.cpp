@@ -1,0 +1,196 @@
+#include "checkpoint/write/compressed.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <sstream>
+
+#include "checkpoint/json.hpp"
+#include "format/dense_rows.hpp"
+#include "format/scaling.hpp"
+
+namespace turnout::checkpoint {
+namespace {
+
+using format::CodeType;
+using format::Layout;
+
+/// The order of `compressed_tensors`. The third is the global scale or the shape.
+enum : u8 { kCodes, kScales, kThird, kZeroPoints };
+
+bool is_nvfp4(const Layout& layout) { return layout.encoding.code == CodeType::E2M1; }
+
+i64 row_code_bytes(const Layout& layout) {
+  const i64 bits = layout.columns * layout.encoding.code_bits();
+  return is_nvfp4(layout) ? bits / 8 : ceil_div(bits, 32) * 4;
+}
+
+/// Consecutive rows as they go on disk. The first is a multiple of eight.
+class Block {
+ public:
+  Block(const Layout& layout, i64 rows)
+      : layout_(layout),
+        groups_(scales_per_row(layout)),
+        scale_bytes_(is_nvfp4(layout) ? groups_ : 2 * groups_),
+        codes_(rows * row_code_bytes(layout)),
+        scales_(rows * scale_bytes_),
+        zero_points_(ceil_div(rows, 8) * groups_) {}
+
+  void set(i64 row, const format::PlainRow& plain) {
+    u8* __restrict codes = &codes_[row * row_code_bytes(layout_)];
+    if (is_nvfp4(layout_)) {
+      std::copy_n(plain.codes.begin(), layout_.columns / 2, codes);
+      std::copy_n(plain.byte_scales.begin(), groups_, &scales_[row * scale_bytes_]);
+      return;
+    }
+    const u8* from = plain.codes.data();
+    const bool bytes = layout_.encoding.code == CodeType::Int8;
+    if (bytes) {
+      for (i64 i = 0; i < layout_.columns; ++i) codes[i] = from[i] ^ format::kInt8Offset;
+    } else {
+      for (i64 i = 0; i < ceil_div(layout_.columns, 2); ++i)
+        codes[i] = static_cast<u8>(nibble(from[2 * i]) | nibble(from[2 * i + 1]) << 4);
+    }
+    for (i64 group = 0; group < groups_; ++group) {
+      const u16 scale =
+          bytes ? float_to_fp16(plain.scales[group]) : float_to_bf16(plain.scales[group]);
+      std::memcpy(&scales_[row * scale_bytes_ + 2 * group], &scale, sizeof scale);
+      zero_points_[row / 8 * groups_ + group] |= nibble(plain.zero_points[group]) << row % 8 * 4;
+    }
+  }
+
+  void write(i64 first_row, std::span<const TensorSink> sinks) const {
+    sinks[kCodes].write(first_row * row_code_bytes(layout_), std::ssize(codes_), codes_.data());
+    sinks[kScales].write(first_row * scale_bytes_, std::ssize(scales_), scales_.data());
+    if (layout_.encoding.zero_points)
+      sinks[kZeroPoints].write(first_row / 8 * groups_ * 4, std::ssize(zero_points_) * 4,
+                               zero_points_.data());
+  }
+
+ private:
+  static u32 nibble(int code) { return static_cast<u32>(code + format::kInt4Offset) & 0xfU; }
+
+  const Layout& layout_;
+  i64 groups_;
+  i64 scale_bytes_;
+  std::vector<u8> codes_;
+  std::vector<u8> scales_;
+  std::vector<u32> zero_points_;
+};
+
+void add_squares(std::span<const float> values, std::span<const float> rounded,
+                 SquaredNorms& norms) {
+  // Several sums, so that each addition need not wait for the last.
+  std::array<SquaredNorms, 4> lanes;
+  for (std::size_t i = 0; i < values.size(); ++i) {
+    const double error = rounded[i] - values[i];
+    lanes[i % lanes.size()].error += error * error;
+    lanes[i % lanes.size()].values += double{values[i]} * values[i];
+  }
+  for (const SquaredNorms& lane : lanes)
+    norms = {norms.error + lane.error, norms.values + lane.values};
+}
+
+}  // namespace
+
+std::vector<PlannedTensor> compressed_tensors(const std::string& module, const Layout& layout) {
+  const i64 rows = layout.rows;
+  const i64 groups = scales_per_row(layout);
+  const i64 width = row_code_bytes(layout);
+  if (is_nvfp4(layout)) {
+    return {{module + ".weight_packed", "U8", {rows, width}, rows * width},
+            {module + ".weight_scale", "F8_E4M3", {rows, groups}, rows * groups},
+            {module + ".weight_global_scale", "F32", {1}, 4}};
+  }
+  std::vector<PlannedTensor> tensors = {
+      {module + ".weight_packed", "I32", {rows, width / 4}, rows * width},
+      {module + ".weight_scale",
+       layout.encoding.code == CodeType::Int8 ? "F16" : "BF16",
+       {rows, groups},
+       rows * groups * 2},
+      {module + ".weight_shape", "I64", {2}, 16}};
+  if (layout.encoding.zero_points) {
+    tensors.push_back({module + ".weight_zero_point",
+                       "I32",
+                       {ceil_div(rows, 8), groups},
+                       ceil_div(rows, 8) * groups * 4});
+  }
+  return tensors;
+}
+
+SquaredNorms write_compressed(const Tensor& dense, float largest, const Layout& layout,
+                              std::span<const TensorSink> sinks) {
+  const format::TensorRows source(dense);
+  const format::DenseRows rows(source, std::vector<float>(layout.rows, largest), layout);
+  std::vector<SquaredNorms> norms(ceil_div(layout.rows, format::kPanelRows));
+  format::for_each_block(layout.rows, [&](i64 begin, i64 end) {
+    Block block(layout, end - begin);
+    format::PlainRow plain(layout);
+    std::vector<float> values(layout.columns);
+    std::vector<float> rounded(layout.columns);
+    for (i64 row = begin; row < end; ++row) {
+      rows.read(row, plain);
+      block.set(row - begin, plain);
+      source.read_floats(row, layout.encoding.code, values.data());
+      format::decode_row(plain, layout, rounded.data());
+      add_squares(values, rounded, norms[begin / format::kPanelRows]);
+    }
+    block.write(begin, sinks);
+  });
+
+  if (is_nvfp4(layout)) {
+    const float divisor = 1 / format::nvfp4_global_scale(largest);
+    sinks[kThird].write(0, sizeof divisor, &divisor);
+  } else {
+    const std::array shape = {layout.rows, layout.columns};
+    sinks[kThird].write(0, sizeof shape, shape.data());
+  }
+  SquaredNorms total;
+  for (const SquaredNorms& part : norms)
+    total = {total.error + part.error, total.values + part.values};
+  return total;
+}
+
+std::string compressed_config(const Layout& layout, std::span<const std::string> ignored) {
+  const bool nvfp4 = is_nvfp4(layout);
+  const bool groups = layout.group_size > 0;
+  const char* storage = nvfp4 ? "nvfp4-pack-quantized" : "pack-quantized";
+  const char* strategy = groups ? "group" : "channel";
+  std::ostringstream text;
+  text << std::boolalpha << R"({
+    "quant_method": "compressed-tensors",
+    "quantization_status": "compressed",
+    "format": ")"
+       << storage << R"(",
+    "config_groups": {
+      "group_0": {
+        "targets": ["Linear"],
+        "format": ")"
+       << storage << R"(",
+        "weights": {
+          "type": ")"
+       << (nvfp4 ? "float" : "int") << R"(",
+          "num_bits": )"
+       << layout.encoding.code_bits() << R"(,
+          "strategy": ")"
+       << (nvfp4 ? "tensor_group" : strategy) << R"(",
+          "group_size": )"
+       << (groups ? std::to_string(layout.group_size) : "null") << R"(,
+          "symmetric": )"
+       << !layout.encoding.zero_points
+       << (nvfp4 ? R"(,
+          "scale_dtype": "torch.float8_e4m3fn")"
+                 : "")
+       << R"(,
+          "dynamic": false
+        }
+      }
+    },
+    "ignore": [)";
+  for (const std::string& module : ignored)
+    text << (&module == ignored.data() ? "\n      " : ",\n      ") << json_string(module);
+  text << "\n    ]\n  }";
+  return text.str();
+}
+
+}  // namespace turnout::checkpoint
