@@ -37,8 +37,7 @@ class Writer {
       finish_all(visit, [&](int token, int output, float even, float odd) {
         const int offset = output * format::kPanelRows;
         if (token >= tokens_ - lane_token()) return;
-        // A read-only load, so that it need not wait behind the stores.
-        const int row = kScattered ? __ldg(params_.sorted.slots + own_row + token) : token;
+        const int row = kScattered ? params_.sorted.slots[own_row + token] : token;
         store<kPaired>(out + row * stride + offset * kOutBytes, even, odd, column_ + offset);
       });
     };
@@ -130,9 +129,10 @@ class Writer {
 #pragma unroll
       for (int next = 0; next < 2; ++next) {
         const int token = fragment * format::kFragmentTokens + next;
-        const float factor = Epilogue::kRowFactors ? __ldg(params_.sorted.factors + first_row_ +
-                                                           min(lane_token() + token, tokens_ - 1))
-                                                   : 1;
+        const float factor =
+            Epilogue::kRowFactors
+                ? params_.sorted.factors[first_row_ + min(lane_token() + token, tokens_ - 1)]
+                : 1;
 #pragma unroll
         for (int output = 0; output < kOutputs; ++output) {
           float even[kInputs];

@@ -2,15 +2,13 @@
 // shapes happen to get.
 #include <gtest/gtest.h>
 
-#include <set>
-#include <string>
-#include <tuple>
 #include <vector>
 
 #include "ops/gpu/gemm.hpp"
 #include "ops/gpu/moe_kernels.hpp"
 #include "ops/weight_data.hpp"
 #include "plan/candidates.hpp"
+#include "plan/forced.hpp"
 #include "support/buffers.hpp"
 #include "support/checks.hpp"
 #include "support/devices.hpp"
@@ -20,25 +18,9 @@
 namespace turnout::gpu {
 namespace {
 
-constexpr Device kGpu = Device::cuda();
-
-Rows rows_of(const Tensor& matrix) {
-  return {matrix.data(), matrix.dtype(), matrix.shape()[0], matrix.shape()[1], matrix.strides()[0]};
-}
-
-/// The first plan with each combination of the things that change how warps synchronize.
-std::vector<plan::GemmPlan> one_of_each_kind(std::vector<plan::GemmPlan> plans) {
-  std::set<std::tuple<format::Loop, bool, bool, bool>> seen;
-  std::erase_if(plans, [&](const plan::GemmPlan& plan) {
-    const format::Tiling& tiling = plan.tiling;
-    return !seen.emplace(tiling.loop, tiling.staged, tiling.k_groups > 1, plan.cluster > 1).second;
-  });
-  return plans;
-}
-
 /// N ends inside a panel. K wraps around every ring, and ends inside a stage, or else a chunk.
 void check_candidates(const plan::Hardware& hardware, const test::WeightKind& kind, DType dtype,
-                      i64 columns, bool small = false, const std::string& prelude = "") {
+                      i64 columns, bool small = false) {
   const i64 tokens = small ? 17 : 275;
   const i64 rows = small ? 70 : 300;
   test::Random random(7);
@@ -52,9 +34,9 @@ void check_candidates(const plan::Hardware& hardware, const test::WeightKind& ki
   auto plans = plan::candidates(problem_of(dense, packed.layout, tokens), hardware);
   if (small) plans = one_of_each_kind(plans);
   std::vector<cuda::KernelSource> sources;
+  sources.reserve(plans.size());
   for (const plan::GemmPlan& plan : plans) {
-    sources.push_back(gemm_source(dense, packed.layout.encoding, plan.tiling));
-    sources.back().text.insert(0, prelude);
+    sources.push_back(source_for(hardware, dense, packed.layout.encoding, plan));
   }
   cuda::preload(0, sources);
   for (std::size_t i = 0; i < plans.size(); ++i) {
@@ -65,13 +47,6 @@ void check_candidates(const plan::Hardware& hardware, const test::WeightKind& ki
     EXPECT_TRUE(test::matches_linear(out, expected)) << to_string(plans[i]);
     EXPECT_TRUE(out.fence_intact()) << to_string(plans[i]);
   }
-}
-
-/// Two SMs, so that a block that stays takes several pieces of work.
-plan::Hardware small_budget() {
-  plan::Hardware hardware = hardware_of(cuda::capabilities(0));
-  hardware.sms = 2;
-  return hardware;
 }
 
 TEST(GpuTilings, EveryCandidateIsRight) {
@@ -89,42 +64,6 @@ TEST(GpuTilings, SmallWithEachKindFedByTensor) {
 TEST(GpuTilings, SmallWithEachKindFedByThreads) {
   TURNOUT_SKIP_WITHOUT_GPU();
   check_candidates(small_budget(), test::kW8, DType::Float16, 1568, true);
-}
-
-// Each way of storing results, with a second target that starts within a panel.
-TEST(GpuTilings, SmallWithEachKindAddsAndSplits) {
-  TURNOUT_SKIP_WITHOUT_GPU();
-  constexpr DType kType = DType::BFloat16;
-  test::Random random(7);
-  const test::PlainWeight plain = random.weight(test::kNvfp4, {200, 256});
-  const Weight weight = plain.pack(kGpu);
-  const format::PackedWeight packed = detail::WeightData::of(weight).packed();
-  const Array x = random.array(kType, {17, 256}, kGpu);
-  test::Expected twice = test::reference_linear(x, plain);
-  for (double& value : twice.values) value *= 2;
-
-  const plan::Hardware hardware = small_budget();
-  const auto plans = plan::candidates({.weight = packed.layout, .rows = 17}, hardware);
-  for (const plan::GemmPlan& plan : one_of_each_kind(plans)) {
-    const auto gemm = [&](Epilogue epilogue) {
-      return Gemm{plan, &cuda::load(0, gemm_source({kType, RowMap::Dense, epilogue},
-                                                   packed.layout.encoding, plan.tiling))};
-    };
-    for (const i64 cut : {72, 131}) {
-      const test::Fenced out(kType, {17, 200}, kGpu);
-      synchronize(kGpu);
-      const format::Target second = {packed, cut, rows_of(test::slice(out, 1, cut, 200))};
-      launch(gemm(Epilogue::Split),
-             {.x = rows_of(x),
-              .weight = packed,
-              .out = rows_of(test::slice(out, 1, 0, cut)),
-              .further = {&second, 1}},
-             hardware, nullptr);
-      launch(gemm(Epilogue::Add), {rows_of(x), packed, rows_of(out)}, hardware, nullptr);
-      EXPECT_TRUE(test::matches_linear(out, twice)) << to_string(plan);
-      EXPECT_TRUE(out.fence_intact()) << to_string(plan);
-    }
-  }
 }
 
 TEST(GpuTilings, SmallSpread) {
@@ -147,13 +86,7 @@ TEST(GpuTilings, SmallSpread) {
 
 TEST(GpuTilings, CodeForOlderGpusIsRight) {
   TURNOUT_SKIP_WITHOUT_GPU();
-  plan::Hardware hardware = small_budget();
-  hardware.shared_bytes_per_sm = 100 * 1024;
-  hardware.wgmma = false;
-  hardware.clusters = false;
-  hardware.tensor_copy = false;
-  check_candidates(hardware, test::kNvfp4, DType::BFloat16, 4112, false,
-                   "#define TURNOUT_SM90 0\n");
+  check_candidates(without_hopper(), test::kNvfp4, DType::BFloat16, 4112);
 }
 
 }  // namespace

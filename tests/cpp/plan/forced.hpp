@@ -1,0 +1,53 @@
+// For tests that choose a kernel's plan themselves.
+#pragma once
+
+#include <set>
+#include <string>
+#include <tuple>
+#include <vector>
+
+#include "ops/gpu/gemm.hpp"
+
+namespace turnout::gpu {
+
+inline constexpr Device kGpu = Device::cuda();
+
+inline Rows rows_of(const Tensor& matrix) {
+  return {matrix.data(), matrix.dtype(), matrix.shape()[0], matrix.shape()[1], matrix.strides()[0]};
+}
+
+/// The first plan with each combination of the things that change how warps synchronize.
+inline std::vector<plan::GemmPlan> one_of_each_kind(std::vector<plan::GemmPlan> plans) {
+  std::set<std::tuple<format::Loop, bool, bool, bool>> seen;
+  std::erase_if(plans, [&](const plan::GemmPlan& plan) {
+    const format::Tiling& tiling = plan.tiling;
+    return !seen.emplace(tiling.loop, tiling.staged, tiling.k_groups > 1, plan.cluster > 1).second;
+  });
+  return plans;
+}
+
+/// Two SMs, so that a block that stays takes several pieces of work.
+inline plan::Hardware small_budget() {
+  plan::Hardware hardware = hardware_of(cuda::capabilities(0));
+  hardware.sms = 2;
+  return hardware;
+}
+
+inline plan::Hardware without_hopper() {
+  plan::Hardware hardware = small_budget();
+  hardware.shared_bytes_per_sm = 100 * 1024;
+  hardware.wgmma = false;
+  hardware.clusters = false;
+  hardware.tensor_copy = false;
+  return hardware;
+}
+
+/// On any card, it is the older GPUs' code if `hardware` has no clusters.
+inline cuda::KernelSource source_for(const plan::Hardware& hardware, const GemmKind& kind,
+                                     const format::Encoding& encoding, const plan::GemmPlan& plan) {
+  cuda::KernelSource source = gemm_source(kind, encoding, plan.tiling);
+  if (!hardware.clusters) source.text.insert(0, "#define TURNOUT_SM90 0\n");
+  return source;
+}
+
+}  // namespace turnout::gpu
