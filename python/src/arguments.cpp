@@ -70,7 +70,11 @@ void* to_pointer(nb::handle address) {
 
 Dims to_dims(nb::handle sequence, Name name) {
   std::vector<std::int64_t> values;
-  for (const nb::handle value : sequence) values.push_back(to_integer(value));
+  for (const nb::handle value : sequence) {
+    if (PyIndex_Check(value.ptr()) == 0)
+      raise(PyExc_TypeError, name, " holds a ", name_of_type(value), ", but must hold integers");
+    values.push_back(to_integer(value));
+  }
   if (values.size() > Dims::kMaxRank) {
     raise(PyExc_BufferError, name, " has ", values.size(), " dimensions; the limit is ",
           Dims::kMaxRank);

@@ -40,7 +40,7 @@ MoEBiases parse_biases(nb::handle given, Operands& operands) {
 std::optional<SharedExpert> parse_shared(nb::handle given, Operands& operands) {
   if (given.is_none()) return std::nullopt;
   if (!nb::isinstance<nb::tuple>(given) || nb::len(given) < 2 || nb::len(given) > 3) {
-    raise(PyExc_TypeError, "MoE: shared is a ", name_of_type(given),
+    raise(PyExc_TypeError, "MoE: shared is ", nb::repr(given).c_str(),
           ", but must be a tuple (gate_up, down) or (gate_up, down, gate)");
   }
   const auto part = [given](int index) { return nb::handle(PyTuple_GET_ITEM(given.ptr(), index)); };

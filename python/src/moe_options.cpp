@@ -1,5 +1,6 @@
 #include "moe_options.hpp"
 
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string_view.h>
 
 #include <array>
@@ -96,12 +97,13 @@ void bind_moe_options(nb::module_& module) {
   bind_class<Routing>(module, "How router logits become experts and their weights.")
       .def(
           "__init__",
-          [](Routing* self, std::string_view kind, bool renormalize, int groups, int top_groups,
-             float scale) {
-            new (self) Routing{parse_kind<Routing>(kind), renormalize, groups, top_groups, scale};
+          [](Routing* self, std::string_view kind, bool renormalize, int groups,
+             std::optional<int> top_groups, float scale) {
+            new (self) Routing{parse_kind<Routing>(kind), renormalize, groups,
+                               top_groups.value_or(groups), scale};
           },
           "kind"_a = kind_name(Routing{}), nb::kw_only(), "renormalize"_a = true, "groups"_a = 1,
-          "top_groups"_a = 1, "scale"_a = 1.0F)
+          "top_groups"_a = nb::none(), "scale"_a = 1.0F)
       .def_ro("renormalize", &Routing::renormalize)
       .def_ro("groups", &Routing::groups)
       .def_ro("top_groups", &Routing::top_groups)

@@ -207,7 +207,7 @@ class Routing:
         *,
         renormalize: bool = True,
         groups: int = 1,
-        top_groups: int = 1,
+        top_groups: int | None = None,
         scale: float = 1.0,
     ) -> None: ...
     @property

@@ -9,7 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from turnout import _core, _hub
-from turnout._arguments import add_model, positive, size_text
+from turnout._arguments import add_model, family_of, positive, size_text
+
+_STACKED_IN_TRANSFORMERS = {"gpt_oss", "granitemoe"}
+_TRANSFORMERS_WARNING = (
+    "transformers 5.17 loads these experts wrongly, or not at all; Turnout loads them"
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--group-size",
         type=int,
-        default=0,
+        choices=[16, 32, 64, 128, -1],
         metavar="N",
         help="for w8 and w4: 32 (the default), 64, 128, or -1 for one scale per row",
     )
@@ -40,6 +45,7 @@ def main(args: argparse.Namespace) -> int:
     from rich.progress import Progress
 
     source = _hub.fetch_model(args.model) if _hub.is_hub_name(args.model) else args.model
+    checkpoint = _core.Checkpoint(source)
     console = Console(stderr=True)
     # As after Ctrl-C, the draft is then removed.
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -47,19 +53,26 @@ def main(args: argparse.Namespace) -> int:
         with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
             task = bar.add_task("quantizing", total=None)
             report = _core.quantize_model(
-                _core.Checkpoint(source),
+                checkpoint,
                 args.out,
                 args.format,
-                group_size=args.group_size,
+                group_size=args.group_size or 0,
                 zero_points=args.zero_points,
                 force=args.force,
-                shard_bytes=args.shard_mb * 10**6,
+                shard_bytes=min(args.shard_mb, 10**9) * 10**6,
                 progress=lambda done, total: bar.update(task, completed=done, total=total),
             )
     finally:
         signal.signal(signal.SIGTERM, previous)
     written = sum(file.stat().st_size for file in args.out.glob("*.safetensors"))
     report = {"out": str(args.out), "format": args.format, "bytes": written, **report}
+    moe = _core.inspect(checkpoint)["moe"] is not None
+    beyond = (
+        args.format == "nvfp4"
+        or args.zero_points
+        or family_of(checkpoint) in _STACKED_IN_TRANSFORMERS
+    )
+    report["warnings"] = [_TRANSFORMERS_WARNING] if moe and beyond else []
     print(json.dumps(report, indent=2) if args.json else _describe(report))
     return 0
 
@@ -78,4 +91,4 @@ def _describe(report: dict[str, Any]) -> str:
         "wrote     {matrices} matrices in {format} to {out}, ".format(**report)
         + size_text(report["bytes"])
     )
-    return "\n".join(lines)
+    return "\n".join(lines + [f"warning   {text}" for text in report["warnings"]])

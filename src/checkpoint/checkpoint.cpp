@@ -1,6 +1,5 @@
 #include "turnout/checkpoint.hpp"
 
-#include <algorithm>
 #include <system_error>
 
 #include "checkpoint/checkpoint_data.hpp"
@@ -62,17 +61,20 @@ Array Checkpoint::tensor(std::string_view name) const { return data_->store.at(n
 
 Weight Checkpoint::weight(std::string_view module, const LoadOptions& options) const {
   // The name of the module's tensor is an easy thing to pass instead, and must not skip its scales.
-  const std::string name(module.ends_with(".weight") ? module.substr(0, module.rfind('.'))
-                                                     : module);
-  const bool transposed = is_known_family(data_->config) &&
-                          name.find(".experts.") != std::string::npos &&
-                          read_architecture(data_->config).storage.transposed;
-  const StoredWeight stored = data_->finder().find(name, transposed);
-  for (const StoredTensor* tensor : data_->store.tensors_under(name + ".")) {
-    const bool used = std::ranges::count(stored.tensors(), tensor) > 0;
-    if (!used && !tensor->name.ends_with("bias")) refuse_unless_harmless(*tensor);
+  const bool codes = module.ends_with(".weight") || module.ends_with(".weight_packed");
+  const std::string name(codes ? module.substr(0, module.rfind('.')) : module);
+  if (is_companion(name) || name.ends_with("bias")) {
+    fail(ErrorCode::InvalidArgument, "Checkpoint: '", name,
+         "' names a scale or a bias, and not a weight; `tensor` reads it");
   }
-  return load_weight(stored, options);
+  const bool expert = name.find(".experts.") != std::string::npos && is_known_family(data_->config);
+  const BlockStorage storage = expert ? read_architecture(data_->config).storage : BlockStorage{};
+  const WeightFinder finder = data_->finder();
+  const StoredWeight stored = finder.find(name, storage.transposed);
+  for (const StoredTensor* tensor : finder.unused(stored)) refuse_unless_harmless(*tensor);
+  return load_weight(
+      stored, options,
+      storage.interleaved && name.ends_with("gate_up_proj") && stored.shape[-2] % 2 == 0);
 }
 
 MoE Checkpoint::moe(int layer, const LoadOptions& options) const {

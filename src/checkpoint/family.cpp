@@ -134,8 +134,11 @@ i64 read_expert_count(const Json& config) {
 
 Routing read_routing(const Json& config, const Family& family, i64 experts) {
   Routing routing = family.routing;
-  if (family.reads_norm_topk_prob)
-    routing.renormalize = config.boolean_or("norm_topk_prob", routing.renormalize);
+  if (family.reads_norm_topk_prob) {
+    // The models' own code only tests whether it is true, so null turns it off.
+    routing.renormalize = config.boolean_or(
+        "norm_topk_prob", routing.renormalize && !config.has_null("norm_topk_prob"));
+  }
   if (routing.kind != Kind::SigmoidGroups) return routing;
   require_if_given(config, "scoring_func", "sigmoid");
   require_if_given(config, "topk_method", "noaux_tc");
@@ -190,6 +193,7 @@ std::vector<int> read_moe_layers(const Json& config, const Family& family) {
 i64 read_shared_width(const Json& config, const Family& family, i64 intermediate) {
   if (family.storage.shared.empty()) return 0;
   if (!family.shared_key.empty()) return config.at(family.shared_key).integer(0, kMaxWidth);
+  if (config.has_null("n_shared_experts")) return 0;
   return intermediate * config.integer_or("n_shared_experts", 0, kMaxWidth / intermediate, 1);
 }
 

@@ -76,7 +76,9 @@ class Inspector {
       attempt(tensor->name, [&] { take_module(tensor->name.substr(0, tensor->name.rfind('.'))); });
     }
     for (const StoredTensor* tensor : tensors_) {
-      if (!taken_.contains(tensor) && is_harmless(*tensor)) leave_or_refuse(*tensor);
+      if (taken_.contains(tensor)) continue;
+      if (is_harmless(*tensor)) leave_or_refuse(*tensor);
+      if (is_companion(tensor->name)) leave(*tensor, "belongs to no weight that loads");
       take(*tensor);
     }
     result_.parts = parts_.list();
@@ -128,9 +130,11 @@ class Inspector {
   }
 
   void take_module(const std::string& module) {
-    take(finder_.find(module));
-    for (const StoredTensor* tensor : store_.tensors_under(module + ".")) {
-      if (!taken_.contains(tensor) && !tensor->name.ends_with("bias")) leave_or_refuse(*tensor);
+    if (finder_.is_inside_weight(module)) return;
+    const StoredWeight weight = finder_.find(module);
+    take(weight);
+    for (const StoredTensor* tensor : finder_.unused(weight)) {
+      if (!taken_.contains(tensor)) leave_or_refuse(*tensor);
     }
   }
 

@@ -102,6 +102,10 @@ std::optional<Json> Json::find(std::string_view key) const {
   return Json(document_, &*member, key_of(key));
 }
 
+bool Json::has_null(std::string_view key) const {
+  return !find(key) && value_at(value_).contains(std::string(key));
+}
+
 Json Json::at(std::string_view key) const {
   std::optional<Json> member = find(key);
   if (!member) checkpoint::reject(file(), key_of(key), " is missing");

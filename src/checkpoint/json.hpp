@@ -31,6 +31,7 @@ class Json {
 
   /// A member of this object, unless it is absent or null.
   [[nodiscard]] std::optional<Json> find(std::string_view key) const;
+  [[nodiscard]] bool has_null(std::string_view key) const;
   [[nodiscard]] Json at(std::string_view key) const;
   [[nodiscard]] std::vector<std::pair<std::string_view, Json>> members() const;
   [[nodiscard]] std::vector<Json> elements(std::size_t most) const;

@@ -13,18 +13,6 @@ std::string describe_storage(const StoredWeight& weight) {
   return weight.is_quantized() ? weight.describe() : "unquantized " + weight.codes->dtype_name;
 }
 
-void check_same_storage(std::span<const StoredMatrix> matrices) {
-  const StoredWeight& first = *matrices[0].weight;
-  const std::string expected = describe_storage(first);
-  for (const StoredMatrix& matrix : matrices) {
-    const std::string storage = describe_storage(*matrix.weight);
-    if (storage != expected) {
-      matrix.weight->codes->reject("is ", storage, ", but '", first.codes->name,
-                                   "', with which it is stacked, is ", expected);
-    }
-  }
-}
-
 /// Raises what is wrong with the request, so that any later error is the file's.
 void check_options(const StoredWeight& weight, const LoadOptions& options) {
   if (!options.quantize) {
@@ -68,6 +56,18 @@ Weight load_on_cpu(std::span<const StoredMatrix> matrices, const Dims& shape,
 
 }  // namespace
 
+void check_same_storage(std::span<const StoredMatrix> matrices) {
+  const StoredWeight& first = *matrices[0].weight;
+  const std::string expected = describe_storage(first);
+  for (const StoredMatrix& matrix : matrices) {
+    const std::string storage = describe_storage(*matrix.weight);
+    if (storage != expected) {
+      matrix.weight->codes->reject("is ", storage, ", but '", first.codes->name,
+                                   "', with which it is stacked, is ", expected);
+    }
+  }
+}
+
 Weight load_weight(std::span<const StoredMatrix> matrices, const Dims& shape,
                    const LoadOptions& options) {
   check_same_storage(matrices);
@@ -84,12 +84,14 @@ Weight load_weight(std::span<const StoredMatrix> matrices, const Dims& shape,
   return load_on_cpu(matrices, shape, options).to(options.device);
 }
 
-Weight load_weight(const StoredWeight& weight, const LoadOptions& options) {
+Weight load_weight(const StoredWeight& weight, const LoadOptions& options, bool interleaved) {
+  const i64 runs = interleaved ? 2 : 1;
   std::vector<StoredMatrix> matrices;
-  if (weight.is_stack()) {
-    for (i64 index = 0; index < weight.shape[0]; ++index) matrices.emplace_back(weight, index);
-  } else {
-    matrices.emplace_back(weight);
+  for (i64 index = 0; index < (weight.is_stack() ? weight.shape[0] : 1); ++index) {
+    for (i64 run = 0; run < runs; ++run) {
+      matrices.emplace_back(weight, weight.is_stack() ? std::optional(index) : std::nullopt)
+          .rows = {run, runs, weight.shape[-2] / runs};
+    }
   }
   return load_weight(matrices, weight.shape, options);
 }

@@ -12,7 +12,12 @@ namespace turnout::checkpoint {
 [[nodiscard]] Weight load_weight(std::span<const StoredMatrix> matrices, const Dims& shape,
                                  const LoadOptions& options);
 
-[[nodiscard]] Weight load_weight(const StoredWeight& weight, const LoadOptions& options);
+/// If gate and up rows are `interleaved`, the gate's come first in the result.
+[[nodiscard]] Weight load_weight(const StoredWeight& weight, const LoadOptions& options,
+                                 bool interleaved = false);
+
+/// Refuses matrices that cannot be joined into one weight.
+void check_same_storage(std::span<const StoredMatrix> matrices);
 
 /// What that would take in memory, unless its scales turn out to fit a narrower type.
 [[nodiscard]] i64 loaded_bytes(const StoredWeight& weight);

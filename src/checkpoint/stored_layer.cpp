@@ -146,6 +146,10 @@ StoredLayer::StoredLayer(const WeightFinder& finder, const Architecture& archite
   router_ = block.router();
   routed_ = block.routed();
   shared_ = block.shared();
+  check_same_storage(matrices(kGateAndUp, std::nullopt));
+  check_same_storage(matrices(kDown, std::nullopt));
+  if (!shared_.empty())
+    check_same_storage(std::array{StoredMatrix(shared_[0]), StoredMatrix(shared_[1])});
   if (architecture.storage.biases)
     router_bias_ = block.floats(router_.module + ".bias", {architecture.experts});
   if (architecture.options.routing.kind == Routing::Kind::SigmoidGroups) {
@@ -214,17 +218,23 @@ Weight StoredLayer::down(const LoadOptions& options, std::optional<i64> expert) 
   return load(kDown, {architecture_.hidden, architecture_.intermediate}, options, expert);
 }
 
-Weight StoredLayer::load(std::span<const Role> roles, Dims shape, const LoadOptions& options,
-                         std::optional<i64> expert) const {
+std::vector<StoredMatrix> StoredLayer::matrices(std::span<const Role> roles,
+                                                std::optional<i64> expert) const {
   const i64 experts = architecture_.experts;
   if (expert && (*expert < 0 || *expert >= experts)) {
     fail(ErrorCode::InvalidArgument, "Checkpoint: expert ", *expert, " is not below ", experts);
   }
-  std::vector<StoredMatrix> matrices;
+  std::vector<StoredMatrix> all;
   for (i64 index = expert.value_or(0); index <= expert.value_or(experts - 1); ++index) {
-    for (const Role role : roles) matrices.push_back(matrix(role, index));
+    for (const Role role : roles) all.push_back(matrix(role, index));
   }
-  return load_weight(matrices, expert ? shape : Dims{experts, shape[0], shape[1]}, options);
+  return all;
+}
+
+Weight StoredLayer::load(std::span<const Role> roles, const Dims& shape, const LoadOptions& options,
+                         std::optional<i64> expert) const {
+  return load_weight(matrices(roles, expert),
+                     expert ? shape : Dims{architecture_.experts, shape[0], shape[1]}, options);
 }
 
 Array StoredLayer::all_biases(std::span<const Role> roles, i64 width) const {

@@ -53,8 +53,10 @@ class StoredLayer {
 
  private:
   [[nodiscard]] const Projection& projection_of(Role role) const;
-  [[nodiscard]] Weight load(std::span<const Role> roles, Dims shape, const LoadOptions& options,
-                            std::optional<i64> expert) const;
+  [[nodiscard]] std::vector<StoredMatrix> matrices(std::span<const Role> roles,
+                                                   std::optional<i64> expert) const;
+  [[nodiscard]] Weight load(std::span<const Role> roles, const Dims& shape,
+                            const LoadOptions& options, std::optional<i64> expert) const;
   [[nodiscard]] Array all_biases(std::span<const Role> roles, i64 width) const;
 
   const Architecture& architecture_;

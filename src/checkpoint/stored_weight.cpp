@@ -269,6 +269,9 @@ class Describer {
     }
     if (weight_.group_size == kPerRow && !has_no_groups())
       reject_scales("a scale per 32, 64 or 128 columns, per row or per matrix");
+    if (bits == 4 && !has_scheme(scheme) && has_scheme({"int", bits, scheme.group_size, true})) {
+      require_dtype(required("zero_point"), {DType::Int32});
+    }
     // A single group across the whole row looks the same.
     const Scheme one_group = {"int", bits, weight_.shape[-1], scheme.zero_points};
     if (scheme.group_size != 0 || !has_scheme(one_group)) require_scheme(scheme);
@@ -309,6 +312,19 @@ bool WeightFinder::has(const std::string& module) const {
   return store.contains(codes_name(store, module)) || store.contains(module + "_scales");
 }
 
+bool WeightFinder::is_inside_weight(const std::string& module) const {
+  const std::size_t dot = module.rfind('.');
+  return dot != std::string::npos && has(module.substr(0, dot));
+}
+
+std::vector<const StoredTensor*> WeightFinder::unused(const StoredWeight& weight) const {
+  std::vector<const StoredTensor*> others = store.tensors_under(weight.module + ".");
+  std::erase_if(others, [&](const StoredTensor* tensor) {
+    return std::ranges::count(weight.tensors(), tensor) > 0 || tensor->name.ends_with("bias");
+  });
+  return others;
+}
+
 StoredWeight WeightFinder::find(const std::string& module, bool transposed) const {
   const StoredTensor& codes = store.at(codes_name(store, module));
   StoredWeight weight{.module = module,
@@ -317,6 +333,13 @@ StoredWeight WeightFinder::find(const std::string& module, bool transposed) cons
                       .codes = &codes};
   Describer(*this, weight).describe();
   return weight;
+}
+
+bool is_companion(std::string_view name) {
+  constexpr std::array kEnds = {"weight_scale",  "weight_scale_2", "_scale_inv",
+                                "_global_scale", "weight_shape",   "weight_zero_point",
+                                "weight_g_idx",  "_proj_scales",   "pre_quant_scale"};
+  return std::ranges::any_of(kEnds, [&](const char* end) { return name.ends_with(end); });
 }
 
 void require_float(const StoredTensor& tensor) {

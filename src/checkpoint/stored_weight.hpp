@@ -3,6 +3,8 @@
 #include <array>
 #include <cstdint>
 #include <string>
+#include <string_view>
+#include <vector>
 
 #include "checkpoint/quantization.hpp"
 #include "checkpoint/tensor_store.hpp"
@@ -42,9 +44,16 @@ struct WeightFinder {
   bool headers_only = false;
 
   [[nodiscard]] bool has(const std::string& module) const;
+  /// Whether it lies within a module that has a weight of its own, as a low-rank residual does.
+  [[nodiscard]] bool is_inside_weight(const std::string& module) const;
+  /// A module's tensors beside its weight and its bias.
+  [[nodiscard]] std::vector<const StoredTensor*> unused(const StoredWeight& weight) const;
   /// `transposed` applies to a stacked parameter only.
   [[nodiscard]] StoredWeight find(const std::string& module, bool transposed = false) const;
 };
+
+/// Whether a tensor is named as a weight's scales or the like are.
+[[nodiscard]] bool is_companion(std::string_view name);
 
 void require_float(const StoredTensor& tensor);
 

@@ -43,6 +43,10 @@ void check_floats(std::string_view name, const std::optional<Tensor>& tensor, co
 /// Returns the experts that a token can choose among.
 i64 check_routing(const Routing& routing, const MoEBiases& biases, i64 experts) {
   const auto [kind, renormalize, groups, top_groups, scale] = routing;
+  if (!renormalize && (kind == Routing::Kind::TopKSoftmax || kind == Routing::Kind::SigmoidInput)) {
+    fail(ErrorCode::InvalidArgument,
+         "MoE: renormalize is false, but this kind of routing has no such choice; leave it out");
+  }
   if (kind != Routing::Kind::SigmoidGroups) {
     if (groups == 1 && top_groups == 1 && scale == 1 && !biases.selection) return experts;
     fail(ErrorCode::InvalidArgument,
@@ -99,6 +103,13 @@ void check_layer(const Tensor& router, const Weight& gate_up, const Weight& down
          " experts to choose from it must be from 1 to ", limit);
   }
   const Activation& activation = options.activation;
+  const bool plain =
+      activation.limit == Activation{}.limit && activation.alpha == Activation{}.alpha;
+  if (activation.kind == Activation::Kind::SwiGlu && !plain) {
+    fail(ErrorCode::InvalidArgument,
+         "MoE: a limit and an alpha belong to the clamped activation, which this layer does not "
+         "have");
+  }
   if (std::isnan(activation.limit) || activation.limit <= 0 || !std::isfinite(activation.alpha)) {
     fail(ErrorCode::InvalidArgument, "MoE: the activation has limit ", activation.limit,
          " and alpha ", activation.alpha, ", but needs a positive limit and a finite alpha");

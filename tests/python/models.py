@@ -110,6 +110,8 @@ def by_module(producer):
 
 def block_of(folder):
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    if hasattr(model.config, "quantization_config"):
+        model(torch.ones(1, 1, dtype=torch.long))  # The first call decompresses it.
     decoder = model.model.layers[1]
     names = ("block_sparse_moe", "feed_forward", "mlp")
     return next(getattr(decoder, name) for name in names if hasattr(decoder, name))

@@ -144,6 +144,42 @@ def test_quantized_at_load(tmp_path, device, family, format):
     assert_matches_transformers(layer, write_model(folder, tensors, read_config(folder)))
 
 
+def test_a_layer_built_from_its_parts(tmp_path, device):
+    checkpoint, block = tn.Checkpoint(save_model(tmp_path, "gpt-oss")), "model.layers.1.mlp."
+
+    def tensor(name):
+        return torch.from_dlpack(checkpoint.tensor(block + name))
+
+    interleaved = tensor("experts.gate_up_proj_bias")
+    biases = {
+        "router": tensor("router.bias"),
+        "gate_up": torch.cat([interleaved[:, ::2], interleaved[:, 1::2]], 1),
+        "down": tensor("experts.down_proj_bias"),
+    }
+    stacks = [
+        checkpoint.weight(f"{block}experts.{n}_proj", device=device) for n in ("gate_up", "down")
+    ]
+    options = {"routing": "topk_softmax", "activation": "clamped_swiglu", "biases": biases}
+    assert_matches_transformers(tn.MoE(tensor("router.weight"), *stacks, 3, **options), tmp_path)
+    with pytest.raises(ValueError, match="not a weight"):
+        checkpoint.weight(block + "experts.down_proj_bias")
+
+
+def test_null_turns_renormalizing_and_the_shared_expert_off(tmp_path):
+    folder = save_model(tmp_path, "deepseek")
+    tensors = {
+        k: v for k, v in load_file(folder / "model.safetensors").items() if "shared" not in k
+    }
+    write_model(
+        folder, tensors, read_config(folder) | {"norm_topk_prob": None, "n_shared_experts": None}
+    )
+    layer, x = tn.Checkpoint(folder).moe(1), random(4, 256)
+    assert layer.routing == tn.Routing(
+        "sigmoid_groups", renormalize=False, groups=4, top_groups=2, scale=2.5
+    )
+    assert torch.equal(layer(x), layer.experts(x, *layer.route(x)))
+
+
 def test_shards_and_float32_activations(tmp_path):
     folder = save_model(tmp_path, "mixtral", max_shard_size="300KB")
     assert len(list(folder.glob("*.safetensors"))) > 4

@@ -15,7 +15,14 @@ from compressed_tensors.quantization import QuantizationConfig
 from safetensors.torch import load_file
 
 import turnout as tn
-from models import by_module, pack_model, read_config, save_model, write_model
+from models import (
+    assert_matches_transformers,
+    by_module,
+    pack_model,
+    read_config,
+    save_model,
+    write_model,
+)
 from producers import PRODUCERS
 from support import assert_close, random, values_of
 from turnout import _core
@@ -170,10 +177,50 @@ def test_transformers_loads_it_and_an_uneven_matrix_is_ignored(capsys, tmp_path)
         assert_close(loaded(ids).logits, plain(ids).logits, (1e-2, 2e-2))
 
 
+def test_transformers_loads_w8_experts_and_others_get_a_warning(capsys, tmp_path, model):
+    assert report_of(capsys, "quantize", model, tmp_path / "a", "--format", "w8")["warnings"] == []
+    assert_matches_transformers(tn.Checkpoint(tmp_path / "a").moe(1), tmp_path / "a")
+    report = report_of(capsys, "quantize", model, tmp_path / "b", "--format", "nvfp4")
+    assert "transformers" in report["warnings"][0]
+
+
+@pytest.mark.parametrize(
+    "name", ["mlp.experts.0.up_proj.pre_quant_scale", "self_attn.q_proj.lora_A.weight"]
+)
+def test_both_refuse_what_would_change_the_result(capsys, tmp_path, model, name):
+    tensors = tensors_of(model) | {f"model.layers.0.{name}": torch.ones(32, 256)}
+    write_model(model, tensors, read_config(model))
+    assert name in error_of(capsys, "inspect", model)
+    assert name in error_of(capsys, "quantize", model, tmp_path / "out", "--format", "w8")
+
+
+def test_inspect_finds_an_expert_stored_unlike_the_others(capsys, model):
+    tensors, name = tensors_of(model), "model.layers.0.mlp.experts.1.up_proj.weight"
+    write_model(model, tensors | {name: tensors[name].half()}, read_config(model))
+    assert "with which it is stacked" in error_of(capsys, "inspect", model)
+
+
+def test_stacks_of_an_unknown_family_are_listed_as_ignored(capsys, tmp_path):
+    model = save_model(tmp_path / "model", "llama4")
+    write_model(model, tensors_of(model), read_config(model) | {"model_type": "other"})
+    report = report_of(capsys, "quantize", model, tmp_path / "out", "--format", "w4")
+    assert "model.layers.1.feed_forward.experts.down_proj" in report["ignored"]
+
+
+def test_the_draft_and_the_working_directory_are_guarded(capsys, tmp_path, model, monkeypatch):
+    source = model.rename(tmp_path / ".out.partial")
+    (tmp_path / "empty").mkdir()
+    monkeypatch.chdir(tmp_path / "empty")
+    before = contents(tmp_path)
+    assert "source" in error_of(capsys, "quantize", source, tmp_path / "out", "--format", "w8")
+    assert "working directory" in error_of(capsys, "quantize", source, ".", "--format", "w8")
+    assert contents(tmp_path) == before
+
+
 def test_nothing_is_replaced_without_force_nor_ever_the_source(capsys, tmp_path, model):
     out, notes = tmp_path / "out", tmp_path / "notes"
     notes.mkdir()
-    (notes / "plan.txt").write_text("mine")
+    (notes / "config.json").write_text('{"editor": "vim"}')
     assert main(["quantize", str(model), str(out), "--format", "w4"]) == 0
     (tmp_path / "config.json").write_text("{}")
     before = contents(tmp_path)

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import turnout as tn
-from support import LINEAR, assert_close, random, small_layer, values_of
+from support import LINEAR, MOE, assert_close, random, small_layer, values_of
 
 
 @pytest.fixture(scope="module")
@@ -159,3 +159,31 @@ def test_a_graph_replays_with_new_routing():
         x.copy_(random(1, 128, seed=seed))
         graph.replay()
         assert torch.equal(y, layer(layer(x)))
+
+
+def test_a_gated_shared_expert_adds_to_the_routed_ones(device):
+    x, gate = random(20, 128, device=device), random(128, device=device) / 11
+    weights = [
+        tn.quantize(random(*size, device=device) / 11, "w4") for size in ((64, 128), (128, 32))
+    ]
+    layer = small_layer(device, shared=(*weights, gate))
+    shared = tn.linear(tn.linear_swiglu(x, weights[0]), weights[1]).double()
+    expected = (
+        layer.experts(x, *layer.route(x)) + (x.double() @ gate.double()).sigmoid()[:, None] * shared
+    )
+    assert_close(layer(x), expected.cpu(), MOE)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"routing": tn.Routing("topk_softmax", renormalize=False)}, "renormalize"),
+        ({"routing": tn.Routing(scale=2)}, "scale"),
+        ({"activation": tn.Activation(limit=1)}, "clamped"),
+        ({"activation": "gelu"}, "gelu"),
+        ({"biases": {"up": None}}, "'up'"),
+    ],
+)
+def test_an_option_that_does_not_apply_is_refused(options, cause):
+    with pytest.raises(ValueError, match=cause):
+        small_layer("cpu", **options)

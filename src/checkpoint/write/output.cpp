@@ -11,6 +11,8 @@
 #include <system_error>
 #include <utility>
 
+#include "checkpoint/tensor_store.hpp"
+
 namespace turnout::checkpoint {
 namespace {
 
@@ -25,6 +27,11 @@ Path resolved(const Path& path) {
 
 Path hidden_beside(const Path& path, const char* suffix) {
   return path.parent_path() / std::string(".").append(path.filename().string()).append(suffix);
+}
+
+bool holds(const Path& folder, const Path& path) {
+  return std::mismatch(folder.begin(), folder.end(), path.begin(), path.end()).first ==
+         folder.end();
 }
 
 void remove_quietly(const Path& path) {
@@ -68,8 +75,19 @@ void OutputFile::finish() const {
   if (fsync(descriptor_) != 0) reject_errno(path_, "written");
 }
 
-DraftFolder::DraftFolder(const Path& target, bool replace)
+DraftFolder::DraftFolder(const Path& target, bool replace, std::span<const Path> sources)
     : target_(resolved(target)), path_(hidden_beside(target_, ".partial")), replace_(replace) {
+  for (const Path& source : sources) {
+    for (const Path& place : {resolved(source), resolved(source.parent_path())}) {
+      if (holds(target_, place) || holds(path_, place)) {
+        reject(target_, "or its draft would replace the source's ", source.filename().string(),
+               "; choose another folder");
+      }
+    }
+  }
+  if (holds(target_, resolved(".")))
+    reject(target_,
+           "holds the working directory, which would be replaced; run this from outside it");
   check_target();
   if (mkdir(path_.c_str(), 0777) != 0 && errno != EEXIST) reject_errno(target_, "created");
   lock_ = open(path_.c_str(), O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
@@ -94,16 +112,11 @@ void DraftFolder::check_target() const {
       (fs::is_directory(target_, ignored) && fs::is_empty(target_, ignored)))
     return;
   if (!replace_) reject(target_, "exists already; --force replaces it");
-  if (!is_present(target_ / "config.json"))
+  const bool has_tensors =
+      is_present(target_ / TensorStore::kSingleFile) || TensorStore::is_sharded(target_);
+  if (!has_tensors || !is_present(target_ / "config.json")) {
     reject(target_, "is not a checkpoint, so even --force does not replace it");
-}
-
-bool DraftFolder::would_remove(const Path& file) const {
-  const auto is_inside = [&](const Path& path) {
-    return std::mismatch(target_.begin(), target_.end(), path.begin(), path.end()).first ==
-           target_.end();
-  };
-  return is_inside(resolved(file)) || is_inside(resolved(file.parent_path()));
+  }
 }
 
 void DraftFolder::write(const Path& name, std::string_view text) const {

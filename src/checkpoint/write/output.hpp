@@ -1,6 +1,7 @@
 // Files and folders that appear whole or not at all.
 #pragma once
 
+#include <span>
 #include <string_view>
 
 #include "checkpoint/file.hpp"
@@ -28,15 +29,14 @@ class OutputFile {
 /// that a killed process has left is reused.
 class DraftFolder {
  public:
-  /// `replace` allows a target that is a checkpoint already.
-  DraftFolder(const Path& target, bool replace);
+  /// `replace` allows a target that is a checkpoint already. Neither folder may hold any of
+  /// `sources`.
+  DraftFolder(const Path& target, bool replace, std::span<const Path> sources);
   ~DraftFolder();
   DraftFolder(const DraftFolder&) = delete;
   DraftFolder& operator=(const DraftFolder&) = delete;
 
   [[nodiscard]] const Path& path() const noexcept { return path_; }
-  /// Whether publishing would remove `file`, or what it links to.
-  [[nodiscard]] bool would_remove(const Path& file) const;
 
   void write(const Path& name, std::string_view text) const;
   void publish();

@@ -29,7 +29,8 @@ constexpr auto kFusedWith = std::to_array<std::pair<std::string_view, std::strin
      {"in_proj_a", "in_proj_b"}});
 
 /// How the names of a model's other files start or end.
-constexpr std::array<std::string_view, 12> kCompanionStarts = {"tokenizer",
+constexpr std::array<std::string_view, 13> kCompanionStarts = {"tokenizer",
+                                                               "tekken.json",
                                                                "vocab.",
                                                                "merges.",
                                                                "special_tokens_map.",
@@ -145,15 +146,23 @@ class Plan {
     const bool matrix =
         tensor.name.ends_with(".weight") && tensor.shape.size() == 2 && tensor.element_count() > 0;
     const std::string module = tensor.name.substr(0, tensor.name.rfind('.'));
-    if (matrix && is_projection(module) && fits(tensor.shape[1])) {
-      return quantize(module, StoredMatrix(weights_.emplace_back(finder_.find(module))));
+    if (is_companion(tensor.name)) refuse_unless_harmless(tensor);
+    if (matrix && is_projection(module)) {
+      const StoredWeight& weight = weights_.emplace_back(finder_.find(module));
+      for (const StoredTensor* unused : finder_.unused(weight)) refuse_unless_harmless(*unused);
+      if (fits(tensor.shape[1])) return quantize(module, StoredMatrix(weight));
     }
-    if (tensor.name.ends_with(".weight")) report_.ignored.push_back(module);
+    if (tensor.name.ends_with(".weight")) {
+      report_.ignored.push_back(module);
+    } else if (tensor.shape.size() > 2) {
+      report_.ignored.push_back(tensor.name);
+    }
     jobs_.push_back(copy_job(tensor));
   }
 
   /// compressed-tensors describes linear modules, so stacked or fused experts each get three.
   void split_experts(const StoredLayer& layer) {
+    for (const StoredTensor* unused : layer.unused(finder_.store)) refuse_unless_harmless(*unused);
     if (layer.is_split()) return;
     constexpr std::array kNames = {".gate_proj", ".up_proj", ".down_proj"};
     for (i64 index = 0; index < 3 * architecture_.experts; ++index) {
@@ -266,13 +275,9 @@ WriteReport quantize_model(const Checkpoint& source, const Path& out, const Writ
   }
   const detail::CheckpointData& data = detail::CheckpointData::of(source);
   Plan plan(data, options);
-  DraftFolder draft(out, options.force);
-  std::set<std::string> files = data.store.files_under("");
-  files.insert("config.json");
-  for (const std::string& file : files) {
-    if (draft.would_remove(data.folder / file))
-      reject(out, "holds the source's ", file, "; choose another folder");
-  }
+  std::vector<Path> sources = {data.folder / "config.json"};
+  for (const std::string& file : data.store.files_under("")) sources.push_back(data.folder / file);
+  DraftFolder draft(out, options.force, sources);
   const std::vector<std::string> copied = copy_companions(data.folder, draft);
   write_shards(draft, plan.jobs(), options.shard_bytes, progress);
   // Last, so that nothing takes an unfinished draft for a checkpoint.

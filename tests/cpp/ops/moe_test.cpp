@@ -12,7 +12,7 @@ namespace {
 using std::int64_t;
 
 constexpr Routing kUnnormalized{Routing::Kind::SoftmaxTopK, false};
-constexpr Routing kTopKFirst{Routing::Kind::TopKSoftmax, false};
+constexpr Routing kTopKFirst{Routing::Kind::TopKSoftmax};
 
 /// The three calls in turn, so that a failure names the stage at fault.
 void check_all_calls(const Layer& layer, DType dtype, int64_t tokens,
