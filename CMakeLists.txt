@@ -7,6 +7,7 @@ set(TURNOUT_OLDEST_CUDA 12.8)
 
 option(TURNOUT_BUILD_PYTHON "Build the Python module" OFF)
 option(TURNOUT_BUILD_TESTS "Build the C++ tests" OFF)
+option(TURNOUT_UNITY "Compile a folder at a time: faster from scratch, slower after an edit" ON)
 
 if(NOT CMAKE_BUILD_TYPE AND PROJECT_IS_TOP_LEVEL)
   set(CMAKE_BUILD_TYPE Release)
@@ -20,6 +21,7 @@ string(REPLACE "." " * 1000 + 10 * " turnout_oldest_cuda_number ${TURNOUT_OLDEST
 math(EXPR turnout_oldest_cuda_number ${turnout_oldest_cuda_number})
 
 include(cmake/dependencies.cmake)
+include(cmake/unity.cmake)
 
 file(GLOB_RECURSE turnout_headers CONFIGURE_DEPENDS src/*.cuh src/*.hpp)
 add_custom_command(
@@ -29,19 +31,25 @@ add_custom_command(
   DEPENDS ${turnout_headers} cmake/embed.cmake
   VERBATIM)
 
+# Only src/cuda sees cuda.h.
+file(GLOB cuda_sources CONFIGURE_DEPENDS src/cuda/*.cpp)
+add_library(turnout_cuda_layer OBJECT ${cuda_sources})
+target_link_libraries(turnout_cuda_layer PRIVATE turnout_cuda)
+target_compile_definitions(turnout_cuda_layer PRIVATE
+  TURNOUT_VERSION="${PROJECT_VERSION}" TURNOUT_OLDEST_CUDA=${turnout_oldest_cuda_number})
+
 file(GLOB_RECURSE turnout_sources CONFIGURE_DEPENDS src/*.cpp)
-add_library(turnout STATIC ${turnout_sources} kernel_sources.cpp)
+list(REMOVE_ITEM turnout_sources ${cuda_sources})
+add_library(turnout STATIC ${turnout_sources} kernel_sources.cpp $<TARGET_OBJECTS:turnout_cuda_layer>)
 add_library(turnout::turnout ALIAS turnout)
-target_compile_features(turnout PUBLIC cxx_std_20)
-target_compile_options(turnout PRIVATE -Wall -Wextra)
-target_include_directories(turnout PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE src)
 target_link_libraries(turnout PRIVATE $<BUILD_INTERFACE:turnout_json> Threads::Threads ${CMAKE_DL_LIBS})
 
-# Only src/cuda sees cuda.h.
-file(GLOB cuda_sources src/cuda/*.cpp)
-set_source_files_properties(${cuda_sources} PROPERTIES
-  COMPILE_OPTIONS "-isystem;${TURNOUT_CUDA_INCLUDE}"
-  COMPILE_DEFINITIONS "TURNOUT_VERSION=\"${PROJECT_VERSION}\";TURNOUT_OLDEST_CUDA=${turnout_oldest_cuda_number}")
+foreach(target turnout turnout_cuda_layer)
+  target_compile_features(${target} PUBLIC cxx_std_20)
+  target_compile_options(${target} PRIVATE -Wall -Wextra)
+  target_include_directories(${target} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE src)
+  turnout_join_folders(${target})
+endforeach()
 
 if(TURNOUT_BUILD_PYTHON)
   add_subdirectory(python)
@@ -57,10 +65,12 @@ if(TURNOUT_BUILD_TESTS)
     add_subdirectory(tests/emulator)
   endif()
 
-  add_executable(compile_kernels tools/compile_kernels.cpp)
+  add_executable(compile_kernels EXCLUDE_FROM_ALL tools/compile_kernels.cpp)
   target_link_libraries(compile_kernels PRIVATE test_support)
+  target_compile_options(compile_kernels PRIVATE -O0)
 
   file(GLOB sweep_sources CONFIGURE_DEPENDS bench/sweep/*.cpp)
   add_executable(sweep EXCLUDE_FROM_ALL ${sweep_sources})
   target_link_libraries(sweep PRIVATE test_support)
+  turnout_join_folders(sweep)
 endif()

@@ -21,7 +21,7 @@ demo: .venv/installed
 
 test: .venv/group-test $(BUILD)/tests/cpp
 	$(BIN)/cmake --build $(BUILD)
-	$(BIN)/ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
+	$(BIN)/ctest --test-dir $(BUILD) --output-on-failure --no-tests=error -j $(JOBS)
 	$(BIN)/pytest
 
 sanitize: .venv/group-build
@@ -37,9 +37,11 @@ emulate: $(BUILD)/tests/cpp
 	  tests/emulator/run.sh $(BUILD) $$tests --gtest_brief=1 --gtest_filter='$(EMULATED)' || exit; \
 	done
 
+# With 3, each of the three compilers takes a third of the kernels.
+KERNEL_SHARES ?= 1
 kernels: $(BUILD)/tests/cpp
 	$(BIN)/cmake --build $(BUILD) --target compile_kernels
-	tools/check_compilers.sh $(BUILD)/compile_kernels build/nvrtc
+	tools/check_compilers.sh $(BUILD)/compile_kernels build/nvrtc $(KERNEL_SHARES)
 
 lint: .venv/group-lint $(BUILD)/tests/cpp
 	@$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
@@ -48,7 +50,8 @@ lint: .venv/group-lint $(BUILD)/tests/cpp
 	$(BIN)/mypy
 	$(BIN)/python tools/check_includes.py
 	$(BIN)/clang-tidy --quiet tools/tidy_kernels.cpp -- -std=c++20 -Isrc --target=nvptx64
-	@printf '%s\n' $(filter-out tools/tidy_kernels.cpp,$(filter %.cpp,$(CXX_FILES))) \
+	@{ sed -n 's/^ *"file": "\(.*\)".*/\1/p' $(BUILD)/compile_commands.json \
+	   | grep -vE '/(nanobind|_deps)/'; ls examples/cpp/*.cpp; } \
 	  | xargs -n 1 -P $(JOBS) $(BIN)/clang-tidy --quiet -p $(BUILD)
 
 format: .venv/group-lint

@@ -13,6 +13,7 @@ target_link_libraries(turnout_python PRIVATE turnout turnout_dlpack)
 # The library's symbols stay inside the module, so another copy in the process cannot replace them.
 target_link_options(turnout_python PRIVATE LINKER:--exclude-libs,ALL)
 set_target_properties(turnout_python PROPERTIES OUTPUT_NAME _core)
+turnout_join_folders(turnout_python)
 
 if(SKBUILD)
   install(TARGETS turnout_python LIBRARY DESTINATION turnout COMPONENT python)

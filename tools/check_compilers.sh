@@ -1,9 +1,10 @@
 #!/usr/bin/env bash
 # Compiles the kernels with each supported NVRTC, and checks that an older one is refused.
-# usage: check_compilers.sh COMPILE_KERNELS FOLDER_FOR_THE_COMPILERS
+# usage: check_compilers.sh COMPILE_KERNELS FOLDER_FOR_THE_COMPILERS SHARES
 set -euo pipefail
 program=$1
 compilers=$2
+shares=$3
 
 # Prints the path of the library from the wheel that $1 names.
 nvrtc() {
@@ -12,9 +13,10 @@ nvrtc() {
   realpath "$(find "$folder" -name 'libnvrtc.so.*')"
 }
 
+share=0
 for wheel in 'nvidia-cuda-nvrtc-cu12==12.8.*' 'nvidia-cuda-nvrtc-cu12==12.9.*' 'nvidia-cuda-nvrtc==13.0.*'; do
   library=$(nvrtc "$wheel")
-  TURNOUT_NVRTC=$library "$program"
+  TURNOUT_NVRTC=$library "$program" --share $((share++)) "$shares"
 done
 
 library=$(nvrtc 'nvidia-cuda-nvrtc-cu12==12.6.*')

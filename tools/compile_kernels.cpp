@@ -1,7 +1,7 @@
 // Compiles the covering set of kernels for each architecture, which needs no GPU. For Hopper, where
 // they are tuned, a register spill or a serialized wgmma is a failure too. TURNOUT_NVRTC chooses
 // the compiler.
-// usage: compile_kernels [ARCHITECTURE...], such as 90
+// usage: compile_kernels [--share INDEX COUNT] [ARCHITECTURE...], such as 90
 #include <iostream>
 #include <mutex>
 #include <regex>
@@ -40,7 +40,22 @@ std::string fault_of(const cuda::KernelSource& source, const cuda::Capabilities&
   }
 }
 
-int run(const std::vector<int>& architectures) {
+/// One of `count` parts of the set, which shifts from one architecture to the next.
+struct Share {
+  int index = 0;
+  int count = 1;
+
+  std::vector<cuda::KernelSource> take(std::vector<cuda::KernelSource> sources) {
+    int place = index++;
+    std::vector<cuda::KernelSource> taken;
+    for (cuda::KernelSource& source : sources) {
+      if (place++ % count == 0) taken.push_back(std::move(source));
+    }
+    return taken;
+  }
+};
+
+int run(const std::vector<int>& architectures, Share share) {
   const SystemReport::Compiler compiler = system_report().compiler;
   if (!compiler.problem.empty()) {
     std::cerr << compiler.problem << '\n';
@@ -49,7 +64,7 @@ int run(const std::vector<int>& architectures) {
   int all_failed = 0;
   for (const int number : architectures) {
     const cuda::Capabilities device = typical_device(number);
-    const std::vector<cuda::KernelSource> sources = gpu::covering_kernels(device);
+    const std::vector<cuda::KernelSource> sources = share.take(gpu::covering_kernels(device));
     std::mutex mutex;
     int failed = 0;
     parallel_for(std::ssize(sources), [&](i64 index, int /*thread*/) {
@@ -72,8 +87,11 @@ int run(const std::vector<int>& architectures) {
 }  // namespace turnout
 
 int main(int argc, char** argv) {
+  const bool shared = argc > 3 && std::string(argv[1]) == "--share";
+  turnout::Share share;
+  if (shared) share = {std::stoi(argv[2]), std::stoi(argv[3])};
   std::vector<int> architectures;
-  for (int i = 1; i < argc; ++i) architectures.push_back(std::stoi(argv[i]));
+  for (int i = shared ? 4 : 1; i < argc; ++i) architectures.push_back(std::stoi(argv[i]));
   if (architectures.empty()) architectures = {80, 89, 90, 100, 120};
-  return turnout::run(architectures);
+  return turnout::run(architectures, share);
 }

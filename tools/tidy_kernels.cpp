@@ -45,6 +45,7 @@ void __syncwarp();
 #include "kernels/gather/sort.cuh"
 #include "kernels/gather/strided_product.cuh"
 #include "kernels/gemm/gemm.cuh"
+#include "kernels/mix/mix.cuh"
 #include "kernels/moe/combine.cuh"
 #include "kernels/moe/routing.cuh"
 #include "kernels/moe/spread.cuh"

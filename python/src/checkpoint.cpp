@@ -28,7 +28,7 @@ LoadOptions load_options(nb::handle device, std::optional<std::string_view> quan
   return options;
 }
 
-void construct(Checkpoint* self, const std::filesystem::path& path) {
+void open_checkpoint(Checkpoint* self, const std::filesystem::path& path) {
   without_gil([&] { new (self) Checkpoint(path); });
 }
 
@@ -61,7 +61,7 @@ void bind_checkpoint(nb::module_& module) {
   const auto group_size = "group_size"_a = nb::none();
   nb::class_<Checkpoint>(module, "Checkpoint", nb::is_final(),
                          "A Hugging Face folder, whose files are read only as far as asked.")
-      .def("__init__", construct, "path"_a)
+      .def("__init__", open_checkpoint, "path"_a)
       .def_prop_ro("config", config, "The contents of config.json.")
       .def_prop_ro("moe_layers", &Checkpoint::moe_layers, "The numbers that moe takes.")
       .def("tensor_names", &Checkpoint::tensor_names, "In alphabetical order.")

@@ -51,9 +51,9 @@ std::optional<SharedExpert> parse_shared(nb::handle given, Operands& operands) {
                           : std::nullopt};
 }
 
-void construct(MoE* self, nb::handle router, nb::handle gate_up, nb::handle down, int top_k,
-               nb::handle routing, nb::handle activation, nb::handle biases, nb::handle shared,
-               nb::handle stream) {
+void make_layer(MoE* self, nb::handle router, nb::handle gate_up, nb::handle down, int top_k,
+                nb::handle routing, nb::handle activation, nb::handle biases, nb::handle shared,
+                nb::handle stream) {
   const auto& gate_up_weight = instance<Weight>(gate_up, {"MoE", "gate_up"}, "Weight");
   const auto& down_weight = instance<Weight>(down, {"MoE", "down"}, "Weight");
   const MoEOptions options{top_k, parse_routing(routing), parse_activation(activation)};
@@ -98,17 +98,17 @@ nb::object experts(const MoE& layer, nb::handle x, nb::handle ids, nb::handle we
   return call.finish(y);
 }
 
-void prepare(const MoE& layer, nb::handle dtype, std::int64_t max_tokens) {
+void prepare_layer(const MoE& layer, nb::handle dtype, std::int64_t max_tokens) {
   const DType type = parse_dtype(dtype, {"MoE.prepare", "dtype"});
   without_gil([&] { layer.prepare(type, max_tokens); });
 }
 
-MoE to(const MoE& layer, nb::handle device) {
+MoE layer_on(const MoE& layer, nb::handle device) {
   const Device place = parse_device(device);
   return without_gil([&] { return layer.to(place); });
 }
 
-nb::str repr(const MoE& layer) {
+nb::str layer_repr(const MoE& layer) {
   return nb::str("MoE(num_experts={}, hidden_size={}, intermediate_size={}, top_k={}, device={})")
       .format(layer.num_experts(), layer.hidden_size(), layer.intermediate_size(),
               layer.options().top_k, to_string(layer.device()));
@@ -124,8 +124,8 @@ void bind_moe(nb::module_& module) {
   nb::class_<MoE>(
       module, "MoE", nb::is_final(), nb::is_weak_referenceable(),
       "A Mixture-of-Experts layer whose experts compute down(activation(gate x, up x)).")
-      .def("__init__", construct, "router"_a.none(), "gate_up"_a.none(), "down"_a.none(), "top_k"_a,
-           nb::kw_only(), "routing"_a = nb::none(), "activation"_a = nb::none(),
+      .def("__init__", make_layer, "router"_a.none(), "gate_up"_a.none(), "down"_a.none(),
+           "top_k"_a, nb::kw_only(), "routing"_a = nb::none(), "activation"_a = nb::none(),
            "biases"_a = nb::none(), "shared"_a = nb::none(), stream,
            "router is float [E, H]; gate_up is [E, 2I, H], gate rows first; down is [E, H, I].")
       .def("__call__", forward, "x"_a.none(), nb::kw_only(), out, stream, workspace,
@@ -134,11 +134,11 @@ void bind_moe(nb::module_& module) {
            "int32 ids and float32 weights, both [..., top_k], the best expert first.")
       .def("experts", experts, "x"_a.none(), "ids"_a.none(), "weights"_a.none(), nb::kw_only(), out,
            stream, workspace, "The routed experts alone. An id outside [0, E) adds nothing.")
-      .def("prepare", prepare, "dtype"_a, "max_tokens"_a,
+      .def("prepare", prepare_layer, "dtype"_a, "max_tokens"_a,
            "Compiles and loads the kernels for up to max_tokens rows.")
       .def("workspace_bytes", &MoE::workspace_bytes, "max_tokens"_a,
            "Enough workspace for any of the layer's calls with up to max_tokens rows.")
-      .def("to", to, "device"_a, "The same layer on a device.")
+      .def("to", layer_on, "device"_a, "The same layer on a device.")
       .def_prop_ro("num_experts", &MoE::num_experts)
       .def_prop_ro("hidden_size", &MoE::hidden_size)
       .def_prop_ro("intermediate_size", &MoE::intermediate_size)
@@ -147,7 +147,7 @@ void bind_moe(nb::module_& module) {
       .def_prop_ro("activation", [](const MoE& layer) { return layer.options().activation; })
       .def_prop_ro("nbytes", &MoE::nbytes, "The memory that its weights hold.")
       .def_prop_ro("device", [](const MoE& layer) { return to_string(layer.device()); })
-      .def("__repr__", repr);
+      .def("__repr__", layer_repr);
 }
 
 }  // namespace turnout::python

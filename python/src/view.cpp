@@ -94,7 +94,7 @@ nb::object array(nb::handle self, nb::handle dtype, nb::handle copy) {
   return shared.attr("astype")(dtype);
 }
 
-std::string repr(const View& view) {
+std::string view_repr(const View& view) {
   const Description& tensor = view.description;
   return "StridedView(shape=" + to_string(tensor.shape) + ", dtype=" + dtype_name(tensor.dtype) +
          ", device=" + to_string(tensor.device) + ")";
@@ -142,7 +142,7 @@ void bind_view(nb::module_& module) {
       .def("__dlpack__", dlpack, nb::kw_only(), "stream"_a = nb::none(),
            "max_version"_a = nb::none(), "dl_device"_a = nb::none(), "copy"_a = nb::none())
       .def("__dlpack_device__", dlpack_device)
-      .def("__repr__", repr);
+      .def("__repr__", view_repr);
   view_class.attr(kTableAttribute) = nb::capsule(&view_table(), kTableCapsule);
 
   module.def("empty", empty, "shape"_a, "dtype"_a, "device"_a);

@@ -60,7 +60,7 @@ std::optional<int> group_size(const Weight& weight) {
   return weight.group_size() == 0 ? std::nullopt : std::optional(weight.group_size());
 }
 
-Weight to(const Weight& weight, nb::handle device) {
+Weight weight_on(const Weight& weight, nb::handle device) {
   const Device place = parse_device(device);
   return without_gil([&] { return weight.to(place); });
 }
@@ -79,7 +79,7 @@ View dequantize(const Weight& weight) {
   return view_of(without_gil([&] { return weight.dequantize(); }));
 }
 
-nb::str repr(const Weight& weight) {
+nb::str weight_repr(const Weight& weight) {
   return nb::str("Weight(shape={}, format={}, device={})")
       .format(to_string(weight.shape()), to_string(weight.format()), to_string(weight.device()));
 }
@@ -102,10 +102,10 @@ void bind_weight(nb::module_& module) {
                    "Columns per scale, -1 for one scale per row, or None if it is not quantized.")
       .def_prop_ro("nbytes", &Weight::nbytes, "The memory that it holds.")
       .def_prop_ro("device", [](const Weight& weight) { return to_string(weight.device()); })
-      .def("to", to, "device"_a, "The same weight on a device.")
+      .def("to", weight_on, "device"_a, "The same weight on a device.")
       .def("to_codes", to_codes, "The keyword arguments of from_codes, on the CPU.")
       .def("dequantize", dequantize, "The values as float32, on the weight's device.")
-      .def("__repr__", repr);
+      .def("__repr__", weight_repr);
   module.def("quantize", call_quantize, "dense"_a.none(), "format"_a, nb::kw_only(),
              "group_size"_a = nb::none(), "zero_points"_a = false, "stream"_a = nb::none(),
              "Encodes a float matrix [N, K] or stack [E, N, K] on its own device.");

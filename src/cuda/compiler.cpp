@@ -42,7 +42,7 @@ Target target_for(const Nvrtc& api, Architecture architecture) {
   return target;
 }
 
-void check(const Nvrtc& api, int result, const KernelSource& source) {
+void check_nvrtc(const Nvrtc& api, int result, const KernelSource& source) {
   if (result != 0) {
     fail(ErrorCode::Device, "NVRTC failed on kernel ", source.name, ": ", api.error_text(result));
   }
@@ -64,16 +64,16 @@ Binary compile(const KernelSource& source, Architecture architecture) {
   for (const std::string& option : target.options) options.push_back(option.c_str());
 
   Nvrtc::Program program = nullptr;
-  check(api,
-        api.create(&program, source.text.c_str(), (source.name + ".cu").c_str(),
-                   static_cast<int>(texts.size()), texts.data(), paths.data()),
-        source);
+  check_nvrtc(api,
+              api.create(&program, source.text.c_str(), (source.name + ".cu").c_str(),
+                         static_cast<int>(texts.size()), texts.data(), paths.data()),
+              source);
   const std::unique_ptr<Nvrtc::Program, decltype(api.destroy)> owner(&program, api.destroy);
   const auto read = [&](const Nvrtc::Output& output) {
     std::size_t size = 0;
-    check(api, output.size(program, &size), source);
+    check_nvrtc(api, output.size(program, &size), source);
     std::string bytes(size, '\0');
-    check(api, output.read(program, bytes.data()), source);
+    check_nvrtc(api, output.read(program, bytes.data()), source);
     return bytes;
   };
 

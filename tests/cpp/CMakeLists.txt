@@ -4,6 +4,7 @@ file(GLOB support_sources CONFIGURE_DEPENDS support/*.cpp)
 add_library(test_support STATIC ${support_sources})
 target_include_directories(test_support PUBLIC . ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(test_support PUBLIC turnout GTest::gtest)
+turnout_join_folders(test_support)
 
 # One program per folder of tests.
 foreach(area base format cuda cpu plan ops checkpoint)
@@ -12,6 +13,7 @@ foreach(area base format cuda cpu plan ops checkpoint)
   target_link_libraries(test_${area} PRIVATE test_support GTest::gtest_main)
   # GoogleTest's macros take far longer to optimize than the tests take to run.
   target_compile_options(test_${area} PRIVATE -Og)
+  turnout_join_folders(test_${area})
   add_test(NAME ${area} COMMAND test_${area} --gtest_brief=1)
 endforeach()
 

@@ -10,7 +10,8 @@ template <class Shared>
 __device__ __forceinline__ Shared& shared_memory() {
   if constexpr (sizeof(Shared) <= kMaxStaticSharedBytes) {
     __shared__ Shared storage;
-    return storage;
+    return storage;  // NOLINT(clang-diagnostic-return-stack-address): it lives as long as the
+                     // block.
   } else {
     extern __shared__ __align__(1024) u8 dynamic_storage[];
     return *reinterpret_cast<Shared*>(dynamic_storage);

@@ -5,13 +5,12 @@
 
 #include "cuda/memory.hpp"
 #include "kernels/sources.hpp"
+#include "ops/gpu/source.hpp"
 
 namespace turnout::gpu {
 namespace {
 
 constexpr unsigned kThreads = 256;
-// Many waves on any GPU. Beyond it, each thread copies several units.
-constexpr i64 kMaxBlocks = i64{1} << 16;
 
 const cuda::Kernel& copy_kernel(int device) {
   thread_local std::map<int, const cuda::Kernel*> kernels;

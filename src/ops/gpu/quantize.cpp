@@ -16,9 +16,6 @@ using format::DenseType;
 using format::Encoding;
 using format::ScaleType;
 
-// Many waves on any GPU. Beyond it, each block takes several turns.
-constexpr i64 kMaxBlocks = i64{1} << 16;
-
 cuda::KernelSource maxima_source() {
   return kernel_source("turnout_row_maxima", "format/row_maxima.cuh", format::kDenseThreads,
                        "QuantizeParams", "row_maxima", 0, 1);

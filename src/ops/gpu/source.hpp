@@ -12,6 +12,9 @@
 
 namespace turnout::gpu {
 
+/// Many waves on any GPU. Beyond it, the blocks of a copy or a conversion take several turns.
+inline constexpr i64 kMaxBlocks = i64{1} << 16;
+
 inline const char* half_name(DType dtype) {
   return dtype == DType::BFloat16 ? "ptx::BFloat16" : "ptx::Float16";
 }
@@ -29,10 +32,11 @@ inline cuda::KernelSource kernel_source(const std::string& name, const std::stri
                                         int threads, const std::string& params,
                                         const std::string& function, int shared_bytes = 0,
                                         int blocks_per_sm = 0) {
+  std::string bounds = std::to_string(threads);
+  if (blocks_per_sm > 0) bounds.append(", ").append(std::to_string(blocks_per_sm));
   return {name,
           "#include \"kernels/" + header + "\"\nusing namespace turnout;\n" +
-              "extern \"C\" __global__ void __launch_bounds__(" + std::to_string(threads) +
-              (blocks_per_sm > 0 ? ", " + std::to_string(blocks_per_sm) : "") + ")\n" + name +
+              "extern \"C\" __global__ void __launch_bounds__(" + bounds + ")\n" + name +
               "(const __grid_constant__ kernels::" + params + " params) {\n  kernels::" + function +
               "(params);\n}\n",
           kernels::sources(), shared_bytes};
