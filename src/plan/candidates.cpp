@@ -58,8 +58,9 @@ bool fits_registers(const Tiling& tiling, const format::Encoding& encoding) {
     ++other_heights;
   // Each step of a batch has two sets of operands, one more for every other height, and a chunk.
   // Int4 has as many scales as int8, and zero points.
+  const int int4_scales = encoding.scale == format::ScaleType::Float32 ? 8 : 4;
   const int per_step = 4 * (2 + other_heights) + encoding.code_bits() + 2 +
-                       (encoding.code == format::CodeType::Int4 ? 4 : 0);
+                       (encoding.code == format::CodeType::Int4 ? int4_scales : 0);
   const int per_panel = tiling.tokens / 2 + tiling.batch_steps * per_step;
   return tiling.group_panels * per_panel + kAddresses <= tiling.math_registers();
 }
