@@ -66,10 +66,11 @@ inline float power_of_two(int exponent_field) {
   return float_from_magnitude((exponent_field < 1 ? 1 : exponent_field) << 23);
 }
 
-/// The E8M0 byte of the smallest scale that clips nothing.
+/// The E8M0 byte of the smallest scale that keeps `largest` below 7. Clipping that to 6 loses no
+/// more than twice the scale would, and the group's small values keep their finer steps.
 inline int mxfp4_scale(float largest) {
-  // The sum carries into the exponent just when the mantissa is above that of 6.
-  const int byte = ((magnitude_bits(largest) + 0x3fffff) >> 23) - 2;
+  // The sum carries into the exponent just when the mantissa is at least that of 7.
+  const int byte = ((magnitude_bits(largest) + 0x200000) >> 23) - 2;
   return byte < 0 ? 0 : byte;
 }
 

@@ -36,17 +36,14 @@ def test_nvfp4_is_encoded_as_modelopt_does(device):
     torch.testing.assert_close(values_of(weight), values.double(), rtol=2**-22, atol=0)
 
 
-def test_mxfp4_has_modelopts_scales_and_codes_as_near(device):
-    from modelopt.torch.quantization.qtensor import MXFP4QTensor
-
-    matrix = random(200, 512, dtype=torch.float32) * random(200, 1, dtype=torch.float32).exp()
-    codes, scales = MXFP4QTensor.quantize(matrix, 32)
-    theirs = codes.dequantize(torch.float32, scale=scales, block_sizes={-1: 32})
+def test_mxfp4_has_the_scales_of_compressed_tensors_and_codes_as_near(device):
+    matrix = random(200, 512) * random(200, 1).exp()
+    stored, theirs = PRODUCERS["ct-mxfp4"].pack(matrix)
     weight = tn.quantize(matrix.to(device), "mxfp4")
-    assert torch.equal(codes_of(weight)["scales"], scales.view(200, 16))
+    assert torch.equal(codes_of(weight)["scales"], stored["weight_scale"])
     assert torch.equal((values_of(weight) - matrix).abs(), (theirs.double() - matrix).abs())
-    exponents = scales.view(200, 16).view(torch.float8_e8m0fnu)
-    packed = tn.Weight.from_codes("mxfp4", codes._quantized_data, exponents)
+    exponents = stored["weight_scale"].view(torch.float8_e8m0fnu)
+    packed = tn.Weight.from_codes("mxfp4", stored["weight_packed"], exponents)
     assert torch.equal(values_of(packed), theirs.double())
 
 
