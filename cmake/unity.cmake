@@ -5,6 +5,8 @@ function(turnout_join_folders target)
     return()
   endif()
   set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+  # GCC takes an included source for a header.
+  target_compile_options(${target} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
   get_target_property(sources ${target} SOURCES)
   # Each of these enables an instruction set of its own.
   list(FILTER sources EXCLUDE REGEX /cpu/vector/)

@@ -44,6 +44,10 @@ ManagedTensor allocate_with(const DLPackExchangeAPI& table, DType dtype, const D
   std::optional<Failure> failure;
   if (table.managed_tensor_allocator(&prototype, &managed, &failure, record) != 0 ||
       managed == nullptr) {
+    if (failure && failure->kind == "NotImplementedError") {
+      PyErr_Clear();  // cuda.core sets an exception as well.
+      return {};
+    }
     raise_failure(failure.value_or(Failure{}), wanted, name);
   }
   return ManagedTensor(managed);

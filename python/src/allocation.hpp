@@ -7,7 +7,8 @@
 
 namespace turnout::python {
 
-/// Contiguous memory for work on the library's current stream.
+/// Contiguous memory for work on the library's current stream. Null if the library only describes
+/// memory and allocates none, as cuda.core does.
 [[nodiscard]] ManagedTensor allocate_with(const DLPackExchangeAPI& table, DType dtype,
                                           const Dims& shape, Device device, Name name);
 

@@ -4,6 +4,7 @@
 
 #include "allocation.hpp"
 #include "cuda/memory.hpp"
+#include "cupy.hpp"
 #include "pytorch.hpp"
 
 namespace turnout::python {
@@ -52,21 +53,28 @@ Result Call::allocate_result(DType dtype, const Dims& shape) {
   const Name name = operands_.name("the result");
   const Library library = operands_.library();
   const Device device = x().device();
+  const std::string_view other_dtype = dtype == x().dtype() ? "" : to_string(dtype);
   if (library.kind == Library::Kind::NumPy) {
     const nb::object array = nb::module_::import_("numpy").attr("empty")(
-        to_tuple(shape), dtype == x().dtype() ? nb::object(x_object_.attr("dtype"))
-                                              : nb::str(std::string(to_string(dtype)).c_str()));
+        to_tuple(shape), other_dtype.empty() ? nb::object(x_object_.attr("dtype"))
+                                             : nb::str(other_dtype.data(), other_dtype.size()));
     return {operands_.add(name.argument, array, Use::Write), array};
   }
+  if (library.kind == Library::Kind::CuPy && operands_.on_current_stream()) {
+    const nb::object array = cupy::empty(x_object_, other_dtype, shape);
+    return {operands_.add(name.argument, array, Use::Write), array};
+  }
+  const auto own_array = [&] { return without_gil([&] { return Array(dtype, shape, device); }); };
   if (library.table == nullptr) {
-    const Array array = without_gil([&] { return Array(dtype, shape, device); });
+    const Array array = own_array();
     return {array, nb::cast(view_of(array, operands_.origin())),
             library.kind != Library::Kind::View};
   }
   nb::object object;
   if (library.kind != Library::Kind::PyTorch) {
-    object =
-        to_object(*library.table, allocate_with(*library.table, dtype, shape, device, name), name);
+    ManagedTensor managed = allocate_with(*library.table, dtype, shape, device, name);
+    object = to_object(*library.table,
+                       managed ? std::move(managed) : export_tensor(view_of(own_array())), name);
   } else if (operands_.on_current_stream()) {
     const bool alike = dtype == x().dtype() && shape == x().shape() && x().is_contiguous();
     object = alike ? pytorch::empty_like(x_object_) : pytorch::empty(x_object_, dtype, shape);
@@ -98,9 +106,12 @@ Context Call::allocate_workspace(std::size_t bytes) {
   const Dims shape{static_cast<std::int64_t>(bytes)};
   // A library takes the memory back on return, while the GPU still uses it. That is safe only if
   // whatever reuses it is queued on the same stream.
-  if (operands_.origin() != nullptr && operands_.on_current_stream()) {
-    library_workspace_ = allocate_with(*operands_.origin(), DType::UInt8, shape, device,
-                                       operands_.name("the workspace"));
+  if (const auto* table = operands_.origin().table;
+      table != nullptr && operands_.on_current_stream()) {
+    library_workspace_ =
+        allocate_with(*table, DType::UInt8, shape, device, operands_.name("the workspace"));
+  }
+  if (library_workspace_) {
     const DLTensor& tensor = library_workspace_->dl_tensor;
     context.workspace = static_cast<std::byte*>(tensor.data) + tensor.byte_offset;
   } else if (device.is_cuda()) {

@@ -55,7 +55,10 @@ class Call {
   void run(nb::handle workspace, const Operator& op) {
     const Context context =
         workspace.is_none() ? allocate_workspace(op(nullptr)) : use_workspace(workspace);
-    without_gil([&] { op(&context); });
+    without_gil([&] {
+      op(&context);
+      operands_.hand_back();
+    });
   }
 
   /// What the operator returns, once it has run.

@@ -39,6 +39,22 @@ template <class... Parts>
   return Py_TYPE(object.ptr())->tp_name;
 }
 
+/// Calls `work` as in Python's `with scope:`.
+template <class Work>
+nb::object within(const nb::object& scope, const Work& work) {
+  const auto leave = [&scope] { scope.attr("__exit__")(nb::none(), nb::none(), nb::none()); };
+  scope.attr("__enter__")();
+  nb::object result;
+  try {
+    result = work();
+  } catch (...) {
+    leave();
+    throw;
+  }
+  leave();
+  return result;
+}
+
 /// The class of Python exception for the C++ exception being handled.
 [[nodiscard]] PyObject* current_exception_type() noexcept;
 

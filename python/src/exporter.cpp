@@ -5,8 +5,10 @@
 #include <type_traits>
 #include <utility>
 
+#include "cuda/stream.hpp"
 #include "importer.hpp"
 #include "turnout/dlpack.hpp"
+#include "turnout/error.hpp"
 
 namespace turnout::python {
 namespace {
@@ -62,19 +64,27 @@ int entry(Output* output, const Produce& produce) noexcept {
   }
 }
 
-const View& view_at(void* object) { return as_view(static_cast<PyObject*>(object), kExported); }
+/// The table synchronizes nothing, and its stream is the default one, so that stream must follow
+/// the view's own.
+const View& view_at(void* object) {
+  const View& view = as_view(static_cast<PyObject*>(object), kExported);
+  if (const Device device = view.description.device; device.is_cuda())
+    cuda::order_after(device.index, nullptr, current_stream(view.origin, device, kExported));
+  return view;
+}
 
 // Unlike the other entries it may be called without the GIL, so it reports through the callback.
 int allocate(DLTensor* prototype, DLManagedTensorVersioned** out, void* context,
              void (*set_error)(void* context, const char* kind, const char* message)) noexcept {
   *out = nullptr;
   try {
+    if (prototype == nullptr) throw Error(ErrorCode::InvalidArgument, "the prototype is null");
     const DLDataType dtype = prototype->dtype;
     const DLDevice device = prototype->device;
     const Array array(detail::dtype_from_dlpack(dtype.code, dtype.bits, dtype.lanes),
                       detail::dims_from_dlpack(prototype->shape, prototype->ndim),
                       detail::device_from_dlpack(device.device_type, device.device_id));
-    *out = export_managed<DLManagedTensorVersioned>(view_of(array)).release();
+    *out = export_tensor(view_of(array)).release();
     return 0;
   } catch (const std::exception& error) {
     const auto* type = reinterpret_cast<PyTypeObject*>(current_exception_type());
@@ -84,8 +94,7 @@ int allocate(DLTensor* prototype, DLManagedTensorVersioned** out, void* context,
 }
 
 int managed_from_object(void* object, DLManagedTensorVersioned** out) noexcept {
-  return entry(out,
-               [&] { return export_managed<DLManagedTensorVersioned>(view_at(object)).release(); });
+  return entry(out, [&] { return export_tensor(view_at(object)).release(); });
 }
 
 int managed_to_object(DLManagedTensorVersioned* tensor, void** out) noexcept {
@@ -107,6 +116,10 @@ int default_stream(DLDeviceType /*type*/, std::int32_t /*index*/, void** out) no
 }
 
 }  // namespace
+
+ManagedTensor export_tensor(const View& view) {
+  return export_managed<DLManagedTensorVersioned>(view);
+}
 
 nb::object export_capsule(const View& view, bool versioned, std::uint64_t flags) {
   return versioned ? capsule_of<DLManagedTensorVersioned>(view, flags)

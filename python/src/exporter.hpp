@@ -33,6 +33,8 @@ struct CallDeleter {
 };
 using ManagedTensor = std::unique_ptr<DLManagedTensorVersioned, CallDeleter>;
 
+[[nodiscard]] ManagedTensor export_tensor(const View& view);
+
 /// What `__dlpack__` returns. Only a versioned capsule has flags; read-only follows the view.
 [[nodiscard]] nb::object export_capsule(const View& view, bool versioned, std::uint64_t flags = 0);
 

@@ -15,6 +15,9 @@ namespace {
 
 using namespace nb::literals;
 
+/// The `stream` of `__dlpack__` that asks the producer to wait for nothing.
+constexpr int kNoOrdering = -1;
+
 /// Takes over the duty to call the tensor's deleter.
 template <class Managed>
 Imported adopt(Managed* tensor, Use use, Name name) {
@@ -72,12 +75,10 @@ nb::object stream_argument(nb::handle tensor, Stream stream) {
   return nb::int_(stream == nullptr ? 1 : reinterpret_cast<std::uintptr_t>(stream));
 }
 
-nb::object call_dlpack(nb::handle tensor, Stream stream) {
+nb::object call_dlpack(nb::handle tensor, nb::handle stream) {
   const nb::object method = tensor.attr("__dlpack__");
   nb::dict keywords;
-  if (const nb::object argument = stream_argument(tensor, stream); !argument.is_none()) {
-    keywords["stream"] = argument;
-  }
+  if (!stream.is_none()) keywords["stream"] = stream;
   try {
     return method("max_version"_a = nb::make_tuple(DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION),
                   **keywords);
@@ -88,7 +89,7 @@ nb::object call_dlpack(nb::handle tensor, Stream stream) {
   return method(**keywords);
 }
 
-Imported from_capsule(nb::handle tensor, Use use, Stream stream, Name name) {
+Imported from_capsule(nb::handle tensor, Use use, nb::handle stream, Name name) {
   const nb::object capsule = call_dlpack(tensor, stream);
   if (auto imported = consume<DLManagedTensorVersioned>(capsule, use, name)) return *imported;
   if (auto imported = consume<DLManagedTensor>(capsule, use, name)) return *imported;
@@ -97,7 +98,8 @@ Imported from_capsule(nb::handle tensor, Use use, Stream stream, Name name) {
 }
 
 Imported from_protocols(nb::handle tensor, Use use, Stream stream, Name name) {
-  if (nb::hasattr(tensor, "__dlpack__")) return from_capsule(tensor, use, stream, name);
+  if (nb::hasattr(tensor, "__dlpack__"))
+    return from_capsule(tensor, use, stream_argument(tensor, stream), name);
   if (auto imported = from_cuda_array_interface(tensor, stream, name)) return *imported;
   if (auto imported = from_array_interface(tensor, name)) return *imported;
   if (PyObject_CheckBuffer(tensor.ptr()) != 0) return from_buffer(tensor, name);
@@ -119,6 +121,9 @@ Imported from_library(nb::handle tensor, Library library, Use use, Stream stream
       // NumPy's __dlpack__ refuses the types of ml_dtypes.
       if (auto imported = from_array_interface(tensor, name)) return *imported;
       break;
+    case Library::Kind::CuPy:
+      // As with the C exchange API, whoever takes the tensor sees to the order.
+      return from_capsule(tensor, use, nb::int_(kNoOrdering), name);
     case Library::Kind::Other:
       break;
   }

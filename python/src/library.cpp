@@ -3,6 +3,7 @@
 #include <string_view>
 #include <unordered_map>
 
+#include "cupy.hpp"
 #include "exporter.hpp"
 #include "pytorch.hpp"
 #include "view.hpp"
@@ -39,6 +40,7 @@ Library inspect(PyTypeObject* type, Name name) {
   const nb::handle type_object(reinterpret_cast<PyObject*>(type));
   if (type_object.is(nb::type<View>())) return {Library::Kind::View};
   if (derives_from(type, "numpy.ndarray")) return {Library::Kind::NumPy};
+  if (derives_from(type, "cupy._core.core._ndarray_base")) return {Library::Kind::CuPy};
   const DLPackExchangeAPI* table = find_table(type_object);
   if (table == nullptr) return {};
   if (!derives_from(type, "torch._C.TensorBase")) return {Library::Kind::Exchange, table};
@@ -58,10 +60,12 @@ Library library_of(nb::handle tensor, Name name) {
   return library;
 }
 
-Stream current_stream(const DLPackExchangeAPI* table, Device device, Name name) {
+Stream current_stream(Library library, Device device, Name name) {
   Stream stream = nullptr;
-  if (table != nullptr && device.is_cuda() &&
-      table->current_work_stream(kDLCUDA, device.index, &stream) != 0) {
+  if (!device.is_cuda()) return stream;
+  if (library.kind == Library::Kind::CuPy) return cupy::current_stream(device);
+  if (library.table != nullptr &&
+      library.table->current_work_stream(kDLCUDA, device.index, &stream) != 0) {
     raise_from_producer(name, "current_work_stream");
   }
   return stream;

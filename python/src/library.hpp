@@ -16,18 +16,21 @@ struct Library {
     PyTorch,   ///< The C exchange API, and what it leaves out.
     Exchange,  ///< Any other type with the C exchange API.
     NumPy,
-    Other,
+    CuPy,
+    Other,  ///< Its stream, if it has one, is unknown.
   };
 
   Kind kind = Kind::Other;
   /// Set for PyTorch and Exchange.
   const DLPackExchangeAPI* table = nullptr;
+
+  friend bool operator==(const Library&, const Library&) = default;
 };
 
 /// Looks at each type once.
 [[nodiscard]] Library library_of(nb::handle tensor, Name name);
 
-/// The stream on which a library now queues its work. Without a table it is the default stream.
-[[nodiscard]] Stream current_stream(const DLPackExchangeAPI* table, Device device, Name name);
+/// The stream on which a library now queues its work. For an unknown one, the default stream.
+[[nodiscard]] Stream current_stream(Library library, Device device, Name name);
 
 }  // namespace turnout::python

@@ -1,12 +1,21 @@
 #include "operands.hpp"
 
+#include <algorithm>
 #include <utility>
 
 #include "arguments.hpp"
+#include "cuda/stream.hpp"
 #include "dtypes.hpp"
 #include "view.hpp"
 
 namespace turnout::python {
+namespace {
+
+Library origin_of(nb::handle tensor, Library library, Name name) {
+  return library.kind == Library::Kind::View ? as_view(tensor, name).origin : library;
+}
+
+}  // namespace
 
 Operands::Operands(Name first_name, nb::handle first, Use use, nb::handle stream)
     : Operands(first_name, first, use, parse_stream(stream, {first_name.operation, "stream"})) {}
@@ -16,18 +25,39 @@ Operands::Operands(Name first_name, nb::handle first, Use use, std::optional<Str
       library_(library_of(first, first_name)),
       first_(keep(import_tensor(first, library_, use, stream.value_or(nullptr), first_name),
                   first_name)),
-      origin_(library_.kind == Library::Kind::View ? as_view(first, first_name).origin
-                                                   : library_.table) {
+      origin_(origin_of(first, library_, first_name)),
+      orders_others_(!stream && first_.device().is_cuda()) {
   if (!first_.device().is_cuda()) return;
   Stream current = current_stream(origin_, first_.device(), first_name);
   stream_ = stream.value_or(current);
   on_current_stream_ = stream_ == current;
+  has_unknown_stream_ = orders_others_ && origin_.kind == Library::Kind::Other;
 }
 
 Tensor Operands::add(std::string_view argument, nb::handle tensor, Use use) {
   const Name full_name = name(argument);
-  return keep(import_tensor(tensor, library_of(tensor, full_name), use, stream_, full_name),
-              full_name);
+  const Library library = library_of(tensor, full_name);
+  const Tensor result = keep(import_tensor(tensor, library, use, stream_, full_name), full_name);
+  if (orders_others_ && result.device() == first_.device())
+    follow(origin_of(tensor, library, full_name), full_name);
+  return result;
+}
+
+void Operands::follow(Library library, Name name) {
+  const Device device = first_.device();
+  if (library == origin_ || library.kind == Library::Kind::View) return;
+  // A captured stream can neither be waited for, nor wait for one outside its graph.
+  if (cuda::is_capturing(device.index, stream_)) return;
+  has_unknown_stream_ |= library.kind == Library::Kind::Other;
+  Stream theirs = current_stream(library, device, name);
+  if (theirs == stream_ || std::ranges::count(other_streams_, theirs) > 0) return;
+  cuda::order_after(device.index, stream_, theirs);
+  other_streams_.push_back(theirs);
+}
+
+void Operands::hand_back() const {
+  for (Stream theirs : other_streams_) cuda::order_after(first_.device().index, theirs, stream_);
+  if (has_unknown_stream_) synchronize(first_.device(), stream_);
 }
 
 std::optional<Tensor> Operands::add_optional(std::string_view argument, nb::handle tensor,

@@ -23,25 +23,34 @@ class Operands {
   /// Holds on to what an import needs.
   [[nodiscard]] Tensor keep(Imported imported, Name name);
 
+  /// Makes the operands' other libraries wait for the call. One whose stream is unknown might reuse
+  /// its memory at any time, so for that the host waits. It needs no GIL.
+  void hand_back() const;
+
   [[nodiscard]] Name name(std::string_view argument) const { return {operation_, argument}; }
   [[nodiscard]] const Tensor& first() const { return first_; }
   [[nodiscard]] Library library() const { return library_; }
-  /// The table of the library whose current stream the first tensor follows, if there is one.
-  [[nodiscard]] const DLPackExchangeAPI* origin() const { return origin_; }
+  /// The library whose current stream the first tensor follows.
+  [[nodiscard]] Library origin() const { return origin_; }
   [[nodiscard]] Stream stream() const { return stream_; }
   /// Whether `stream()` is that library's current stream, so that its allocator can be trusted.
   [[nodiscard]] bool on_current_stream() const { return on_current_stream_; }
 
  private:
   Operands(Name first_name, nb::handle first, Use use, std::optional<Stream> stream);
+  /// Makes the call wait for what another library has queued.
+  void follow(Library library, Name name);
 
   std::string_view operation_;
   std::vector<nb::object> keepers_;  ///< PyTorch's tensors need none, so nothing is allocated.
   Library library_;
   Tensor first_;
-  const DLPackExchangeAPI* origin_;
+  Library origin_;
+  bool orders_others_;  ///< A caller who names the stream orders the others.
   Stream stream_ = nullptr;
   bool on_current_stream_ = true;
+  std::vector<Stream> other_streams_;
+  bool has_unknown_stream_ = false;
 };
 
 }  // namespace turnout::python

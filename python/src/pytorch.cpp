@@ -84,17 +84,7 @@ nb::object empty_on_stream(nb::handle like, DType dtype, const Dims& shape, Devi
   const nb::object scope =
       cuda.attr("stream")(stream == nullptr ? cuda.attr("default_stream")(device.index)
                                             : cuda.attr("ExternalStream")(address, device.index));
-  const auto leave = [&scope] { scope.attr("__exit__")(nb::none(), nb::none(), nb::none()); };
-  scope.attr("__enter__")();
-  nb::object result;
-  try {
-    result = empty(like, dtype, shape);
-  } catch (...) {
-    leave();
-    throw;
-  }
-  leave();
-  return result;
+  return within(scope, [&] { return empty(like, dtype, shape); });
 }
 
 }  // namespace turnout::python::pytorch

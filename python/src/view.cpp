@@ -30,15 +30,6 @@ std::shared_ptr<const void> share(nb::object object) {
           }};
 }
 
-View import_view(nb::handle tensor) {
-  constexpr Name kName{"StridedView", "tensor"};
-  const Library library = library_of(tensor, kName);
-  if (library.kind == Library::Kind::View) return as_view(tensor, kName);
-  const Imported imported = import_tensor(tensor, library, Use::Keep, nullptr, kName);
-  const nb::handle keeper = imported.keeper.is_valid() ? nb::handle(imported.keeper) : tensor;
-  return {imported.description, share(nb::make_tuple(tensor, keeper)), library.table};
-}
-
 View copy_of(const View& view, Device device, Stream stream, Name name) {
   const Tensor source = to_tensor(view.description, name);
   return view_of(without_gil([&] {
@@ -109,12 +100,20 @@ View empty(nb::handle shape, nb::handle dtype, nb::handle device) {
 
 View copy_to(nb::handle tensor, nb::handle device) {
   constexpr Name kName{"copy_to", "tensor"};
-  const View view = import_view(tensor);
+  const View view = import_view(tensor, kName);
   const Stream stream = current_stream(view.origin, view.description.device, kName);
   return copy_of(view, parse_device(device), stream, kName);
 }
 
 }  // namespace
+
+View import_view(nb::handle tensor, Name name) {
+  const Library library = library_of(tensor, name);
+  if (library.kind == Library::Kind::View) return as_view(tensor, name);
+  const Imported imported = import_tensor(tensor, library, Use::Keep, nullptr, name);
+  const nb::handle keeper = imported.keeper.is_valid() ? nb::handle(imported.keeper) : tensor;
+  return {imported.description, share(nb::make_tuple(tensor, keeper)), library};
+}
 
 const View& as_view(nb::handle object, Name name) {
   return instance<View>(object, name, "StridedView");
@@ -125,7 +124,10 @@ void bind_view(nb::module_& module) {
                               "Describes any tensor's memory, keeps it alive, and exports it.");
   view_class
       .def(
-          "__init__", [](View* self, nb::handle tensor) { new (self) View(import_view(tensor)); },
+          "__init__",
+          [](View* self, nb::handle tensor) {
+            new (self) View(import_view(tensor, {"StridedView", "tensor"}));
+          },
           "tensor"_a.none())
       .def_prop_ro(
           "ptr",

@@ -5,6 +5,7 @@
 #include <memory>
 
 #include "description.hpp"
+#include "library.hpp"
 #include "turnout/array.hpp"
 
 namespace turnout::python {
@@ -13,13 +14,15 @@ namespace turnout::python {
 struct View {
   Description description;
   std::shared_ptr<const void> owner;
-  /// The library whose current stream orders work on this memory. Null for the default stream.
-  const DLPackExchangeAPI* origin = nullptr;
+  /// The library whose current stream orders work on this memory. Our own uses the default one.
+  Library origin = {Library::Kind::View};
 };
 
-[[nodiscard]] inline View view_of(const Array& array, const DLPackExchangeAPI* origin = nullptr) {
+[[nodiscard]] inline View view_of(const Array& array, Library origin = {Library::Kind::View}) {
   return {describe(array), std::make_shared<const Array>(array), origin};
 }
+
+[[nodiscard]] View import_view(nb::handle tensor, Name name);
 
 /// `object` must be a StridedView. Raises if its `__init__` has not run.
 [[nodiscard]] const View& as_view(nb::handle object, Name name);
