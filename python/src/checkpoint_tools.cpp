@@ -11,6 +11,7 @@
 #include "checkpoint/inspection.hpp"
 #include "checkpoint/layer_parts.hpp"
 #include "checkpoint/write/quantize_model.hpp"
+#include "extras.hpp"
 #include "view.hpp"
 
 namespace turnout::python {
@@ -46,17 +47,7 @@ std::vector<Weight> layer_expert(const Checkpoint& source, int layer, int expert
 
 nb::tuple layer_extras(const Checkpoint& source, int layer,
                        std::optional<std::string_view> quantize) {
-  const checkpoint::LayerExtras extras = checkpoint::layer_extras(source, layer, on_cpu(quantize));
-  nb::dict arrays;
-  const auto add = [&](const char* name, const std::optional<Array>& array) {
-    if (array) arrays[name] = view_of(*array);
-  };
-  add("router", extras.router_bias);
-  add("selection", extras.selection_bias);
-  add("gate_up", extras.gate_up_bias);
-  add("down", extras.down_bias);
-  add("shared_gate", extras.shared_gate);
-  return nb::make_tuple(arrays, extras.shared);
+  return to_python(checkpoint::layer_extras(source, layer, on_cpu(quantize)));
 }
 
 nb::list to_list(const std::vector<checkpoint::InspectedGroup>& groups, const char* note) {

@@ -1,5 +1,8 @@
 """Mixture-of-Experts and linear layers with NVFP4 and 8-bit weights, on NVIDIA GPUs and CPUs."""
 
+from importlib import import_module as _import_module
+from types import ModuleType as _ModuleType
+
 from turnout._core import (
     Activation,
     Checkpoint,
@@ -51,3 +54,10 @@ __all__ = [
     "quantize",
     "segmented_mm",
 ]
+
+
+def __getattr__(name: str) -> _ModuleType:
+    """`turnout.torch` and `turnout.hf` import their frameworks, so they load on first use."""
+    if name in ("torch", "hf"):
+        return _import_module(f"turnout.{name}")
+    raise AttributeError(f"module 'turnout' has no attribute {name!r}")

@@ -12,6 +12,7 @@ from turnout import __version__
 # Each is the module `turnout._<name>`, with `add_arguments(parser)` and `main(args) -> int`.
 _COMMANDS = {
     "run": "run one MoE layer of a checkpoint, and report its error and its speed",
+    "generate": "continue a prompt with a whole model, and report its speed and its memory",
     "inspect": "report a checkpoint's family, formats, memory and unused tensors, from its headers",
     "quantize": "write a checkpoint as a compressed-tensors one, in NVFP4, W8 or W4",
     "bench": "time linear and MoE layers against the hardware's floor and other libraries",

@@ -364,3 +364,20 @@ def quantize_model(
     shard_bytes: int,
     progress: Callable[[int, int], object],
 ) -> dict[str, Any]: ...
+def buffers_of(packed: Weight | MoE) -> tuple[list[StridedView], str]:
+    """Its memory as bytes, and a recipe whose first number is a weight's N or a layer's top-k."""
+
+def weight_over(buffers: Sequence[_Tensor], recipe: str) -> Weight: ...
+def layer_over(buffers: Sequence[_Tensor], recipe: str) -> MoE: ...
+def layer_arguments(
+    layer: MoE,
+) -> tuple[StridedView, Weight, Weight, tuple[dict[str, StridedView], list[Weight]]]:
+    """Its router, gate_up and down, and then what `layer_extras` gives, all on the CPU."""
+
+def layer_extra_names(layer: MoE) -> list[str]:
+    """The keys of those extras, and "shared" if it has a shared expert, without reading any."""
+
+def model_contents(
+    checkpoint: Checkpoint, quantize: str | None, group_size: int | None
+) -> dict[str, Any]:
+    """The fields of `Contents` in src/checkpoint/contents.hpp."""

@@ -79,6 +79,7 @@ class Inspector {
       if (taken_.contains(tensor)) continue;
       if (is_harmless(*tensor)) leave_or_refuse(*tensor);
       if (is_companion(tensor->name)) leave(*tensor, "belongs to no weight that loads");
+      if (!taken_.contains(tensor)) result_.tensors.push_back(tensor->name);
       take(*tensor);
     }
     result_.parts = parts_.list();
@@ -124,6 +125,7 @@ class Inspector {
 
   void take_layer(int number) {
     const StoredLayer layer(finder_, *result_.architecture, number);
+    result_.blocks[number] = layer.prefix();
     for (const StoredWeight* weight : layer.weights()) take(*weight);
     for (const StoredTensor* bias : layer.biases()) take(*bias);
     for (const StoredTensor* tensor : layer.unused(store_)) leave_or_refuse(*tensor);
@@ -133,6 +135,7 @@ class Inspector {
     if (finder_.is_inside_weight(module)) return;
     const StoredWeight weight = finder_.find(module);
     take(weight);
+    result_.modules.push_back(weight);
     for (const StoredTensor* tensor : finder_.unused(weight)) {
       if (!taken_.contains(tensor)) leave_or_refuse(*tensor);
     }

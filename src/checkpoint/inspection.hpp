@@ -1,11 +1,13 @@
 // What a checkpoint holds, from its headers.
 #pragma once
 
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "checkpoint/family.hpp"
+#include "checkpoint/stored_weight.hpp"
 #include "turnout/checkpoint.hpp"
 
 namespace turnout::checkpoint {
@@ -26,6 +28,11 @@ struct Inspection {
   std::vector<InspectedGroup> unused;
   /// The errors that loading would give, one for each group.
   std::vector<std::string> problems;
+
+  // The parts again, one by one.
+  std::map<int, std::string> blocks;  ///< Each MoE layer's prefix.
+  std::vector<StoredWeight> modules;  ///< The matrices outside those.
+  std::vector<std::string> tensors;   ///< The rest.
 };
 
 [[nodiscard]] Inspection inspect(const Checkpoint& checkpoint);

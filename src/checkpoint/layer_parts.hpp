@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "ops/moe_data.hpp"
 #include "turnout/checkpoint.hpp"
 
 namespace turnout::checkpoint {
@@ -20,15 +21,7 @@ struct LayerFiles {
 /// They need not exist yet: this reads the JSON files, and refuses what those show cannot load.
 [[nodiscard]] LayerFiles layer_files(const std::filesystem::path& folder, std::optional<int> layer);
 
-/// What a layer has beside its router and its routed experts. The arrays are float32, on the CPU.
-struct LayerExtras {
-  std::optional<Array> router_bias;
-  std::optional<Array> selection_bias;
-  std::optional<Array> gate_up_bias;
-  std::optional<Array> down_bias;
-  std::vector<Weight> shared;  ///< Its gate_up and down, if there is a shared expert.
-  std::optional<Array> shared_gate;
-};
+using detail::LayerExtras;
 
 [[nodiscard]] LayerExtras layer_extras(const Checkpoint& checkpoint, int layer,
                                        const LoadOptions& options);

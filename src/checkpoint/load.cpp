@@ -15,11 +15,8 @@ std::string describe_storage(const StoredWeight& weight) {
 
 /// Raises what is wrong with the request, so that any later error is the file's.
 void check_options(const StoredWeight& weight, const LoadOptions& options) {
-  if (!options.quantize) {
-    if (options.group_size == 0) return;
-    fail(ErrorCode::InvalidArgument, "Checkpoint: group_size ", options.group_size,
-         " needs a format to quantize to");
-  }
+  check_group_size_has_format(options);
+  if (!options.quantize) return;
   if (weight.is_quantized()) {
     const bool same_groups = options.group_size == 0 || options.group_size == weight.group_size;
     if (options.quantize == weight.format && same_groups) return;
@@ -55,6 +52,12 @@ Weight load_on_cpu(std::span<const StoredMatrix> matrices, const Dims& shape,
 }
 
 }  // namespace
+
+void check_group_size_has_format(const LoadOptions& options) {
+  if (options.quantize || options.group_size == 0) return;
+  fail(ErrorCode::InvalidArgument, "Checkpoint: group_size ", options.group_size,
+       " needs a format to quantize to");
+}
 
 void check_same_storage(std::span<const StoredMatrix> matrices) {
   const StoredWeight& first = *matrices[0].weight;

@@ -16,6 +16,8 @@ namespace turnout::checkpoint {
 [[nodiscard]] Weight load_weight(const StoredWeight& weight, const LoadOptions& options,
                                  bool interleaved = false);
 
+void check_group_size_has_format(const LoadOptions& options);
+
 /// Refuses matrices that cannot be joined into one weight.
 void check_same_storage(std::span<const StoredMatrix> matrices);
 

@@ -142,7 +142,9 @@ void MoE::prepare(DType dtype, std::int64_t max_tokens) const {
   if (max_tokens > 0) ops::backend_of(device()).prepare_moe(data_->layer, dtype, max_tokens);
 }
 
-MoE MoE::to(Device device) const { return MoE(std::make_shared<const MoEData>(*data_, device)); }
+MoE MoE::to(Device device) const {
+  return MoEData::wrap(MoEData(data_->options, data_->memory(), device));
+}
 
 Device MoE::device() const noexcept { return data_->device(); }
 std::int64_t MoE::num_experts() const noexcept { return data_->layer.experts(); }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
 
 #include "base/fail.hpp"
 #include "base/rows.hpp"
@@ -59,6 +60,28 @@ Array padded(const std::vector<float>& values, i64 width, i64 padded_width, i64 
   return array;
 }
 
+/// The inverse of `padded`: as many runs as fill `shape`.
+Array unpadded(const Array& floats, i64 width, i64 padded_width, const Dims& shape) {
+  Array array(DType::Float32, shape);
+  const Dims runs = {array.element_count() / width, width};
+  copy(Tensor(floats.data(), DType::Float32, runs, {padded_width, 1}, floats.device()),
+       Tensor(array.data(), DType::Float32, runs));
+  return array;
+}
+
+/// The inverse of `split_router`, for some of its `logits` rows.
+Array joined_router(const Array& parts, i64 logits, i64 first, i64 count) {
+  const i64 hidden = parts.shape()[1];
+  Array rows(DType::Float32, {count, hidden});
+  auto* sums = static_cast<float*>(rows.data());
+  std::fill_n(sums, count * hidden, 0.0F);
+  for (i64 row = first; row < parts.shape()[0]; row += logits) {
+    const float* part = static_cast<const float*>(parts.data()) + row * hidden;
+    std::transform(sums, sums + count * hidden, part, sums, std::plus());
+  }
+  return rows;
+}
+
 format::Gating gating_of(const Routing& routing) {
   if (routing.kind == Routing::Kind::SigmoidInput) return {format::Scoring::SigmoidInput};
   if (routing.kind == Routing::Kind::SigmoidGroups) {
@@ -74,17 +97,18 @@ format::Gating gating_of(const Routing& routing) {
 
 MoEData::MoEData(const Tensor& router, const Weight& gate_up, const Weight& down,
                  const MoEOptions& options, const MoEExtras& extras, Stream stream)
-    : options(options), gated_(extras.shared && extras.shared->gate) {
+    : options(options), memory_{.gated = extras.shared && extras.shared->gate} {
   ops::check_layer(router, gate_up, down, options, extras);
   const i64 experts = down.shape()[0];
   const i64 hidden = down.shape()[1];
   std::vector<float> rows = finite_floats("router", router, stream);
-  if (gated_)
+  if (memory_.gated)
     std::ranges::copy(finite_floats("gate", *extras.shared->gate, stream),
                       std::back_inserter(rows));
-  weights_ = {split_router(rows, hidden), pad_halves(gate_up), down};
+  memory_.weights = {split_router(rows, hidden), pad_halves(gate_up), down};
   if (extras.shared)
-    weights_.insert(weights_.end(), {pad_halves(extras.shared->gate_up), extras.shared->down});
+    memory_.weights.insert(memory_.weights.end(),
+                           {pad_halves(extras.shared->gate_up), extras.shared->down});
 
   const auto for_rows = [&](std::string_view name, const std::optional<Tensor>& bias, i64 width,
                             i64 matrices, const Weight& weight) -> std::optional<Array> {
@@ -93,12 +117,13 @@ MoEData::MoEData(const Tensor& router, const Weight& gate_up, const Weight& down
                   matrices * WeightData::of(weight).layout.padded_rows());
   };
   const MoEBiases& biases = extras.biases;
-  biases_[kRouterBias] = for_rows("the router bias", biases.router, experts, 1, weights_[kRouter]);
-  biases_[kGateUpBias] =
-      for_rows("the gate_up bias", biases.gate_up, down.shape()[2], experts + 1, weights_[kGateUp]);
-  biases_[kDownBias] = for_rows("the down bias", biases.down, hidden, experts + 1, down);
+  memory_.biases[kRouterBias] =
+      for_rows("the router bias", biases.router, experts, 1, memory_.weights[kRouter]);
+  memory_.biases[kGateUpBias] = for_rows("the gate_up bias", biases.gate_up, down.shape()[2],
+                                         experts + 1, memory_.weights[kGateUp]);
+  memory_.biases[kDownBias] = for_rows("the down bias", biases.down, hidden, experts + 1, down);
   if (options.routing.kind == Routing::Kind::SigmoidGroups) {
-    biases_[kSelectionBias] =
+    memory_.biases[kSelectionBias] =
         padded(biases.selection ? finite_floats("the selection bias", *biases.selection, stream)
                                 : std::vector<float>(),
                experts, experts, experts);
@@ -106,26 +131,24 @@ MoEData::MoEData(const Tensor& router, const Weight& gate_up, const Weight& down
   settle(down.device());
 }
 
-MoEData::MoEData(const MoEData& other, Device device)
-    : options(other.options),
-      weights_(other.weights_),
-      biases_(other.biases_),
-      gated_(other.gated_) {
+MoEData::MoEData(const MoEOptions& options, Memory memory, Device device)
+    : options(options), memory_(std::move(memory)) {
   settle(device);
 }
 
 void MoEData::settle(Device device) {
-  for (Weight& weight : weights_) weight = weight.to(device);
-  for (std::optional<Array>& bias : biases_) {
+  for (Weight& weight : memory_.weights) weight = weight.to(device);
+  for (std::optional<Array>& bias : memory_.biases) {
     if (!bias || bias->device() == device) continue;
     const Array moved(bias->dtype(), bias->shape(), device);
     copy(*bias, moved);
     bias = moved;
   }
 
-  const auto packed = [&](int index) { return WeightData::of(weights_[index]).packed(); };
+  const auto packed = [&](int index) { return WeightData::of(memory_.weights[index]).packed(); };
   const auto floats = [&](int index) {
-    return biases_.at(index) ? static_cast<const float*>(biases_.at(index)->data()) : nullptr;
+    return memory_.biases.at(index) ? static_cast<const float*>(memory_.biases.at(index)->data())
+                                    : nullptr;
   };
   layer = {.router = packed(kRouter),
            .gate_up = packed(kGateUp),
@@ -139,15 +162,40 @@ void MoEData::settle(Device device) {
   const Activation& activation = options.activation;
   if (activation.kind == Activation::Kind::ClampedSwiGlu)
     layer.clamp = {activation.limit, activation.alpha};
-  if (weights_.size() > kSharedDown)
-    layer.shared = {packed(kSharedGateUp), packed(kSharedDown), gated_};
+  if (memory_.weights.size() > kSharedDown)
+    layer.shared = {packed(kSharedGateUp), packed(kSharedDown), memory_.gated};
   layer.router_parts = static_cast<int>(layer.router.layout.rows / layer.logits());
+}
+
+LayerArguments MoEData::arguments() const {
+  const i64 experts = layer.experts();
+  const auto host = [&](int index) { return memory_.weights[index].to(Device::cpu()); };
+  const auto bias = [&](int index, i64 width, const Dims& shape) -> std::optional<Array> {
+    const std::optional<Array>& floats = memory_.biases.at(index);
+    if (!floats) return std::nullopt;
+    return unpadded(*floats, width, round_up(width, format::kPanelRows), shape);
+  };
+  const Array parts = host(kRouter).dequantize();
+  LayerExtras extras = {
+      bias(kRouterBias, experts, {experts}),
+      bias(kSelectionBias, experts, {experts}),
+      bias(kGateUpBias, layer.intermediate(), {experts, 2 * layer.intermediate()}),
+      bias(kDownBias, layer.hidden(), {experts, layer.hidden()}),
+      {},
+      std::nullopt};
+  if (layer.shared) {
+    extras.shared = {unpad_halves(host(kSharedGateUp), layer.shared->down.layout.columns),
+                     host(kSharedDown)};
+  }
+  if (memory_.gated) extras.shared_gate = joined_router(parts, layer.logits(), experts, 1);
+  return {joined_router(parts, layer.logits(), 0, experts),
+          unpad_halves(host(kGateUp), layer.intermediate()), host(kDown), extras};
 }
 
 std::size_t MoEData::nbytes() const {
   std::size_t bytes = 0;
-  for (const Weight& weight : weights_) bytes += weight.nbytes();
-  for (const std::optional<Array>& bias : biases_) {
+  for (const Weight& weight : memory_.weights) bytes += weight.nbytes();
+  for (const std::optional<Array>& bias : memory_.biases) {
     if (bias) bytes += static_cast<std::size_t>(bias->element_count()) * sizeof(float);
   }
   return bytes;

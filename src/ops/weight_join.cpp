@@ -97,6 +97,25 @@ Weight join(std::span<const Weight> parts, std::span<const RowRun> runs, const D
   return WeightData::wrap(std::move(data)).to(parts[0].device());
 }
 
+/// Cuts each half of each matrix to `rows`, or fills it up with zeros.
+Weight resize_halves(const Weight& gate_up, i64 rows) {
+  const i64 half = layout_of(gate_up).rows / 2;
+  if (rows == half) return gate_up;
+  const i64 kept = std::min(half, rows);
+  const HostRows host({&gate_up, 1});
+  std::vector<RowRun> runs;
+  for (i64 expert = 0; expert < layout_of(gate_up).experts; ++expert) {
+    const RowRun both = host.matrix(0, expert);
+    for (const i64 first : {both.first, both.first + half}) {
+      runs.push_back({both.source, first, kept});
+      if (rows > kept) runs.push_back({.count = rows - kept});
+    }
+  }
+  Dims shape = gate_up.shape();
+  shape[-2] = 2 * rows;
+  return join({&gate_up, 1}, runs, shape);
+}
+
 }  // namespace
 
 // A packed expert is one run of chunks and one of row scales, so its bytes need only be copied.
@@ -158,21 +177,11 @@ Weight Weight::stack(std::span<const Weight> experts) {
 }
 
 Weight detail::pad_halves(const Weight& gate_up) {
-  const i64 half = layout_of(gate_up).rows / 2;
-  const RowRun padding{.count = round_up(half, format::kPanelRows) - half};
-  if (padding.count == 0) return gate_up;
-  const HostRows host({&gate_up, 1});
-  std::vector<RowRun> runs;
-  for (i64 expert = 0; expert < layout_of(gate_up).experts; ++expert) {
-    const RowRun both = host.matrix(0, expert);
-    runs.insert(runs.end(), {{both.source, both.first, half},
-                             padding,
-                             {both.source, both.first + half, half},
-                             padding});
-  }
-  Dims shape = gate_up.shape();
-  shape[-2] += 2 * padding.count;
-  return join({&gate_up, 1}, runs, shape);
+  return resize_halves(gate_up, round_up(layout_of(gate_up).rows / 2, format::kPanelRows));
+}
+
+Weight detail::unpad_halves(const Weight& padded, i64 intermediate) {
+  return resize_halves(padded, intermediate);
 }
 
 }  // namespace turnout

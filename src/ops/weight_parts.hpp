@@ -58,5 +58,7 @@ struct DensePart {
 /// each half is padded with zero rows to whole panels. If I needs no padding, the result shares the
 /// weight's memory.
 [[nodiscard]] Weight pad_halves(const Weight& gate_up);
+/// Its inverse.
+[[nodiscard]] Weight unpad_halves(const Weight& padded, i64 intermediate);
 
 }  // namespace turnout::detail

@@ -53,11 +53,12 @@ FAMILIES = {
         },
     ),
 }
+DENSE = ("llama", {"tie_word_embeddings": True, "attention_bias": True})
 QUANTIZED = re.compile(r"experts\.\d+\.|shared_experts?\.|(in|out)put_linear|q_proj")
 
 
 def save_model(folder, family, **options):
-    model_type, settings = FAMILIES[family]
+    model_type, settings = DENSE if family == "dense" else FAMILIES[family]
     config = transformers.AutoConfig.for_model(model_type, **SIZES | settings)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     for seed, (name, tensor) in enumerate(model.state_dict().items()):

@@ -55,14 +55,6 @@ std::string fused_name(const std::string& module) {
              : module.substr(0, module.size() - last.size()).append(found->second);
 }
 
-/// Only a decoder layer's projections are quantized: not its routers, embeddings or norms.
-bool is_projection(const std::string& module) {
-  const std::string_view last = last_word(module);
-  const auto mentions = [&](const char* word) { return module.find(word) != std::string::npos; };
-  return decoder_layer_of(module) && last != "gate" && last != "shared_expert_gate" &&
-         !mentions("router") && !mentions("embed") && !mentions("norm") && last != "head";
-}
-
 Job copy_job(const StoredTensor& tensor) {
   return {{{tensor.name, tensor.dtype_name, tensor.shape, tensor.bytes}},
           tensor.bytes,

@@ -1,0 +1,152 @@
+"""Decoding at batch 1 on a model of Qwen3-30B-A3B's size, in NVFP4 and in transformers' bf16.
+
+The weights are random. FOLDER gets an NVFP4 checkpoint of 18 GB, and bf16 needs 62 GB on the GPU.
+usage: python bench/decode.py FOLDER [--layers N] [--device D] [--modes MODE...]
+"""
+
+import argparse
+import gc
+import json
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors.torch import save_file
+
+from turnout import hf
+
+SIZES = {
+    "vocab_size": 151936,
+    "hidden_size": 2048,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": True,
+}
+PROMPT_TOKENS = 128
+CACHE_TOKENS = 256
+STEPS = 32
+
+
+def random_nvfp4(module: str, rows: int, columns: int, device: str) -> dict[str, torch.Tensor]:
+    codes = torch.randint(256, (rows, columns // 2), dtype=torch.uint8, device=device)
+    return {
+        f"{module}.weight": codes.cpu(),
+        f"{module}.weight_scale": torch.ones(rows, columns // 16).to(torch.float8_e4m3fn),
+        f"{module}.weight_scale_2": torch.tensor(0.007),
+    }
+
+
+def random_stored(name: str, shape: torch.Size, device: str) -> dict[str, torch.Tensor]:
+    """What stands for one of transformers' parameters in a ModelOpt checkpoint."""
+    if len(shape) == 3:
+        stem, _, last = name.rpartition(".")
+        parts = ("gate_proj", "up_proj") if last == "gate_up_proj" else (last,)
+        modules = [f"{stem}.{expert}.{part}" for expert in range(shape[0]) for part in parts]
+        stored = [random_nvfp4(one, shape[1] // len(parts), shape[2], device) for one in modules]
+        return {key: tensor for tensors in stored for key, tensor in tensors.items()}
+    if name.endswith("proj.weight"):
+        return random_nvfp4(name.removesuffix(".weight"), shape[0], shape[1], device)
+    values = torch.ones(shape) if len(shape) == 1 else torch.randn(shape, device=device) * 0.02
+    return {name: values.bfloat16().cpu()}
+
+
+def write_checkpoint(folder: Path, config: Any, device: str) -> None:
+    with torch.device("meta"):
+        shapes = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)](config).state_dict()
+    folder.mkdir(parents=True)
+    files: dict[str, str] = {}
+    for number, (name, tensor) in enumerate(shapes.items()):
+        stored = random_stored(name, tensor.shape, device)
+        save_file(stored, folder / f"{number}.safetensors")
+        files |= dict.fromkeys(stored, f"{number}.safetensors")
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    quantization = {"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}}
+    (folder / "config.json").write_text(json.dumps(config.to_dict() | quantization))
+
+
+def stepper(model: Any, mode: str) -> Callable[[], object]:
+    """One decoding step after a prompt, with a static cache."""
+    cache = transformers.StaticCache(model.config, CACHE_TOKENS)
+    prompt = torch.arange(PROMPT_TOKENS, device=model.device)[None]
+    token = model(prompt, past_key_values=cache, logits_to_keep=1).logits.argmax(-1)
+    position = torch.full_like(token, PROMPT_TOKENS)
+
+    def forward() -> None:
+        logits = model(token, position_ids=position, past_key_values=cache).logits
+        token.copy_(logits.argmax(-1))
+        position.add_(1)
+
+    step = torch.compile(forward, fullgraph=True) if mode == "compile" else forward
+    step()
+    if mode == "eager" or model.device.type != "cuda":
+        return step
+    step()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        step()
+    return graph.replay
+
+
+def report(label: str, model: Any, modes: list[str]) -> None:
+    def finish() -> float:
+        if model.device.type == "cuda":
+            torch.cuda.synchronize()
+        return time.perf_counter()
+
+    for mode in modes:
+        try:
+            step = stepper(model, mode)
+        except RuntimeError as error:
+            print(f"{label}, {mode}: {str(error).splitlines()[0]}", flush=True)
+            continue
+        start = finish()
+        for _ in range(STEPS):
+            step()
+        print(f"{label}, {mode}: {STEPS / (finish() - start):.1f} tokens/s", flush=True)
+        torch.compiler.reset()
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, help="written unless it exists")
+    parser.add_argument("--layers", type=int, default=48)
+    parser.add_argument("--device", default="cuda")
+    modes = ["eager", "graph", "compile"]
+    parser.add_argument("--modes", nargs="+", choices=modes, default=modes)
+    args = parser.parse_args()
+    config = transformers.AutoConfig.for_model("qwen3_moe", num_hidden_layers=args.layers, **SIZES)
+    if not args.folder.exists():
+        write_checkpoint(args.folder, config, args.device)
+
+    on_gpu = args.device != "cpu"
+    if on_gpu:
+        torch.cuda.reset_peak_memory_stats()
+    model: Any = hf.from_pretrained(args.folder, device=args.device)
+    if model.config.num_hidden_layers != args.layers:
+        parser.error(f"{args.folder} has {model.config.num_hidden_layers} layers")
+    peak = f", {torch.cuda.max_memory_allocated() / 1e9:.2f} GB while loading" if on_gpu else ""
+    print(f"nvfp4: {model.get_memory_footprint() / 1e9:.2f} GB{peak}")
+    report("nvfp4", model, args.modes)
+    del model
+    gc.collect()
+
+    with torch.device(args.device):
+        model = transformers.AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
+            config, dtype=torch.bfloat16
+        ).eval()
+    print(f"bf16: {model.get_memory_footprint() / 1e9:.2f} GB")
+    for experts in ("grouped_mm", "batched_mm"):
+        model.set_experts_implementation(experts)
+        report(f"bf16 {experts}", model, args.modes)
+
+
+if __name__ == "__main__":
+    main()

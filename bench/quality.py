@@ -1,0 +1,115 @@
+"""Perplexity and logit KL of a trained model in each format, beside compressed-tensors' quantizer.
+
+All arithmetic is float32, so the figures show the weights' error alone.
+usage: python bench/quality.py [MODEL] [--tokens N] [--text FILE] [--formats FORMAT...]
+"""
+
+import argparse
+import copy
+import math
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+import torch
+import transformers
+from compressed_tensors.quantization import preset_name_to_scheme
+from compressed_tensors.quantization.lifecycle.forward import fake_quantize
+from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+
+from turnout import hf
+
+WINDOW = 512
+# Each preset is set to the group size that Turnout's format has by default.
+PRESETS = {
+    "nvfp4": ("NVFP4A16", 16),
+    "mxfp4": ("MXFP4A16", 32),
+    "w4": ("W4A16", 32),
+    "w8": ("W8A16", 32),
+    "fp8": ("FP8_BLOCK", 128),
+}
+
+
+def peer_values(matrix: torch.Tensor, format: str) -> torch.Tensor:
+    """What compressed-tensors makes of a bfloat16 matrix."""
+    preset, group = PRESETS[format]
+    weights: Any = preset_name_to_scheme(preset, ["Linear"]).weights
+    if format in ("w4", "w8"):
+        weights = weights.model_copy(update={"strategy": "group", "group_size": group})
+    rows, columns = weights.block_structure or (1, group)
+    whole = torch.nn.functional.pad(
+        matrix, (0, -matrix.shape[1] % columns, 0, -matrix.shape[0] % rows)
+    )
+    groups = whole.view(len(whole) // rows, rows, -1, columns).transpose(1, 2).flatten(2)
+    overall = generate_gparam(matrix.min(), matrix.max()) if format == "nvfp4" else None
+    scale, zero = calculate_qparams(groups.amin(2), groups.amax(2), weights, overall)
+    values: torch.Tensor = fake_quantize(
+        whole.float(), scale.float(), zero, weights, global_scale=overall
+    )
+    return values[: matrix.shape[0], : matrix.shape[1]]
+
+
+def quantized_by_peer(model: Any, like: Any, format: str) -> Any:
+    """A copy of `model` in which the same matrices are quantized as in Turnout's `like`."""
+    result = copy.deepcopy(model)
+    plain = dict(like.named_parameters())
+    for name, parameter in result.named_parameters():
+        if parameter.dim() == 3 and name not in plain:
+            halves = 2 if "gate_up" in name else 1
+            matrices = [half for expert in parameter for half in expert.chunk(halves)]
+        elif name.endswith("proj.weight") and name not in plain:
+            matrices = [parameter]
+        else:
+            continue
+        for matrix in matrices:
+            matrix.copy_(peer_values(matrix.bfloat16(), format))
+    return result
+
+
+def log_probabilities(model: Any, windows: torch.Tensor) -> list[torch.Tensor]:
+    return [model(window[None]).logits[0, :-1].log_softmax(-1) for window in windows]
+
+
+def perplexity(predicted: list[torch.Tensor], windows: torch.Tensor) -> float:
+    pairs = zip(predicted, windows, strict=True)
+    losses = [torch.nn.functional.nll_loss(guess, window[1:]) for guess, window in pairs]
+    return math.exp(torch.stack(losses).mean())
+
+
+def divergence(predicted: list[torch.Tensor], reference: list[torch.Tensor]) -> float:
+    """KL(reference, predicted) in nats for each token."""
+    pairs = zip(predicted, reference, strict=True)
+    return float(torch.cat([(true.exp() * (true - guess)).sum(-1) for guess, true in pairs]).mean())
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", nargs="?", default="ibm-granite/granite-3.1-1b-a400m-instruct")
+    parser.add_argument("--tokens", type=int, default=4096)
+    parser.add_argument("--text", type=Path, help="by default, Python's own language reference")
+    parser.add_argument("--formats", nargs="+", choices=PRESETS, default=list(PRESETS))
+    args = parser.parse_args()
+
+    text = args.text.read_text() if args.text else "\n".join(topics[key] for key in sorted(topics))
+    tokens = torch.tensor(transformers.AutoTokenizer.from_pretrained(args.model)(text).input_ids)
+    # Spread over the whole text.
+    windows = tokens.unfold(0, WINDOW, WINDOW)
+    windows = windows[:: max(1, len(tokens) // args.tokens)][: args.tokens // WINDOW]
+
+    original = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+    reference = log_probabilities(original, windows)
+    print(f"{windows.numel()} tokens; unquantized perplexity {perplexity(reference, windows):.3f}")
+    print("| Format | Perplexity | KL | Peer's perplexity | Peer's KL | Ratio of KLs |")
+    for format in args.formats:
+        model = hf.from_pretrained(args.model, format, "cpu", torch.float32)
+        figures = []
+        for contender in (model, quantized_by_peer(original, model, format)):
+            predicted = log_probabilities(contender, windows)
+            figures.append((perplexity(predicted, windows), divergence(predicted, reference)))
+        cells = " | ".join(f"{first:.3f} | {second:.5f}" for first, second in figures)
+        print(f"| `{format}` | {cells} | {figures[0][1] / figures[1][1]:.2f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,28 @@
+"""Turnout's layer in the place of a family's MoE block."""
+
+from typing import Any
+
+from torch import Tensor
+
+from turnout import _core
+from turnout.torch import MoE
+
+# Their decoder layers expect the router's scores too, and drop them.
+_RETURN_PAIRS = {"gpt_oss", "llama4_text"}
+
+
+class MoEWithoutScores(MoE):
+    def forward(self, x: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        return super().forward(x), None
+
+
+def block_for(model_type: str, layer: _core.MoE) -> MoE:
+    return MoEWithoutScores(layer) if model_type in _RETURN_PAIRS else MoE(layer)
+
+
+def refuse_router_logits(_model: object, _args: object, keywords: dict[str, Any]) -> None:
+    if keywords.get("output_router_logits"):
+        raise ValueError(
+            "output_router_logits=True, but Turnout's MoE blocks keep no logits; "
+            "a block's route(x) gives the experts chosen and their weights"
+        )

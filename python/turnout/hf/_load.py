@@ -1,0 +1,168 @@
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from rich.console import Console
+from rich.progress import track
+
+from turnout import _core, _hub
+from turnout._arguments import chosen_device
+from turnout.hf._blocks import block_for, refuse_router_logits
+from turnout.hf._config import language_model
+from turnout.hf._placement import Placement, Replaced
+from turnout.hf._quantizer import TurnoutConfig, before_loading
+from turnout.torch import Linear
+from turnout.torch._packed import as_tensor
+
+_HALVES = (torch.bfloat16, torch.float16)
+
+
+def from_pretrained(
+    model: str | os.PathLike[str],
+    quantize: str | None = None,
+    device: torch.device | str | int | None = None,
+    dtype: torch.dtype | str | None = None,
+    *,
+    group_size: int | None = None,
+    attn_implementation: str | None = None,
+) -> transformers.PreTrainedModel:
+    """A causal language model from a folder or a hub name, ready for inference.
+
+    `quantize` is the format for experts and projections that are stored unquantized. `device` is
+    by default the first usable GPU, or else the CPU. `dtype` is by default float16 for a float16
+    checkpoint, and otherwise bfloat16.
+    """
+    place = _device(device)
+    is_name = isinstance(model, str) and _hub.is_hub_name(model)
+    folder = _hub.fetch_model(str(model)) if is_name else Path(model)
+    checkpoint = _core.Checkpoint(folder)
+    model_class, config = language_model(checkpoint)
+    float_type = _dtype(dtype, config, place)
+    placement = Placement(checkpoint, quantize, group_size)
+    with torch.device("meta"):
+        placement.decide(model_class(config))
+
+    result = _load_plain(
+        checkpoint, placement, model_class, config, float_type, attn_implementation
+    )
+    result.to(place)
+    # One at a time, through the CPU, so that the device never holds more than it will in the end.
+    options: dict[str, Any] = {"quantize": quantize, "group_size": group_size}
+    console = Console(stderr=True)
+    names = sorted([*placement.linears, *placement.blocks], key=_layer_order)
+    for name in track(
+        names, "loading", console=console, transient=True, disable=not console.is_terminal
+    ):
+        module: torch.nn.Module
+        if name in placement.blocks:
+            module = block_for(config.model_type, checkpoint.moe(placement.blocks[name], **options))
+        else:
+            module = _load_linear(checkpoint, placement.linears[name], float_type, options)
+        result.set_submodule(name, module.to(place))
+
+    if placement.blocks:
+        result.register_forward_pre_hook(refuse_router_logits, with_kwargs=True)
+    if (folder / "generation_config.json").exists():
+        result.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+    result.name_or_path = result.config.name_or_path = os.fspath(model)
+    loaded: transformers.PreTrainedModel = result.eval().requires_grad_(False)
+    return loaded
+
+
+def _device(device: torch.device | str | int | None) -> str:
+    if device is None:
+        return chosen_device(None if torch.cuda.is_available() else "cpu")
+    if str(device) == "cuda" and torch.cuda.is_available():
+        device = torch.cuda.current_device()
+    return chosen_device(f"cuda:{device}" if isinstance(device, int) else str(device))
+
+
+def _dtype(given: torch.dtype | str | None, config: Any, device: str) -> torch.dtype:
+    if given is None or given == "auto":
+        return torch.float16 if config.dtype == torch.float16 else torch.bfloat16
+    allowed = (*_HALVES, torch.float32) if device == "cpu" else _HALVES
+    for dtype in allowed:
+        if given == dtype or f"torch.{given}" == str(dtype):
+            return dtype
+    raise ValueError(f"dtype is {given!r}, but on {device} it must be one of {allowed}")
+
+
+def _layer_order(name: str) -> list[str]:
+    """The order in which shards are written, so that a disk reads each once."""
+    return [word.zfill(8) for word in name.split(".")]
+
+
+def _load_linear(
+    checkpoint: _core.Checkpoint, linear: Replaced, dtype: torch.dtype, options: dict[str, Any]
+) -> Linear:
+    weight = checkpoint.weight(linear.stored, **options)
+    _check_shape(linear.stored, weight.shape, linear.original.weight.shape)
+    if linear.original.bias is None:
+        return Linear(weight)
+    bias = as_tensor(checkpoint.tensor(f"{linear.stored}.bias"))
+    _check_shape(f"{linear.stored}.bias", bias.shape, linear.original.bias.shape)
+    return Linear(weight, bias.to(dtype))
+
+
+def _check_shape(name: str, stored: tuple[int, ...], wanted: tuple[int, ...]) -> None:
+    if tuple(stored) != tuple(wanted):
+        raise _core.CheckpointError(
+            f"'{name}' has the shape {list(stored)}, but config.json calls for {list(wanted)}"
+        )
+
+
+def _load_plain(
+    checkpoint: _core.Checkpoint,
+    placement: Placement,
+    model_class: Any,
+    config: Any,
+    dtype: torch.dtype,
+    attn_implementation: str | None,
+) -> Any:
+    """The model on the CPU, with empty modules where Turnout's will be."""
+    shapes: dict[str, torch.Size] = {}
+
+    def make_room(model: Any) -> None:
+        for name in (*placement.blocks, *placement.linears):
+            model.set_submodule(name, torch.nn.Module())
+        shapes.update({name: tensor.shape for name, tensor in model.state_dict().items()})
+
+    before_loading.set(make_room)
+    with _quiet():
+        model, report = model_class.from_pretrained(
+            None,
+            config=config,
+            state_dict={k: as_tensor(checkpoint.tensor(v)) for k, v in placement.plain.items()},
+            dtype=dtype,
+            attn_implementation=attn_implementation,
+            quantization_config=TurnoutConfig(),
+            output_loading_info=True,
+        )
+    # transformers would only warn, and fill what is missing with random numbers.
+    for fault, cause in (
+        ("missing_keys", f"is missing, though {model_class.__name__} needs it"),
+        ("unexpected_keys", f"may change the result, but {model_class.__name__} does not apply it"),
+    ):
+        if names := sorted(report[fault]):
+            others = f"; so it is with {len(names) - 1} more" if len(names) > 1 else ""
+            raise _core.CheckpointError(f"the tensor '{names[0]}' {cause}{others}")
+    for name, tensor in model.state_dict().items():
+        _check_shape(name, tensor.shape, shapes[name])
+    return model
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """transformers' bar would count only the few tensors that it loads."""
+    logging: Any = transformers.utils.logging
+    was_enabled = logging.is_progress_bar_enabled()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            logging.enable_progress_bar()

@@ -1,0 +1,84 @@
+"""Decides which of a model's modules become Turnout's, and which tensors transformers loads."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from turnout import _core
+from turnout.hf._config import name_in_model
+
+
+@dataclass(frozen=True)
+class Replaced:
+    """A module that transformers built, and its name in the checkpoint."""
+
+    stored: str
+    original: Any
+
+
+class Placement:
+    def __init__(
+        self, checkpoint: _core.Checkpoint, quantize: str | None, group_size: int | None
+    ) -> None:
+        self._checkpoint = checkpoint
+        self._contents = _core.model_contents(checkpoint, quantize, group_size)
+        self._multimodal = bool(checkpoint.config.get("text_config"))
+        self.blocks: dict[str, int] = {}
+        self.linears: dict[str, Replaced] = {}
+        # From transformers' names to the checkpoint's.
+        self.plain = {
+            name: stored for stored in self._contents["plain"] if (name := self._name(stored))
+        }
+
+    def decide(self, model: Any) -> None:
+        """Looks at a model on the meta device."""
+        modules = dict(model.named_modules())
+
+        def find(stored: str) -> str | None:
+            name = self._name(stored)
+            # A model saved without its head lacks the prefix.
+            return name if name is None or name in modules else f"{model.base_model_prefix}.{name}"
+
+        for layer in self._contents["blocks"]:
+            self.blocks[self._block_name(modules, layer)] = layer
+        self._refuse_other_experts(modules)
+        quantized = set(self._contents["quantized"])
+        for stored in (*self._contents["quantized"], *self._contents["quantizable"]):
+            if (name := find(stored)) is None:
+                continue
+            if type(modules.get(name)) is torch.nn.Linear:
+                self.linears[name] = Replaced(stored, modules[name])
+            elif stored in quantized:
+                raise _core.CheckpointError(
+                    f"'{stored}' is quantized, but is no torch.nn.Linear of "
+                    f"{type(model).__name__}, and only those can stay packed"
+                )
+        ours = {f"{r.stored}.{end}" for r in self.linears.values() for end in self._ends(r)}
+        self.plain = {name: stored for name, stored in self.plain.items() if stored not in ours}
+
+    def _name(self, stored: str) -> str | None:
+        return name_in_model(stored, self._multimodal)
+
+    @staticmethod
+    def _ends(linear: Replaced) -> tuple[str, ...]:
+        return ("weight",) if linear.original.bias is None else ("weight", "bias")
+
+    @staticmethod
+    def _block_name(modules: dict[str, Any], layer: int) -> str:
+        """transformers renames some families' blocks, but each holds its `experts`."""
+        for block in ("mlp", "block_sparse_moe", "feed_forward"):
+            if f"model.layers.{layer}.{block}.experts" in modules:
+                return f"model.layers.{layer}.{block}"
+        raise _core.CheckpointError(
+            f"config.json makes layer {layer} an MoE layer, but transformers builds it dense"
+        )
+
+    def _refuse_other_experts(self, modules: dict[str, Any]) -> None:
+        for name, module in modules.items():
+            has_experts = name.endswith(".experts") or type(module).__name__.endswith("Experts")
+            if has_experts and name.rpartition(".")[0] not in self.blocks:
+                _ = self._checkpoint.moe_layers  # It refuses an unknown family by name.
+                raise _core.CheckpointError(
+                    f"config.json makes no MoE layer of '{name}', but transformers builds one"
+                )

@@ -1,0 +1,213 @@
+"""Whole models from turnout.hf, against transformers on the decoded weights."""
+
+import json
+
+import pytest
+import tokenizers
+import torch
+import transformers
+from safetensors.torch import load_file
+
+import turnout as tn
+from models import FAMILIES, by_module, pack_model, read_config, save_model, write_model
+from producers import PRODUCERS, pack_gpt_oss
+from support import values_of
+from turnout._cli import main
+
+TOKENS = torch.randint(2, 32, (2, 24), generator=torch.Generator().manual_seed(0))
+
+
+def reference_logits(folder):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    with torch.no_grad():
+        return model(TOKENS).logits
+
+
+def assert_logits_match(model, folder, rounded=False):
+    """In 16 bits, a near tie in a router may fall the other way, and change a few tokens."""
+    expected = reference_logits(folder)
+    errors = (model(TOKENS.to(model.device)).logits.cpu() - expected).norm(dim=-1)
+    errors /= expected.norm(dim=-1)
+    if model.dtype == torch.float32 and not rounded:
+        assert errors.max() < 1e-4
+    else:
+        assert errors.quantile(0.75) < (3e-2 if model.dtype == torch.bfloat16 else 1e-2)
+
+
+def load(folder, device, **options):
+    dtype = torch.float32 if device == "cpu" else torch.float16
+    return tn.hf.from_pretrained(folder, device=device, **{"dtype": dtype} | options)
+
+
+def kinds(model, kind):
+    return [name for name, module in model.named_modules() if isinstance(module, kind)]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family(tmp_path, device, family):
+    model = load(save_model(tmp_path, family), device)
+    assert type(model).__module__.startswith("transformers.models.")
+    assert len(kinds(model, tn.torch.MoE)) == len(tn.Checkpoint(tmp_path).moe_layers)
+    assert_logits_match(model, tmp_path)
+    assert_logits_match(load(tmp_path, device, dtype=None), tmp_path)
+
+
+@pytest.mark.parametrize("producer", PRODUCERS)
+def test_every_producer(tmp_path, device, producer):
+    plain, packer = save_model(tmp_path / "plain", "qwen2"), PRODUCERS[producer]
+    pack_model(plain, tmp_path / "packed", packer.config(), by_module(packer))
+    model = load(tmp_path / "packed", device)
+    assert kinds(model, tn.torch.Linear) == [f"model.layers.{n}.self_attn.q_proj" for n in (0, 1)]
+    assert_logits_match(model, plain, rounded=producer == "ct-nvfp4")
+
+
+def test_gpt_oss_in_mxfp4(tmp_path, device):
+    plain = save_model(tmp_path / "plain", "gpt-oss")
+    pack_model(plain, tmp_path / "packed", {"quant_method": "mxfp4"}, pack_gpt_oss)
+    assert_logits_match(load(tmp_path / "packed", device), plain)
+
+
+@pytest.mark.parametrize(
+    ("family", "format"),
+    [("dense", "nvfp4"), ("dense", "fp8"), ("mixtral", "w4"), ("glm", "w8"), ("olmoe", "mxfp4")],
+)
+def test_quantized_at_load(tmp_path, device, family, format):
+    model = load(save_model(tmp_path, family), device, quantize=format)
+    assert kinds(model, torch.nn.Linear) == ["lm_head"]
+    tensors = load_file(tmp_path / "model.safetensors")
+    for name, tensor in tensors.items():
+        if name.endswith(("proj.weight", "w1.weight", "w2.weight", "w3.weight")):
+            tensors[name] = values_of(tn.quantize(tensor, format)).float()
+    assert_logits_match(model, write_model(tmp_path, tensors, read_config(tmp_path)))
+
+
+def test_a_tied_head_stays_tied(tmp_path):
+    model = load(save_model(tmp_path, "dense"), "cpu", quantize="w8")
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+
+
+@pytest.mark.parametrize(
+    ("family", "prefix", "model_type"),
+    [
+        ("qwen3.5", "model.language_model.", "qwen3_5_moe_text"),
+        ("llama4", "language_model.model.", "llama4_text"),
+        ("deepseek", "language_model.model.", "kimi_k2"),
+    ],
+)
+def test_the_language_model_of_a_multimodal_checkpoint(tmp_path, family, prefix, model_type):
+    plain = save_model(tmp_path / "plain", family)
+    tensors = {"vision_tower.proj.weight": torch.ones(4, 4)}
+    for name, tensor in load_file(plain / "model.safetensors").items():
+        inner = name.removeprefix("model.").removeprefix("language_model.")
+        head = "language_model." * prefix.startswith("language") + name
+        tensors[head if name == "lm_head.weight" else prefix + inner] = tensor
+    config = {"model_type": "vlm", "text_config": read_config(plain) | {"model_type": model_type}}
+    assert_logits_match(load(write_model(tmp_path / "nested", tensors, config), "cpu"), plain)
+
+
+def test_generate_with_either_cache_and_compiled(tmp_path, device):
+    model = load(save_model(tmp_path, "qwen3"), device, quantize="nvfp4")
+    options = {"max_new_tokens": 6, "min_new_tokens": 6, "do_sample": False}
+    options |= {"output_logits": True, "return_dict_in_generate": True}
+    backend = {"backend": "aot_eager", "mode": None} if device == "cpu" else {}
+    compile_config = transformers.CompileConfig(fullgraph=True, **backend)
+    compile_config._compile_all_devices = True
+    torch._dynamo.utils.counters.clear()
+    for more in (
+        {},
+        {"cache_implementation": "static", "disable_compile": True},
+        {"cache_implementation": "static", "compile_config": compile_config},
+    ):
+        result = model.generate(TOKENS[:1, :4].to(device), **options, **more)
+        at_once = model(result.sequences).logits[0, 3:-1].float()
+        assert (torch.cat(result.logits) - at_once).norm() < 1e-2 * at_once.norm()
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > 0
+
+
+def test_a_models_state_dict_loads_into_another(tmp_path):
+    source = load(save_model(tmp_path, "gpt-oss"), "cpu", quantize="nvfp4")
+    target = load(tmp_path, "cpu", quantize="w8")
+    target.load_state_dict(source.state_dict())
+    assert torch.equal(target(TOKENS).logits, source(TOKENS).logits)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"model.norm.weight": None}, r"'model\.norm\.weight' is missing"),
+        ({"model.layers.0.self_attn.q_proj.weight": None}, r"q_proj\.weight' is missing"),
+        ({"model.layers.0.self_attn.q_proj.bias": torch.ones(256)}, r"q_proj\.bias' may change"),
+        ({"model.layers.0.extra": torch.ones(2)}, "extra' may change"),
+        ({"model.norm.weight": torch.ones(1)}, r"shape \[1\].*\[256\]"),
+        ({"model.layers.0.self_attn.q_proj.weight": torch.ones(8, 256)}, r"shape \[8, 256\]"),
+        ({"model.layers.1.mlp.experts.2.up_proj.weight": None}, r"experts\.2\.up_proj"),
+    ],
+)
+def test_no_tensor_is_made_up_or_dropped(tmp_path, change, cause):
+    tensors = load_file(save_model(tmp_path, "olmoe") / "model.safetensors") | change
+    write_model(
+        tmp_path, {k: v for k, v in tensors.items() if v is not None}, read_config(tmp_path)
+    )
+    with pytest.raises(tn.CheckpointError, match=cause):
+        load(tmp_path, "cpu", quantize="w8")
+
+
+def test_what_it_cannot_do_is_refused_by_name(tmp_path):
+    model = load(save_model(tmp_path, "mixtral"), "cpu")
+    with pytest.raises(ValueError, match="output_router_logits"):
+        model(TOKENS, output_router_logits=True)
+    with pytest.raises(ValueError, match="not serializable"):
+        model.save_pretrained(tmp_path / "again")
+    with pytest.raises(ValueError, match="int8"):
+        load(tmp_path, "cpu", dtype=torch.int8)
+    with pytest.raises(ValueError, match="int3"):
+        load(tmp_path, "cpu", quantize="int3")
+    config = read_config(tmp_path) | {"head_dim": 128}
+    for model_type in ("phimoe", "unheard_of"):
+        (tmp_path / "config.json").write_text(json.dumps(config | {"model_type": model_type}))
+        with pytest.raises(tn.CheckpointError, match=model_type):
+            load(tmp_path, "cpu")
+
+
+def save_tokenizer(folder):
+    words = {f"w{number}": number for number in range(32)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="w0"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer)
+    wrapped.chat_template = "w30 {{ messages[0].content }} w31"
+    wrapped.save_pretrained(folder)
+    return wrapped
+
+
+def test_the_generate_command(tmp_path, capsys):
+    folder = save_model(tmp_path, "mixtral")
+    command = [
+        "generate",
+        str(folder),
+        "--prompt",
+        "w5 w6",
+        "--device",
+        "cpu",
+        "--dtype",
+        "float32",
+    ]
+    assert main(command) == 1
+    assert "has no tokenizer" in capsys.readouterr().err
+
+    tokenizer = save_tokenizer(folder)
+    reference = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    for flags, prompt in (([], [30, 5, 6, 31]), (["--raw"], [5, 6])):
+        tokens = reference.generate(torch.tensor([prompt]), max_new_tokens=5)[0, len(prompt) :]
+        capsys.readouterr()
+        assert main([*command, *flags, "--max-tokens", "5"]) == 0
+        printed = capsys.readouterr()
+        assert printed.out.strip() == tokenizer.decode(tokens)
+        assert f"{len(prompt)} read, 5 written" in printed.err
+        assert "tokens/s" in printed.err
+
+    assert main([*command, "--max-tokens", "1", "--quantize", "nvfp4", "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert (report["new_tokens"], report["tokens_per_second"]) == (1, None)
+    assert 0 < report["weight_bytes"] < reference.get_memory_footprint() / 4
+    assert main([*command, "--max-tokens", "9999999"]) == 1
+    assert "the model's context" in capsys.readouterr().err
