@@ -57,9 +57,14 @@ def random_stored(name: str, shape: torch.Size, device: str) -> dict[str, torch.
     return {name: values.bfloat16().cpu()}
 
 
+def bf16_model(config: Any) -> Any:
+    factory: Any = transformers.AutoModelForCausalLM
+    return factory.from_config(config, dtype=torch.bfloat16).eval()
+
+
 def write_checkpoint(folder: Path, config: Any, device: str) -> None:
     with torch.device("meta"):
-        shapes = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)](config).state_dict()
+        shapes = bf16_model(config).state_dict()
     folder.mkdir(parents=True)
     files: dict[str, str] = {}
     for number, (name, tensor) in enumerate(shapes.items()):
@@ -139,9 +144,7 @@ def main() -> None:
     gc.collect()
 
     with torch.device(args.device):
-        model = transformers.AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
-            config, dtype=torch.bfloat16
-        ).eval()
+        model = bf16_model(config)
     print(f"bf16: {model.get_memory_footprint() / 1e9:.2f} GB")
     for experts in ("grouped_mm", "batched_mm"):
         model.set_experts_implementation(experts)

@@ -44,6 +44,7 @@ struct Scratch {
 
 /// Whole blocks of sorted rows, staged from the first of them on.
 struct StagedBlocks : GroupedRows {
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): row maps are used by type.
   [[nodiscard]] i64 input(i64 row) const { return row - list.front().first; }
 };
 

@@ -29,7 +29,7 @@ void decode_float_scaled(const PlainRow& plain, const Layout& layout, float* __r
   const u8* codes = plain.codes.data();
   for (i64 group = 0; group < std::ssize(plain.scales); ++group) {
     const float scale = plain.scales[group];
-    const int zero = plain.zero_points[group];
+    const auto zero = plain.zero_points[group];
     const i64 end = std::min((group + 1) * columns, layout.columns);
     if (layout.encoding.code == CodeType::E4M3) {
       for (i64 i = group * columns; i < end; ++i) out[i] = e4m3_to_float(codes[i]) * scale;

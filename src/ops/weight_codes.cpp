@@ -226,7 +226,7 @@ format::CodedTensors checked_tensors(Format format, const Dims& shape,
   const bool one_group = scales.shape()[-1] == 1;
   if (options.group_size == 0)
     options.group_size = one_group && grouping.rows > 1 ? kPerRow : grouping.columns;
-  if (grouping.columns != options.group_size && !(one_group && options.group_size == kPerRow)) {
+  if (grouping.columns != options.group_size && (!one_group || options.group_size != kPerRow)) {
     fail(ErrorCode::InvalidArgument, name, ": its group size is ", grouping.columns,
          " and that of ", first_name, " is ", options.group_size, "; they must agree");
   }

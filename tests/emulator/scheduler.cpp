@@ -142,7 +142,7 @@ void start_cluster(unsigned first_block) {
     // A function starts with its stack 8 bytes off a multiple of 16.
     void** entry = &machine.stacks.at(index).at(kStackWords - 2);
     *entry = reinterpret_cast<void*>(&thread_main);
-    fiber.stack = entry - kSavedRegisters;
+    fiber.stack = static_cast<void*>(entry - kSavedRegisters);
   }
 }
 

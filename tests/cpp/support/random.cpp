@@ -34,7 +34,7 @@ int WeightKind::column_multiple() const {
 }
 
 std::string WeightKind::name() const {
-  const std::string own(to_string(format));
+  std::string own(to_string(format));
   if (group_size == 0) return own;
   const std::string group = group_size == kPerRow ? "row" : "g" + std::to_string(group_size);
   return own + "_" + (blocks ? "block" : group) + "_" + std::string(to_string(scale_dtype)) +
