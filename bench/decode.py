@@ -65,7 +65,7 @@ def bf16_model(config: Any) -> Any:
 def write_checkpoint(folder: Path, config: Any, device: str) -> None:
     with torch.device("meta"):
         shapes = bf16_model(config).state_dict()
-    folder.mkdir(parents=True)
+    folder.mkdir(parents=True, exist_ok=True)
     files: dict[str, str] = {}
     for number, (name, tensor) in enumerate(shapes.items()):
         stored = random_stored(name, tensor.shape, device)
@@ -96,6 +96,8 @@ def stepper(model: Any, mode: str) -> Callable[[], object]:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         step()
+    # The graph holds only the addresses of these.
+    vars(graph)["tensors"] = (cache, token, position)
     return graph.replay
 
 
@@ -121,14 +123,14 @@ def report(label: str, model: Any, modes: list[str]) -> None:
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="written unless it exists")
+    parser.add_argument("folder", type=Path, help="written unless it has a config.json")
     parser.add_argument("--layers", type=int, default=48)
     parser.add_argument("--device", default="cuda")
     modes = ["eager", "graph", "compile"]
     parser.add_argument("--modes", nargs="+", choices=modes, default=modes)
     args = parser.parse_args()
     config = transformers.AutoConfig.for_model("qwen3_moe", num_hidden_layers=args.layers, **SIZES)
-    if not args.folder.exists():
+    if not (args.folder / "config.json").exists():
         write_checkpoint(args.folder, config, args.device)
 
     on_gpu = args.device != "cpu"

@@ -65,6 +65,7 @@ nb::dict model_contents(const Checkpoint& source, std::optional<std::string_view
       without_gil([&] { return checkpoint::contents_of(source, options); });
   nb::dict result;
   result["blocks"] = contents.blocks;
+  result["quantizable_blocks"] = contents.quantizable_blocks;
   result["quantized"] = contents.quantized;
   result["quantizable"] = contents.quantizable;
   result["plain"] = contents.plain;

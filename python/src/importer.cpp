@@ -92,7 +92,11 @@ nb::object call_dlpack(nb::handle tensor, nb::handle stream) {
 Imported from_capsule(nb::handle tensor, Use use, nb::handle stream, Name name) {
   const nb::object capsule = call_dlpack(tensor, stream);
   if (auto imported = consume<DLManagedTensorVersioned>(capsule, use, name)) return *imported;
-  if (auto imported = consume<DLManagedTensor>(capsule, use, name)) return *imported;
+  if (auto imported = consume<DLManagedTensor>(capsule, use, name)) {
+    // JAX's arrays are immutable, which before 0.12 its capsules cannot say.
+    imported->description.readonly = name_of_type(tensor).starts_with("jaxlib.");
+    return *imported;
+  }
   raise(PyExc_BufferError, name, " has a __dlpack__ that returned ", nb::repr(capsule).c_str(),
         " instead of an unused DLPack capsule");
 }

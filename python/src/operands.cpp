@@ -45,8 +45,8 @@ Tensor Operands::add(std::string_view argument, nb::handle tensor, Use use) {
 
 void Operands::follow(Library library, Name name) {
   const Device device = first_.device();
-  if (library == origin_ || library.kind == Library::Kind::View) return;
-  // A captured stream can neither be waited for, nor wait for one outside its graph.
+  if (library == origin_) return;
+  // The host cannot wait for a captured stream.
   if (cuda::is_capturing(device.index, stream_)) return;
   has_unknown_stream_ |= library.kind == Library::Kind::Other;
   Stream theirs = current_stream(library, device, name);

@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=_temperature,
         default=0.0,
         metavar="T",
-        help="above 0, tokens are sampled (default: 0, the likeliest token)",
+        help="above 0, tokens are sampled (default: 0, greedy)",
     )
     parser.add_argument("--seed", type=int, help="for sampling")
     parser.add_argument(
@@ -93,7 +93,7 @@ def main(args: argparse.Namespace) -> int:
     if model.generation_config.pad_token_id is None:
         options["pad_token_id"] = tokenizer.eos_token_id
     if args.seed is not None:
-        torch.manual_seed(args.seed)
+        torch.manual_seed(args.seed % 2**64)
     printer = transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
     streamer = _Streamer(None if args.json else printer)
     tokens = model.generate(**options, streamer=streamer)[0, prompt.shape[1] :]
@@ -146,7 +146,7 @@ def _check_length(config: Any, prompt_tokens: int, new_tokens: int) -> None:
 
 
 def _generation_options(args: argparse.Namespace) -> dict[str, Any]:
-    options = {"max_new_tokens": args.max_tokens, "do_sample": args.temperature > 0}
+    options = {"max_new_tokens": args.max_tokens, "do_sample": args.temperature > 0, "num_beams": 1}
     if args.temperature > 0:
         options["temperature"] = args.temperature
     if args.compile:

@@ -7,6 +7,17 @@
 #include "ops/weight_parts.hpp"
 
 namespace turnout::checkpoint {
+namespace {
+
+/// Dense families call their lists of layers many things, but all number them.
+bool is_in_a_layer(std::string_view module) {
+  const auto starts_number = [](char dot, char next) {
+    return dot == '.' && next >= '0' && next <= '9';
+  };
+  return std::ranges::adjacent_find(module, starts_number) != module.end();
+}
+
+}  // namespace
 
 Contents contents_of(const Checkpoint& checkpoint, const LoadOptions& options) {
   check_group_size_has_format(options);
@@ -21,15 +32,18 @@ Contents contents_of(const Checkpoint& checkpoint, const LoadOptions& options) {
   if (!found.problems.empty()) throw Error(ErrorCode::Checkpoint, found.problems[0]);
   Contents contents;
   contents.plain = std::move(found.tensors);
-  for (const auto& [layer, prefix] : found.blocks)
-    contents.blocks[layer] = prefix.substr(0, prefix.size() - 1);
+  for (const auto& [layer, block] : found.blocks) {
+    contents.blocks[layer] = block.prefix.substr(0, block.prefix.size() - 1);
+    if (options.quantize && !block.quantized) contents.quantizable_blocks.push_back(layer);
+  }
   for (const StoredWeight& weight : found.modules) {
     if (weight.is_quantized()) {
       contents.quantized.push_back(weight.module);
       continue;
     }
     contents.plain.push_back(weight.codes->name);
-    if (options.quantize && is_projection(weight.module) && weight.shape[-1] % multiple == 0)
+    if (options.quantize && is_in_a_layer(weight.module) && is_projection(weight.module) &&
+        weight.shape[-1] % multiple == 0)
       contents.quantizable.push_back(weight.module);
   }
   return contents;

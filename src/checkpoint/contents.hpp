@@ -11,6 +11,7 @@ namespace turnout::checkpoint {
 
 struct Contents {
   std::map<int, std::string> blocks;     ///< The module of each MoE layer.
+  std::vector<int> quantizable_blocks;   ///< Those that the options apply to.
   std::vector<std::string> quantized;    ///< The other modules that are stored quantized.
   std::vector<std::string> quantizable;  ///< The unquantized ones that the options apply to.
   std::vector<std::string> plain;        ///< Every other tensor in use, and the weights of those.

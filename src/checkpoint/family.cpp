@@ -213,8 +213,8 @@ std::optional<int> decoder_layer_of(std::string_view name) {
 bool is_projection(std::string_view module) {
   const std::string_view last = module.substr(module.rfind('.') + 1);
   const auto mentions = [&](const char* word) { return module.find(word) != std::string::npos; };
-  return decoder_layer_of(module) && last != "gate" && last != "shared_expert_gate" &&
-         !mentions("router") && !mentions("embed") && !mentions("norm") && last != "head";
+  return last != "gate" && last != "shared_expert_gate" && !mentions("router") &&
+         !mentions("embed") && !mentions("norm") && last != "head";
 }
 
 Json text_config(const Json& config) { return config.find("text_config").value_or(config); }

@@ -20,7 +20,7 @@ inline constexpr std::array<std::string_view, 5> kLayerPrefixes = {
 /// The decoder layer that a tensor belongs to, if it belongs to one.
 [[nodiscard]] std::optional<int> decoder_layer_of(std::string_view name);
 
-/// Only a decoder layer's projections are quantized: not its routers, embeddings or norms.
+/// Of a layer's matrices only the projections are quantized: not its routers, embeddings or norms.
 [[nodiscard]] bool is_projection(std::string_view module);
 
 /// How a family stores its MoE block. Where two names are given, the first is in published

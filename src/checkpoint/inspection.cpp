@@ -125,7 +125,9 @@ class Inspector {
 
   void take_layer(int number) {
     const StoredLayer layer(finder_, *result_.architecture, number);
-    result_.blocks[number] = layer.prefix();
+    result_.blocks[number] = {layer.prefix(),
+                              layer.matrix(Role::Gate, 0).weight->is_quantized() ||
+                                  layer.matrix(Role::Down, 0).weight->is_quantized()};
     for (const StoredWeight* weight : layer.weights()) take(*weight);
     for (const StoredTensor* bias : layer.biases()) take(*bias);
     for (const StoredTensor* tensor : layer.unused(store_)) leave_or_refuse(*tensor);

@@ -30,7 +30,11 @@ struct Inspection {
   std::vector<std::string> problems;
 
   // The parts again, one by one.
-  std::map<int, std::string> blocks;  ///< Each MoE layer's prefix.
+  struct Block {
+    std::string prefix;
+    bool quantized = false;  ///< Whether any of its routed experts' matrices is.
+  };
+  std::map<int, Block> blocks;        ///< By MoE layer.
   std::vector<StoredWeight> modules;  ///< The matrices outside those.
   std::vector<std::string> tensors;   ///< The rest.
 };

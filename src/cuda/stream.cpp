@@ -57,6 +57,8 @@ bool is_capturing(int device, Stream stream) {
 
 void order_after(int device, Stream waiter, Stream producer) {
   if (waiter == producer) return;
+  // An event that crosses the edge of a graph would spoil its capture.
+  if (is_capturing(device, waiter) != is_capturing(device, producer)) return;
   const ContextScope scope(device);
   const Event produced;
   produced.record(producer);

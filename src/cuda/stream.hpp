@@ -23,7 +23,8 @@ class OwnedStream {
 /// Whether work queued on `stream` is being recorded into a graph.
 [[nodiscard]] bool is_capturing(int device, Stream stream);
 
-/// Makes work queued on `waiter` from now on follow the work already queued on `producer`.
+/// Makes work queued on `waiter` from now on follow the work already queued on `producer`. It does
+/// nothing if just one of them is being captured.
 void order_after(int device, Stream waiter, Stream producer);
 
 /// The device's time for the work that `enqueue` queues on `stream`. Waits for that work.

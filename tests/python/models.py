@@ -53,18 +53,29 @@ FAMILIES = {
         },
     ),
 }
-DENSE = ("llama", {"tie_word_embeddings": True, "attention_bias": True})
+DENSE = {
+    "dense": ("llama", {"tie_word_embeddings": True, "attention_bias": True}),
+    "neox": ("gpt_neox", {}),
+    "gpt2": ("gpt2", {}),
+    "recurrent": ("recurrent_gemma", {"lru_width": 256, "block_types": ["recurrent", "attention"]}),
+    "bamba": (
+        "bamba",
+        {"mamba_n_heads": 8, "mamba_d_state": 8, "mamba_chunk_size": 8, "attn_layer_indices": [1]},
+    ),
+}
 QUANTIZED = re.compile(r"experts\.\d+\.|shared_experts?\.|(in|out)put_linear|q_proj")
 
 
 def save_model(folder, family, **options):
-    model_type, settings = DENSE if family == "dense" else FAMILIES[family]
+    model_type, settings = (FAMILIES | DENSE)[family]
     config = transformers.AutoConfig.for_model(model_type, **SIZES | settings)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     for seed, (name, tensor) in enumerate(model.state_dict().items()):
         # Large enough, in gpt-oss, to be clamped.
         deviation = 4 if name.endswith("gate_up_proj_bias") else 1 / 16
-        tensor.copy_(random(*tensor.shape, seed=seed) * deviation)
+        # With small norms, the MoE blocks would hardly show in the logits.
+        mean = 1 if name.endswith("post_attention_layernorm.weight") else 0
+        tensor.copy_(random(*tensor.shape, seed=seed) * deviation + mean)
     model.save_pretrained(folder, **options)
     return folder
 

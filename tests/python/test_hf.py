@@ -7,6 +7,7 @@ import tokenizers
 import torch
 import transformers
 from safetensors.torch import load_file
+from torch._dynamo.utils import counters
 
 import turnout as tn
 from models import FAMILIES, by_module, pack_model, read_config, save_model, write_model
@@ -81,6 +82,36 @@ def test_quantized_at_load(tmp_path, device, family, format):
     assert_logits_match(model, write_model(tmp_path, tensors, read_config(tmp_path)))
 
 
+@pytest.mark.parametrize("family", ["neox", "recurrent"])
+def test_projections_under_any_name_are_quantized(tmp_path, family):
+    model = load(save_model(tmp_path, family), "cpu", quantize="w8")
+    assert len(kinds(model, torch.nn.Linear)) == 1
+    expected = reference_logits(tmp_path)
+    assert (model(TOKENS).logits - expected).norm() < 0.02 * expected.norm()
+
+
+def test_quantizing_nothing_is_an_error(tmp_path):
+    assert_logits_match(load(save_model(tmp_path, "gpt2"), "cpu"), tmp_path)
+    with pytest.raises(ValueError, match=r"GPT2LMHeadModel have no torch\.nn\.Linear"):
+        load(tmp_path, "cpu", quantize="w8")
+
+
+def test_infinity_as_transformers_writes_it(tmp_path):
+    assert "__float__" in (save_model(tmp_path, "bamba") / "config.json").read_text()
+    assert_logits_match(load(tmp_path, "cpu"), tmp_path)
+
+
+def test_quantize_leaves_what_is_stored_quantized(tmp_path):
+    plain, packer = save_model(tmp_path / "plain", "dense"), PRODUCERS["ct-w8a16"]
+    tensors = load_file(plain / "model.safetensors")
+    parts, _ = packer.pack(tensors["model.embed_tokens.weight"])
+    tensors |= {f"lm_head.{key}": part for key, part in parts.items()}
+    write_model(tmp_path, tensors, read_config(plain) | {"quantization_config": packer.config()})
+    model = load(tmp_path, "cpu", quantize="nvfp4")
+    assert model.lm_head.weight.format == "w8"
+    assert model.model.layers[0].mlp.up_proj.weight.format == "nvfp4"
+
+
 def test_a_tied_head_stays_tied(tmp_path):
     model = load(save_model(tmp_path, "dense"), "cpu", quantize="w8")
     assert model.lm_head.weight is model.model.embed_tokens.weight
@@ -102,7 +133,11 @@ def test_the_language_model_of_a_multimodal_checkpoint(tmp_path, family, prefix,
         head = "language_model." * prefix.startswith("language") + name
         tensors[head if name == "lm_head.weight" else prefix + inner] = tensor
     config = {"model_type": "vlm", "text_config": read_config(plain) | {"model_type": model_type}}
-    assert_logits_match(load(write_model(tmp_path / "nested", tensors, config), "cpu"), plain)
+    model = load(
+        write_model(tmp_path / "nested", tensors, config | {"eos_token_id": [1, 9]}), "cpu"
+    )
+    assert_logits_match(model, plain)
+    assert model.generation_config.eos_token_id == [1, 9]
 
 
 def test_generate_with_either_cache_and_compiled(tmp_path, device):
@@ -112,7 +147,8 @@ def test_generate_with_either_cache_and_compiled(tmp_path, device):
     backend = {"backend": "aot_eager", "mode": None} if device == "cpu" else {}
     compile_config = transformers.CompileConfig(fullgraph=True, **backend)
     compile_config._compile_all_devices = True
-    torch._dynamo.utils.counters.clear()
+    torch.compiler.reset()
+    counters.clear()
     for more in (
         {},
         {"cache_implementation": "static", "disable_compile": True},
@@ -121,7 +157,8 @@ def test_generate_with_either_cache_and_compiled(tmp_path, device):
         result = model.generate(TOKENS[:1, :4].to(device), **options, **more)
         at_once = model(result.sequences).logits[0, 3:-1].float()
         assert (torch.cat(result.logits) - at_once).norm() < 1e-2 * at_once.norm()
-    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > 0
+    assert counters["stats"]["unique_graphs"] > 0
+    assert counters["inductor"]["cudagraph_skips"] == 0
 
 
 def test_a_models_state_dict_loads_into_another(tmp_path):
@@ -154,10 +191,11 @@ def test_no_tensor_is_made_up_or_dropped(tmp_path, change, cause):
 
 def test_what_it_cannot_do_is_refused_by_name(tmp_path):
     model = load(save_model(tmp_path, "mixtral"), "cpu")
-    with pytest.raises(ValueError, match="output_router_logits"):
-        model(TOKENS, output_router_logits=True)
-    with pytest.raises(ValueError, match="not serializable"):
-        model.save_pretrained(tmp_path / "again")
+    for part in (model, model.model):
+        with pytest.raises(ValueError, match="output_router_logits"):
+            part(TOKENS, output_router_logits=True)
+        with pytest.raises(ValueError, match="not serializable"):
+            part.save_pretrained(tmp_path / "again")
     with pytest.raises(ValueError, match="int8"):
         load(tmp_path, "cpu", dtype=torch.int8)
     with pytest.raises(ValueError, match="int3"):

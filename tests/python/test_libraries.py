@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import turnout as tn
-from support import random, small_layer
+from support import MOE, assert_close, random, small_layer
 
 # Otherwise JAX takes most of the GPU for itself.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -131,12 +131,40 @@ def test_operands_of_two_libraries_on_two_streams(case):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("wrap", [as_cupy, tn.StridedView])
+def test_a_second_library_is_waited_for(case, wrap):
+    import cupy
+
+    layer, x, expected, _ = case
+    ids, weights = layer.route(x)
+    late, stream = torch.zeros_like(weights), cupy.cuda.Stream(non_blocking=True)
+    # A view follows the library that it was made from.
+    theirs = wrap(as_cupy(late) if wrap is tn.StridedView else late)
+    layer.experts(x, ids, weights)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.ExternalStream(stream.ptr)):
+        keep_busy()
+        late.copy_(weights)
+    with stream, torch.cuda.stream(torch.cuda.Stream()):
+        assert_close(layer.experts(x, ids, theirs), expected, MOE)
+
+
+@pytest.mark.gpu
 def test_jax_waits_and_is_waited_for(case):
     import jax
 
     layer, x, expected, _ = case
-    slow = jax.jit(lambda x: jax.lax.fori_loop(0, 20_000, lambda _, y: -y[::-1], x))
-    assert np.array_equal(np.asarray(layer(slow(as_jax(x)))), expected.numpy())
+    square = jax.numpy.zeros((8192, 8192))
+
+    @jax.jit
+    def slow(x, square):
+        return x + jax.lax.fori_loop(0, 30, lambda _, y: y @ y, square)[0, 0].astype(x.dtype)
+
+    assert np.array_equal(np.asarray(layer(slow(as_jax(x), square))), expected.numpy())
+    theirs, out = as_jax(x), torch.empty_like(x)
+    keep_busy()
+    layer(theirs, out=out)
+    assert torch.cuda.default_stream().query()
 
 
 @pytest.mark.gpu

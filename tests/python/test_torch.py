@@ -8,12 +8,19 @@ import sys
 import pytest
 import safetensors.torch
 import torch
+from torch._dynamo.utils import counters
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import turnout as tn
 from support import MOE, assert_close, random, small_layer
 
 FORMATS = ["nvfp4", "mxfp4", "w4", "w8", "fp8", "bf16", "fp16"]
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+    counters.clear()
 
 
 def linear(device, format="nvfp4", seed=0):
@@ -133,6 +140,7 @@ def test_graphs_replay_under_changed_routing():
         graph.replay()
         assert torch.equal(captured, model(x))
         assert torch.equal(compiled(x), model(x))
+    assert counters["inductor"]["cudagraph_skips"] == 0
 
 
 def test_only_a_gradient_is_refused():
@@ -162,7 +170,8 @@ def test_a_state_dict_carries_the_whole_function(device, format):
     source, target = network(device, format), network(device, "w8", seed=5)
     x = random(30, 128, device=device)
     assert not torch.equal(target(x), source(x))
-    target.load_state_dict(safetensors.torch.load(safetensors.torch.save(source.state_dict())))
+    state = safetensors.torch.load(safetensors.torch.save(source.state_dict()))
+    target.load_state_dict({name: tensor.to(device) for name, tensor in state.items()})
     # The scale of a row's only FP8 block comes back as the row's, and is applied after the sum.
     assert_close(target(x), source(x).cpu(), MOE if format == "fp8" else (0, 0))
 
@@ -214,6 +223,20 @@ def test_a_missing_key_is_named_and_its_module_is_kept(key):
     with pytest.raises(RuntimeError, match=f"{key.replace('nvfp4.codes', '.*')} is missing"):
         target.load_state_dict(state, strict=False)
     assert torch.equal(module(x), before)
+
+
+def test_zero_points_cannot_be_left_out():
+    state = linear("cpu", "w4").state_dict()
+    del state["weight.w4z.zero_points"]
+    with pytest.raises(RuntimeError, match="zero_points is missing"):
+        linear("cpu", "w4").load_state_dict(state)
+
+
+def test_a_wrong_bias_leaves_the_weight():
+    module, x = linear("cpu"), random(3, 128)
+    with pytest.raises(RuntimeError, match=r"bias is \(5,\)"):
+        module.load_state_dict(linear("cpu", seed=3).state_dict() | {"bias": random(5)})
+    assert torch.equal(module(x), linear("cpu")(x))
 
 
 def test_a_state_of_another_shape_or_with_more_is_refused():

@@ -20,8 +20,8 @@ def block_for(model_type: str, layer: _core.MoE) -> MoE:
     return MoEWithoutScores(layer) if model_type in _RETURN_PAIRS else MoE(layer)
 
 
-def refuse_router_logits(_model: object, _args: object, keywords: dict[str, Any]) -> None:
-    if keywords.get("output_router_logits"):
+def refuse_router_logits(model: Any, _args: object, keywords: dict[str, Any]) -> None:
+    if keywords.get("output_router_logits") or getattr(model.config, "output_router_logits", False):
         raise ValueError(
             "output_router_logits=True, but Turnout's MoE blocks keep no logits; "
             "a block's route(x) gives the experts chosen and their weights"

@@ -12,7 +12,7 @@ from rich.progress import track
 from turnout import _core, _hub
 from turnout._arguments import chosen_device
 from turnout.hf._blocks import block_for, refuse_router_logits
-from turnout.hf._config import language_model
+from turnout.hf._config import generation_config, language_model
 from turnout.hf._placement import Placement, Replaced
 from turnout.hf._quantizer import TurnoutConfig, before_loading
 from turnout.torch import Linear
@@ -45,29 +45,32 @@ def from_pretrained(
     placement = Placement(checkpoint, quantize, group_size)
     with torch.device("meta"):
         placement.decide(model_class(config))
+    if "lm_head" in placement.linears:
+        config.tie_word_embeddings = False
 
     result = _load_plain(
         checkpoint, placement, model_class, config, float_type, attn_implementation
     )
     result.to(place)
     # One at a time, through the CPU, so that the device never holds more than it will in the end.
-    options: dict[str, Any] = {"quantize": quantize, "group_size": group_size}
     console = Console(stderr=True)
     names = sorted([*placement.linears, *placement.blocks], key=_layer_order)
     for name in track(
         names, "loading", console=console, transient=True, disable=not console.is_terminal
     ):
         module: torch.nn.Module
+        options = placement.options_for(name)
         if name in placement.blocks:
             module = block_for(config.model_type, checkpoint.moe(placement.blocks[name], **options))
         else:
             module = _load_linear(checkpoint, placement.linears[name], float_type, options)
         result.set_submodule(name, module.to(place))
 
-    if placement.blocks:
-        result.register_forward_pre_hook(refuse_router_logits, with_kwargs=True)
-    if (folder / "generation_config.json").exists():
-        result.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+    for part in {result, result.base_model}:
+        part.hf_quantizer = result.hf_quantizer  # It refuses `save_pretrained`.
+        if placement.blocks:
+            part.register_forward_pre_hook(refuse_router_logits, with_kwargs=True)
+    result.generation_config = generation_config(checkpoint, folder)
     result.name_or_path = result.config.name_or_path = os.fspath(model)
     loaded: transformers.PreTrainedModel = result.eval().requires_grad_(False)
     return loaded
@@ -127,8 +130,7 @@ def _load_plain(
     shapes: dict[str, torch.Size] = {}
 
     def make_room(model: Any) -> None:
-        for name in (*placement.blocks, *placement.linears):
-            model.set_submodule(name, torch.nn.Module())
+        placement.make_room(model)
         shapes.update({name: tensor.shape for name, tensor in model.state_dict().items()})
 
     before_loading.set(make_room)
@@ -157,12 +159,14 @@ def _load_plain(
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """transformers' bar would count only the few tensors that it loads."""
+    """transformers' bar would count few tensors, and its report plays down what we refuse."""
     logging: Any = transformers.utils.logging
-    was_enabled = logging.is_progress_bar_enabled()
+    was_enabled, verbosity = logging.is_progress_bar_enabled(), logging.get_verbosity()
+    logging.set_verbosity_error()
     logging.disable_progress_bar()
     try:
         yield
     finally:
+        logging.set_verbosity(verbosity)
         if was_enabled:
             logging.enable_progress_bar()

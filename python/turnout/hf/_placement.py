@@ -23,9 +23,11 @@ class Placement:
     ) -> None:
         self._checkpoint = checkpoint
         self._contents = _core.model_contents(checkpoint, quantize, group_size)
+        self._options = {"quantize": quantize, "group_size": group_size}
         self._multimodal = bool(checkpoint.config.get("text_config"))
         self.blocks: dict[str, int] = {}
         self.linears: dict[str, Replaced] = {}
+        self._to_quantize: set[str] = set()
         # From transformers' names to the checkpoint's.
         self.plain = {
             name: stored for stored in self._contents["plain"] if (name := self._name(stored))
@@ -54,8 +56,36 @@ class Placement:
                     f"'{stored}' is quantized, but is no torch.nn.Linear of "
                     f"{type(model).__name__}, and only those can stay packed"
                 )
+        self._to_quantize = {
+            *(name for name, one in self.linears.items() if one.stored not in quantized),
+            *(
+                n
+                for n, layer in self.blocks.items()
+                if layer in self._contents["quantizable_blocks"]
+            ),
+        }
+        if self._options["quantize"] and not (self.linears or self.blocks):
+            raise ValueError(
+                f"quantize is {self._options['quantize']!r}, but the layers of "
+                f"{type(model).__name__} have no torch.nn.Linear whose K fits that format"
+            )
         ours = {f"{r.stored}.{end}" for r in self.linears.values() for end in self._ends(r)}
         self.plain = {name: stored for name, stored in self.plain.items() if stored not in ours}
+
+    def options_for(self, name: str) -> dict[str, Any]:
+        """What is stored quantized stays so. If that is all, it must have the format asked for."""
+        return self._options if name in self._to_quantize or not self._to_quantize else {}
+
+    def make_room(self, model: Any) -> None:
+        """Puts empty modules where Turnout's will be, so that transformers loads nothing there."""
+        for name in self.blocks:
+            model.set_submodule(name, torch.nn.Module())
+        for name, linear in self.linears.items():
+            # A parent's initializer may write to these.
+            empty, original = torch.nn.Module(), linear.original
+            vars(empty)["weight"] = original.weight.detach()
+            vars(empty)["bias"] = None if original.bias is None else original.bias.detach()
+            model.set_submodule(name, empty)
 
     def _name(self, stored: str) -> str | None:
         return name_in_model(stored, self._multimodal)

@@ -6,6 +6,7 @@ from typing import Any
 
 from transformers.quantizers.auto import register_quantizer
 from transformers.quantizers.base import HfQuantizer
+from transformers.utils import logging
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 _METHOD = "turnout"
@@ -25,7 +26,10 @@ class TurnoutQuantizer(HfQuantizer):
         before_loading.get()(model)
 
     def is_serializable(self) -> bool:
-        """`save_pretrained` would write a folder that nothing loads."""
+        # transformers' error points to its log for the reason.
+        logging.get_logger("transformers").warning(
+            "save_pretrained would write a folder that nothing loads; use `turnout quantize`"
+        )
         return False
 
     @property

@@ -60,4 +60,7 @@ class Linear(PackedModule[_core.Weight]):
         weight = take_weight("weight", state)
         if weight.shape != (shape := (self.out_features, self.in_features)):
             raise ValueError(f"the state's weight is {weight.shape}, but the module's is {shape}")
+        # PyTorch would refuse it only after the weight had changed.
+        if "bias" in state and state["bias"].shape != shape[:1]:
+            raise ValueError(f"the state's bias is {tuple(state['bias'].shape)}, not {shape[:1]}")
         return weight

@@ -17,29 +17,31 @@ def as_tensor(view: _core.StridedView) -> Tensor:
     return tensor
 
 
+# W4 with zero points. Were they optional, a state that lost them would load, with wrong values.
+_ASYMMETRIC = "w4z"
+_PARTS = {
+    "nvfp4": ("codes", "scales", "global_scale"),
+    _ASYMMETRIC: ("codes", "scales", "zero_points"),
+    "bf16": ("codes",),
+    "fp16": ("codes",),
+}
+
+
 def weight_state(name: str, weight: _core.Weight) -> State:
     """Each key names the format, so that one format's codes cannot be taken for another's."""
     codes = weight.to_codes()
-    return {f"{name}.{weight.format}.{key}": as_tensor(view) for key, view in codes.items()}
+    format = _ASYMMETRIC if "zero_points" in codes else weight.format
+    return {f"{name}.{format}.{key}": as_tensor(view) for key, view in codes.items()}
 
 
 def take_weight(name: str, state: State) -> _core.Weight:
     """Removes a weight's entries from `state`. A KeyError names one that is missing."""
     stems = [key.removesuffix(".codes") for key in state if key.endswith(".codes")]
     stem = next((stem for stem in stems if stem.rpartition(".")[0] == name), f"{name}.*")
-    codes = state.pop(f"{stem}.codes")
     format = stem.rpartition(".")[2]
-    # Without its global scale, NVFP4 would load, with wrong values.
-    global_scale = state.pop(f"{stem}.global_scale") if format == "nvfp4" else None
-    return _core.Weight.from_codes(
-        format,
-        codes.cpu(),
-        state.pop(f"{stem}.scales").cpu() if format not in ("bf16", "fp16") else None,
-        global_scale=global_scale,
-        zero_points=state.pop(f"{stem}.zero_points").cpu()
-        if f"{stem}.zero_points" in state
-        else None,
-    )
+    keys = _PARTS.get(format, ("codes", "scales"))
+    parts = {key: state.pop(f"{stem}.{key}").cpu() for key in keys}
+    return _core.Weight.from_codes("w4" if format == _ASYMMETRIC else format, **parts)
 
 
 class PackedModule(torch.nn.Module, Generic[Native]):

@@ -139,7 +139,7 @@ class Plan {
         tensor.name.ends_with(".weight") && tensor.shape.size() == 2 && tensor.element_count() > 0;
     const std::string module = tensor.name.substr(0, tensor.name.rfind('.'));
     if (is_companion(tensor.name)) refuse_unless_harmless(tensor);
-    if (matrix && is_projection(module)) {
+    if (matrix && decoder_layer_of(module) && is_projection(module)) {
       const StoredWeight& weight = weights_.emplace_back(finder_.find(module));
       for (const StoredTensor* unused : finder_.unused(weight)) refuse_unless_harmless(*unused);
       if (fits(tensor.shape[1])) return quantize(module, StoredMatrix(weight));
