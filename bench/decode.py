@@ -36,9 +36,10 @@ STEPS = 32
 
 def random_nvfp4(module: str, rows: int, columns: int, device: str) -> dict[str, torch.Tensor]:
     codes = torch.randint(256, (rows, columns // 2), dtype=torch.uint8, device=device)
+    scales = torch.ones(rows, columns // 16, device=device).to(torch.float8_e4m3fn)
     return {
         f"{module}.weight": codes.cpu(),
-        f"{module}.weight_scale": torch.ones(rows, columns // 16).to(torch.float8_e4m3fn),
+        f"{module}.weight_scale": scales.cpu(),
         f"{module}.weight_scale_2": torch.tensor(0.007),
     }
 

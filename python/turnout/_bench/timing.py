@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from functools import cache
 from typing import TypeAlias
 
 import torch
@@ -13,6 +14,8 @@ from turnout._run.timing import cpu_cache_bytes
 Call: TypeAlias = Callable[[int], object]
 
 _ROUNDS = 7
+_REST = 2
+_LONGEST_REST_SECONDS = 0.3
 
 
 def cache_bytes(device: torch.device) -> int:
@@ -44,13 +47,31 @@ def _cpu_rounds(calls: Mapping[str, Call], count: int) -> dict[str, list[float]]
     return rounds
 
 
+def _captured(
+    call: Call, count: int, stream: torch.cuda.Stream, earlier: torch.cuda.CUDAGraph | None
+) -> torch.cuda.CUDAGraph:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.stream(stream):
+        graph.capture_begin(None if earlier is None else earlier.pool())
+        try:
+            _repeat(call, count)
+        finally:
+            graph.capture_end()
+    return graph
+
+
+@cache
+def _capture_setting(device: int) -> tuple[torch.cuda.Stream, torch.cuda.CUDAGraph]:
+    """All graphs share the first one's memory: getting it anew takes longer than timing them."""
+    stream: torch.cuda.Stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+    return stream, _captured(lambda _: torch.zeros(1, device="cuda"), 1, stream, None)
+
+
 def _gpu_rounds(calls: Mapping[str, Call], count: int) -> dict[str, list[float]]:
     graphs = {}
     for name, call in calls.items():
         _repeat(call, count)
-        graphs[name] = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graphs[name]):
-            _repeat(call, count)
+        graphs[name] = _captured(call, count, *_capture_setting(torch.cuda.current_device()))
 
     # Every round is queued before any is awaited, so the GPU never waits for the host.
     spans: dict[str, list[tuple[torch.Event, torch.Event]]] = {name: [] for name in calls}
@@ -62,4 +83,7 @@ def _gpu_rounds(calls: Mapping[str, Call], count: int) -> dict[str, list[float]]
             end.record()
             spans[name].append((start, end))
     torch.cuda.synchronize()
-    return {name: [a.elapsed_time(b) / 1e3 for a, b in pairs] for name, pairs in spans.items()}
+    rounds = {name: [a.elapsed_time(b) / 1e3 for a, b in pairs] for name, pairs in spans.items()}
+    # Or whatever is timed next would inherit this run's throttling.
+    time.sleep(min(_REST * sum(map(sum, rounds.values())), _LONGEST_REST_SECONDS))
+    return rounds
