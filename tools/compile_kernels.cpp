@@ -1,7 +1,9 @@
 // Compiles the covering set of kernels for each architecture, which needs no GPU. For Hopper, where
 // they are tuned, a register spill or a serialized wgmma is a failure too. TURNOUT_NVRTC chooses
-// the compiler.
-// usage: compile_kernels [--share INDEX COUNT] [ARCHITECTURE...], such as 90
+// the compiler. Hopper's cubins go into the folder given, for check_machine_code.py.
+// usage: compile_kernels [--share INDEX COUNT FOLDER] [ARCHITECTURE...], such as 90
+#include <filesystem>
+#include <fstream>
 #include <iostream>
 #include <mutex>
 #include <regex>
@@ -30,10 +32,12 @@ cuda::Capabilities typical_device(int number) {
 }
 
 /// Empty if there is none.
-std::string fault_of(const cuda::KernelSource& source, const cuda::Capabilities& device) {
+std::string fault_of(const cuda::KernelSource& source, const cuda::Capabilities& device,
+                     const std::filesystem::path& cubin) {
   static const std::regex slow("[1-9][0-9]* bytes spill stores|serialized|setmaxnreg.* ignored");
   try {
-    const std::string log = cuda::compile(source, {device.major, device.minor}).log;
+    const auto [image, log] = cuda::compile(source, {device.major, device.minor});
+    if (device.wgmma && cubin.has_parent_path()) std::ofstream(cubin, std::ios::binary) << image;
     return device.wgmma && std::regex_search(log, slow) ? log : "";
   } catch (const Error& error) {
     return error.what();
@@ -55,7 +59,7 @@ struct Share {
   }
 };
 
-int run(const std::vector<int>& architectures, Share share) {
+int run(const std::vector<int>& architectures, Share share, const std::filesystem::path& folder) {
   const SystemReport::Compiler compiler = system_report().compiler;
   if (!compiler.problem.empty()) {
     std::cerr << compiler.problem << '\n';
@@ -69,7 +73,8 @@ int run(const std::vector<int>& architectures, Share share) {
     int failed = 0;
     parallel_for(std::ssize(sources), [&](i64 index, int /*thread*/) {
       const cuda::KernelSource& source = sources[static_cast<std::size_t>(index)];
-      if (const std::string fault = fault_of(source, device); !fault.empty()) {
+      const auto cubin = folder / (compiler.version + '-' + std::to_string(index) + ".cubin");
+      if (const std::string fault = fault_of(source, device, cubin); !fault.empty()) {
         const std::scoped_lock lock(mutex);
         std::cout << source.text << fault << '\n';
         ++failed;
@@ -87,11 +92,11 @@ int run(const std::vector<int>& architectures, Share share) {
 }  // namespace turnout
 
 int main(int argc, char** argv) {
-  const bool shared = argc > 3 && std::string(argv[1]) == "--share";
+  const bool shared = argc > 4 && std::string(argv[1]) == "--share";
   turnout::Share share;
   if (shared) share = {std::stoi(argv[2]), std::stoi(argv[3])};
   std::vector<int> architectures;
-  for (int i = shared ? 4 : 1; i < argc; ++i) architectures.push_back(std::stoi(argv[i]));
+  for (int i = shared ? 5 : 1; i < argc; ++i) architectures.push_back(std::stoi(argv[i]));
   if (architectures.empty()) architectures = {80, 89, 90, 100, 120};
-  return turnout::run(architectures, share);
+  return turnout::run(architectures, share, shared ? argv[4] : "");
 }

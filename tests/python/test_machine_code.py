@@ -1,0 +1,36 @@
+"""tools/check_machine_code.py, on the shape of each fault that it is there for."""
+
+import runpy
+from pathlib import Path
+
+import pytest
+
+faults = runpy.run_path(str(Path(__file__).parents[2] / "tools/check_machine_code.py"))["faults"]
+
+
+def loop_with(instruction):
+    lines = [
+        instruction,
+        "HGMMA.64x32x16.F32.BF16 R24, R48, gdesc[UR12], R24, gsb0",
+        "WARPGROUP.DEPBAR.LE gsb0, 0x1",
+        "HGMMA.64x32x16.F32.BF16 R24, R52, gdesc[UR4], R24, gsb0",
+        "WARPGROUP.DEPBAR.LE gsb0, 0x1",
+        "@P1 BRA `(.L_x_0)",
+        "EXIT",
+    ]
+    return ".L_x_0:\n" + "".join(f"/*{16 * n:04x}*/ {line} ;\n" for n, line in enumerate(lines))
+
+
+@pytest.mark.parametrize(
+    ("instruction", "fault"),
+    [
+        ("LDS.128 R48, [R10]", None),
+        ("LDS.128 R52, [R10]", "overwrites"),
+        ("LOP3.LUT R55, R16, 0x60, RZ, 0x3c, !PT", "overwrites"),
+        ("VIMNMX.RELU R8, R31, 0x8, PT", None),
+        ("VIMNMX.RELU R8, P0, P0, R31, 0x8, PT", "clamp"),
+    ],
+)
+def test_only_the_faults_are_found(instruction, fault):
+    found = list(faults(loop_with(instruction)))
+    assert [fault in line for line in found] == [True] if fault else not found

@@ -1,0 +1,96 @@
+"""Looks in Hopper cubins for two things that ptxas has got wrong without a warning.
+
+usage: check_machine_code.py NVDISASM FOLDER
+"""
+
+import re
+import subprocess
+import sys
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+_LINE = re.compile(r"^(\.L_x_\d+):|/\*[0-9a-f]{4,}\*/\s+(@\S+ )?(\S+) ?(.*?) ?;", re.MULTILINE)
+_REGISTER = re.compile(r"R(\d+)")
+_WIDTHS = {"128": 4, "4": 4, "64": 2, "2": 2, "WIDE": 2, "CS2R": 2}
+
+
+class Instruction(NamedTuple):
+    guarded: bool
+    name: str
+    operands: list[str]
+
+    def registers(self, operand: int, width: int) -> frozenset[int]:
+        found = _REGISTER.match(self.operands[operand])
+        return frozenset(range(int(found[1]), int(found[1]) + width) if found else ())
+
+    def written(self) -> frozenset[int]:
+        width = max(_WIDTHS.get(word, 1) for word in self.name.split("."))
+        # Some give a predicate first.
+        second = self.name.startswith(("SHFL", "LOP3")) and self.operands[0].startswith("P")
+        return self.registers(1 if second else 0, width)
+
+
+def parse(listing: str) -> tuple[list[Instruction], dict[str, int]]:
+    code: list[Instruction] = []
+    labels = {}
+    for label, guard, name, operands in _LINE.findall(listing):
+        if label:
+            labels[f"`({label})"] = len(code)
+        else:
+            code.append(Instruction(bool(guard), name, operands.split(", ")))
+    return code, labels
+
+
+def overwritten_operands(code: list[Instruction], labels: dict[str, int]) -> Iterator[int]:
+    """The writes, on any path, to a register that a wgmma in flight may yet read as A."""
+    # Each commit's registers, oldest first, and then those of the next commit so far.
+    idle: tuple[frozenset[int], ...] = (frozenset(),)
+    paths, seen = [(0, idle)], set()
+    while paths:
+        place, commits = state = paths.pop()
+        if state in seen or place == len(code):
+            continue
+        seen.add(state)
+        guarded, name, operands = instruction = code[place]
+        if name.startswith("HGMMA"):
+            commits = (*commits[:-1], commits[-1] | instruction.registers(1, 4))
+            commits += idle if operands[-1] == "gsb0" else ()
+        elif name == "WARPGROUP.DEPBAR.LE":
+            commits = commits[-1 - int(operands[1], 16) :]
+        elif any(instruction.written() & registers for registers in commits):
+            yield place
+        if name.startswith("BRA"):
+            paths.append((labels[operands[-1]], commits))
+        if guarded or name not in ("BRA", "EXIT") or len(operands) > 1:
+            paths.append((place + 1, commits))
+
+
+def faults(listing: str) -> Iterator[str]:
+    code, labels = parse(listing)
+    if not code:
+        yield "the listing holds no instructions"
+    for place in sorted(set(overwritten_operands(code, labels)))[:1]:
+        yield f"instruction {place} overwrites the operand of a wgmma in flight"
+    for place, (_, name, operands) in enumerate(code):
+        if name.startswith("VIMNMX") and "RELU" in name and operands[1].startswith("P"):
+            yield f"instruction {place} takes a comparison from a clamp"
+
+
+def main() -> int:
+    disassembler, folder = sys.argv[1:]
+    cubins = sorted(Path(folder).glob("*.cubin"))
+
+    def check(cubin: Path) -> list[str]:
+        listing = subprocess.check_output([disassembler, "--print-code", cubin], text=True)
+        return [f"{cubin}: {fault}" for fault in faults(listing)]
+
+    with ThreadPoolExecutor() as pool:
+        found = [line for lines in pool.map(check, cubins) for line in lines]
+    print(*found, f"machine code: {len(cubins)} kernels, {len(found)} faults", sep="\n")
+    return 1 if found or not cubins else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
