@@ -36,6 +36,7 @@ float expf(float value);
 float __fdividef(float a, float b);
 float fmaf(float a, float b, float c);
 void __syncwarp();
+void __threadfence();
 // NOLINTEND(bugprone-reserved-identifier)
 
 #include "kernels/copy/strided_copy.cuh"

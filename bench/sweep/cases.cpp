@@ -20,6 +20,10 @@ Shape parse_shape(const std::string& kind, Format format, const std::vector<i64>
   if (kind == "linear" && sizes.size() == 2) {
     return {{kType, RowMap::Dense, Epilogue::Store}, format, sizes[0], sizes[1]};
   }
+  if (kind == "swiglu" && sizes.size() == 2) {
+    const i64 rows = round_up(sizes[0], 2 * format::kPanelRows);
+    return {{kType, RowMap::Dense, Epilogue::SwiGlu}, format, rows, sizes[1]};
+  }
   if (kind == "gate_up" && sizes.size() == 4) {
     return {{kType, RowMap::Gathered, Epilogue::SwiGlu},
             format,

@@ -26,7 +26,7 @@ constexpr const char* kUsage =
     "usage: sweep [--within=RATIO] [--only=REGEX] [--prelude=TEXT] CASE...\n"
     "       sweep --fit CSV...\n"
     "  CASE is KIND:FORMAT:SHAPE:TOKENS, such as linear:nvfp4:8192x8192:1,16,64\n"
-    "  KIND is linear with SHAPE NxK, or gate_up or down with SHAPE HxIxEXPERTSxTOP_K\n"
+    "  KIND is linear or swiglu with SHAPE NxK, or gate_up or down with SHAPE HxIxEXPERTSxTOP_K\n"
     "  --within  time the candidates estimated within RATIO of the best (default 1.3)\n"
     "  --only    time the candidates whose description matches REGEX\n"
     "  --prelude put TEXT before each kernel's source, such as a #define on trial\n"

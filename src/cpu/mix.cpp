@@ -16,6 +16,13 @@ struct GroupIo {
   static constexpr int kBatch = 1;
   using Row = format::Values<kWidth>;
 
+  static void await_input() {}
+  static float load(const AnyFloats& floats, i64 index) { return floats[index]; }
+  static Row load(const AnyFloats& floats, i64 first, int room) {
+    Row row = {};
+    for (int i = 0; i < std::min(room, kWidth); ++i) row.at[i] = floats[first + i];
+    return row;
+  }
   static Row load(const Element* place, i64 step, int room) {
     Row row = {};
     for (int i = 0; i < std::min(room, kWidth); ++i) row.at[i] = Type::widen(place[i * step]);

@@ -6,7 +6,10 @@
 //
 //   Element, kWidth                     the activations' type, and the columns of a `Values`
 //   kBatch                              the rows to load before storing, which holds back loads
-//   load(place, step, room)             `Values` that are `step` apart, zero from `room` on
+//   await_input()                       called before the input is read; the rest may be read
+//   sooner load(place, step, room)             `Values` that are `step` apart, zero from `room` on
+//   load(floats, first, room)           the same from consecutive `AnyFloats`
+//   load(floats, index)                 one of those
 //   store(place, step, room, values)
 //   silu(value), multiply_add(a, b, c)
 #pragma once
@@ -84,30 +87,20 @@ struct Strip {
     return static_cast<Element*>(params.out) + token * params.out_stride + column;
   }
   [[nodiscard]] Row in(i64 token) const {
+    Io::await_input();
     return Io::load(static_cast<const Element*>(params.in) + token * params.in_stride + column, 1,
                     room());
   }
   void store(i64 token, const Row& values) const { Io::store(out(token), 1, room(), values); }
 
-  /// Element `first + column * step` of `floats`, for each column.
-  [[nodiscard]] Row coefficients(const AnyFloats& floats, i64 first, i64 step) const {
-    Row result = {};
-    TURNOUT_UNROLL_ON_GPU
-    for (int i = 0; i < Io::kWidth; ++i) {
-      if (i < room()) result.at[i] = floats[first + (column + i) * step];
-    }
-    return result;
-  }
-
-  /// Calls `use(token, fetch(token))` for each token in turn.
+  /// Calls `use(token, fetch(token))` for each token in turn. A short batch fetches its last token
+  /// again: behind a test, each load would wait for the one before.
   template <class Fetch, class Use>
   static void for_each_token(int begin, int end, const Fetch& fetch, const Use& use) {
     for (i64 first = begin; first < end; first += kBatch) {
       decltype(fetch(first)) fetched[kBatch];
       TURNOUT_UNROLL_ON_GPU
-      for (int i = 0; i < kBatch; ++i) {
-        if (first + i < end) fetched[i] = fetch(first + i);
-      }
+      for (int i = 0; i < kBatch; ++i) fetched[i] = fetch(first + i < end ? first + i : end - 1);
       TURNOUT_UNROLL_ON_GPU
       for (int i = 0; i < kBatch; ++i) {
         if (first + i < end) use(first + i, fetched[i]);
@@ -159,8 +152,13 @@ class CausalConvMixer {
   CausalConvMixer(const MixParams& params, int column)
       : strip_{params, column}, conv_(params.causal) {
     TURNOUT_UNROLL_ON_GPU
-    for (int tap = 0; tap < kConvTaps; ++tap) {
-      taps_[tap] = strip_.coefficients(conv_.taps, tap, kConvTaps);
+    for (int first = 0; first < kConvTaps * Io::kWidth; first += Io::kWidth) {
+      const int room = kConvTaps * smaller(strip_.room(), Io::kWidth) - first;
+      const Row stored = Io::load(conv_.taps, i64{column} * kConvTaps + first, room);
+      TURNOUT_UNROLL_ON_GPU
+      for (int i = 0; i < Io::kWidth; ++i) {
+        taps_[(first + i) % kConvTaps].at[(first + i) / kConvTaps] = stored.at[i];
+      }
     }
   }
 
@@ -188,9 +186,11 @@ class CausalConvMixer {
 
   /// The three rows before token `end` of a sequence that `state` precedes.
   [[nodiscard]] Window window_before(Window state, int begin, int end) const {
+    const auto row = [&](int back) { return strip_.in(larger(end - back, begin)); };
+    const Window last = {{row(3), row(2), row(1)}};
     TURNOUT_UNROLL_ON_GPU
     for (int back = kStateRows; back > 0; --back) {
-      if (end - back >= begin) state.push(strip_.in(end - back));
+      if (end - back >= begin) state.push(last.rows[kStateRows - back]);
     }
     return state;
   }
@@ -247,23 +247,24 @@ struct GroupedConvMixer {
   static void apply(const MixParams& params, int begin, int end, int column) {
     using Row = typename Strip<Io>::Row;
     struct Fetched {
-      Row in;
       Row residual;
       float deltas[2];
+      Row previous;
+      Row in;
     };
     const GroupedConvInputs& conv = params.grouped;
     const Strip<Io> strip = {params, column};
-    const Row bases[] = {strip.coefficients(conv.base, 0, 1),
-                         strip.coefficients(conv.base, params.width, 1)};
+    const Row bases[] = {Io::load(conv.base, column, strip.room()),
+                         Io::load(conv.base, i64{params.width} + column, strip.room())};
     const int groups = ceil_div(params.width, kConvGroup);
     const auto fetch = [&](i64 token) {
       const i64 first = token * 2 * groups + column / kConvGroup;
-      return Fetched{strip.in(token),
-                     conv.adds ? Io::load(strip.out(token), 1, strip.room()) : Row{},
-                     {conv.delta[first], conv.delta[first + groups]}};
+      return Fetched{conv.adds ? Io::load(strip.out(token), 1, strip.room()) : Row{},
+                     {Io::load(conv.delta, first), Io::load(conv.delta, first + groups)},
+                     strip.in(token == 0 ? 0 : token - 1),
+                     strip.in(token)};
     };
     int position = begin % conv.length;
-    Row previous = position == 0 ? Row{} : strip.in(begin - 1);
     strip.for_each_token(begin, end, fetch, [&](i64 token, const Fetched& own) {
       Row result;
       TURNOUT_UNROLL_ON_GPU
@@ -272,10 +273,9 @@ struct GroupedConvMixer {
             Io::multiply_add(bases[0].at[i] + own.deltas[0], own.in.at[i], own.residual.at[i]);
         if (position == 0) continue;
         result.at[i] =
-            Io::multiply_add(bases[1].at[i] + own.deltas[1], previous.at[i], result.at[i]);
+            Io::multiply_add(bases[1].at[i] + own.deltas[1], own.previous.at[i], result.at[i]);
       }
       strip.store(token, result);
-      previous = own.in;
       if (++position == conv.length) position = 0;
     });
   }
@@ -287,6 +287,7 @@ struct SwiGluMixer {
   static void apply(const MixParams& params, int begin, int end, int column) {
     using Row = typename Strip<Io>::Row;
     const Strip<Io> strip = {params, column};
+    Io::await_input();
     const auto fetch = [&](i64 token) {
       const float* gate = static_cast<const float*>(params.in) + token * params.in_stride + column;
       Row result = {};

@@ -16,11 +16,34 @@ inline constexpr u32 kLeftoverBits = 0x001b001bU;
 /// Multiplying by this maps the 16 leftover patterns one to one onto the 16 codes.
 inline constexpr u32 kLeftoverSpread = 2208;
 
+constexpr u32 rotate_right(u32 word, int bits) { return word >> bits | word << (32 - bits); }
+
+inline u32 select_bits(u32 mask, u32 set, u32 clear) {
+#ifdef __CUDACC_RTC__
+  // One instruction, of which the compiler would make four.
+  asm("lop3.b32 %0, %1, %0, %2, 0xe4;" : "+r"(clear) : "r"(set), "r"(mask));
+  return clear;
+#else
+  return (set & mask) | (clear & ~mask);
+#endif
+}
+
 /// Register `reg` of a step's A operand, as two bfloat16 values of code x 2^-126.
 constexpr u32 e2m1_pair(u32 word, int reg) {
   if (reg == 0) return word & kE2M1Bits;
   if (reg == 3) return (word & kLeftoverBits) * kLeftoverSpread & kE2M1Bits;
-  return (word >> 3 * reg | word << (32 - 3 * reg)) & kE2M1Bits;
+  return rotate_right(word, 3 * reg) & kE2M1Bits;
+}
+
+/// The same as two fp16 values of code x 2^-14, whose magnitude is three bits higher.
+inline u32 e2m1_fp16_pair(u32 word, int reg) {
+  constexpr u32 kBits = 0x8e008e00U;
+  if (reg == 0) return (word & kE2M1Bits) * 9 & kBits;
+  // The sum carries into the sign just when the highest leftover bit is set.
+  if (reg == 3) return ((word & kLeftoverBits) * 1280 + 0x30003000U) & kBits;
+  // The signs of both other registers move down at once.
+  const u32 moved = select_bits(0x80048004U, rotate_right(word, 3), word);
+  return (reg == 1 ? moved : rotate_right(moved, 3)) & kBits;
 }
 
 /// The 4-bit code in one half of one register.

@@ -1,5 +1,6 @@
 #include "plan/candidates.hpp"
 
+#include <algorithm>
 #include <array>
 #include <optional>
 #include <span>
@@ -40,15 +41,11 @@ constexpr BlockShape kWithoutWgmma = {Loop::Mma, 2, 2, 1, 1, 8, 64};
 
 constexpr std::array kDenseHeights = {8, 16, 32, 48, 64, 96, 112, 128, 160, 192, 256};
 /// Fewer, since each has main loops for several heights.
-constexpr std::array kGroupedHeights = {8, 16, 32, 48, 64, 96, 128, 144};
+constexpr std::array kGroupedHeights = {8, 16, 32, 48, 64, 96, 128, 144, 192, 256};
 constexpr std::array kClusters = {1, 2, 3, 4, 6, 8};
 constexpr int kMaxStages = 8;
 /// CUDA keeps this much shared memory for each resident block.
 constexpr int kReservedSharedBytes = 1024;
-
-/// An unquantized chunk is wgmma's operand as it is loaded. ptxas serializes a loop that loads one
-/// while the last is in flight, within a stage or behind a batch of two.
-bool fetches_ahead(const format::Encoding& encoding) { return encoding.code_bits() < 16; }
 
 /// Whether ptxas should manage a wgmma loop without spilling.
 bool fits_registers(const Tiling& tiling, const format::Encoding& encoding) {
@@ -59,7 +56,7 @@ bool fits_registers(const Tiling& tiling, const format::Encoding& encoding) {
   // Each step of a batch has two sets of operands, one more for every other height, and a chunk.
   // Int4 has as many scales as int8, and zero points.
   const int int4_scales = encoding.scale == format::ScaleType::Float32 ? 8 : 4;
-  const int per_step = 4 * (2 + other_heights) + encoding.code_bits() + 2 +
+  const int per_step = 4 * (2 + other_heights) + std::min(encoding.code_bits(), 8) + 2 +
                        (encoding.code == format::CodeType::Int4 ? int4_scales : 0);
   const int per_panel = tiling.tokens / 2 + tiling.batch_steps * per_step;
   return tiling.group_panels * per_panel + kAddresses <= tiling.math_registers();
@@ -72,7 +69,7 @@ std::optional<Tiling> with_ring(Tiling tiling, const format::Encoding& encoding,
   const bool wgmma = tiling.loop == Loop::Wgmma;
   for (const int group_chunks : {4, 2, 1}) {
     tiling.group_chunks = group_chunks;
-    if (wgmma && tiling.stage_chunks() > (fetches_ahead(encoding) ? 4 : tiling.k_groups)) continue;
+    if (wgmma && tiling.stage_chunks() > 4) continue;
     tiling.stages = kMaxStages;
     while (tiling.stages > 0 && tiling.shared_bytes(encoding) > budget) --tiling.stages;
     // wgmma holds a stage until it has started on the next.
@@ -99,8 +96,7 @@ void add_tilings(const BlockShape& shape, int tokens, const GemmProblem& problem
   if (shape.loop == Loop::Wgmma) {
     if (!fits_registers(tiling, weight.encoding)) return;
     // A tall tile's single step is long enough to decode the next behind it.
-    tiling.batch_steps =
-        fetches_ahead(weight.encoding) && tokens * shape.group_panels <= 128 ? 2 : 1;
+    tiling.batch_steps = tokens * shape.group_panels <= 128 ? 2 : 1;
     if (!fits_registers(tiling, weight.encoding)) tiling.batch_steps = 1;
   }
   const bool may_stage = boxes && shape.loop == Loop::Wgmma && shape.k_groups == 1 &&

@@ -14,10 +14,14 @@ double joined(double a, double b, double norm) {
   return std::pow(std::pow(a, norm) + std::pow(b, norm), 1 / norm);
 }
 
-/// A cluster must lie within one GPC, whose SMs are even in number but differ from GPC to GPC.
-double usable_sms(int cluster, const Hardware& hardware) {
-  if (cluster <= 2) return hardware.sms;
-  return hardware.sms * (cluster == 3 ? 0.955 : 0.91);
+/// A cluster must lie within one GPC. Of an H100's 132 SMs, eight serve no cluster wider than two.
+double usable_sms(const GemmPlan& plan, const Hardware& hardware) {
+  if (plan.cluster <= 2) return hardware.sms;
+  int blocks = 0;
+  for (const int sms : {8, 16, 16, 16, 16, 16, 18, 18}) {
+    blocks += sms * plan.tiling.blocks_per_sm / plan.cluster * plan.cluster;
+  }
+  return hardware.sms * blocks / (132.0 * plan.tiling.blocks_per_sm);
 }
 
 double decode_cycles(const format::Encoding& encoding, const CostConstants& constants) {
@@ -53,7 +57,7 @@ class Model {
   [[nodiscard]] double round_cycles(int resident) const {
     const double chunks =
         round_up(ceil_div(problem_.weight.chunks(), plan_.cluster), tiling_.k_groups);
-    const double math = resident * chunks * chunk_cycles(resident) + piece_cycles();
+    const double math = resident * chunks * chunk_cycles(resident) + piece_cycles(resident);
     const double laps = chunks / ((tiling_.stages - 1) * tiling_.stage_chunks());
     const double feed =
         std::max(resident * chunks * chunk_bytes() / k_.bytes_per_cycle, laps * k_.ring_lap);
@@ -81,12 +85,14 @@ class Model {
     return joined(tiling_.panels() * unit, alone / (resident * tiling_.k_groups), k_.latency_norm);
   }
 
-  [[nodiscard]] double piece_cycles() const {
+  [[nodiscard]] double piece_cycles(int resident) const {
     const double rows = tiles_.height * tiling_.panels();
     if (!plan_.splits_k())
       return k_.piece + rows * (tiling_.staged ? k_.staged_row : k_.direct_row);
-    return k_.piece + k_.split + (plan_.cluster > 1 ? k_.cluster_split : 0) +
-           rows * tiling_.k_groups * k_.split_row;
+    const double parts = rows * tiling_.k_groups;
+    const double sending =
+        k_.cluster_split + plan_.cluster * (k_.rank + resident * parts * k_.sent_row);
+    return k_.piece + k_.split + parts * k_.split_row + (plan_.cluster > 1 ? sending : 0);
   }
 
   const GemmProblem& problem_;
@@ -110,12 +116,16 @@ double estimate(const GemmProblem& problem, const GemmPlan& plan, const Hardware
   // The busiest SM decides, and one tile more or less can be a whole further wave.
   double cycles = 0;
   for (const double count : {tiles.count - tiles.deviation, tiles.count + tiles.deviation}) {
-    const double share = std::max(count, 1.0) * tile_blocks / usable_sms(plan.cluster, hardware);
+    const double share = std::max(count, 1.0) * tile_blocks / usable_sms(plan, hardware);
     const int pieces = static_cast<int>(std::clamp(std::ceil(share - 1e-6), 1.0, 1e9));
-    const bool crowds = pieces < plan.tiling.blocks_per_sm && pieces - share < 0.2;
-    cycles += std::lerp(model.cycles(share, pieces, memory_cycles),
-                        crowds ? model.cycles(share, pieces + 1, memory_cycles) : 0,
-                        crowds ? constants.crowding : 0);
+    const int room = plan.tiling.blocks_per_sm;
+    double own = model.cycles(share, pieces, memory_cycles);
+    if (pieces < room && (problem.follows_gemm || 2 * share > room)) {
+      own = std::lerp(own, model.cycles(share, room, memory_cycles), constants.piling);
+    } else if (pieces < room && pieces - share < 0.2) {
+      own = std::lerp(own, model.cycles(share, pieces + 1, memory_cycles), constants.crowding);
+    }
+    cycles += own;
   }
   return cycles / 2 / hardware.clock_hertz;
 }

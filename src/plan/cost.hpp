@@ -16,6 +16,8 @@ struct CostConstants {
   /// The share of the time that it loses if two of its blocks take one SM's room, and leave another
   /// SM idle.
   double crowding = 0.167;
+  /// The same if it finds no room for all its blocks at once, and they fill the SMs that end first.
+  double piling = 0.8;
   double tail = 0.4;        ///< How near a last round comes to the memory time of a full one.
   double bandwidth = 1.19;  ///< A multiple of the nominal one, which the soft norm takes back.
 
@@ -45,6 +47,8 @@ struct CostConstants {
   double split = 1780;  ///< Such a block starts with an empty ring.
   double cluster_split = 410;
   double split_row = 13.7;
+  double rank = 50;       ///< For each block of the cluster.
+  double sent_row = 0.5;  ///< The same.
 
   // The norms that join the time of arithmetic with that of latency, of feeding and of memory.
   double latency_norm = 2.32;

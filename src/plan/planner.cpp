@@ -26,6 +26,14 @@ std::map<int, Choice> best_by_height(const GemmProblem& problem, const Hardware&
   return choices;
 }
 
+Choice best_of(const std::map<int, Choice>& choices) {
+  Choice best;
+  for (const auto& [height, choice] : choices) {
+    if (choice.seconds < best.seconds) best = choice;
+  }
+  return best;
+}
+
 }  // namespace
 
 i64 bucket(i64 tokens) {
@@ -35,11 +43,7 @@ i64 bucket(i64 tokens) {
 }
 
 GemmPlan plan_gemm(const GemmProblem& problem, const Hardware& hardware) {
-  Choice best;
-  for (const auto& [height, choice] : best_by_height(problem, hardware)) {
-    if (choice.seconds < best.seconds) best = choice;
-  }
-  return best.plan;
+  return best_of(best_by_height(problem, hardware)).plan;
 }
 
 ExpertProblems expert_problems(const format::PackedLayer& layer, i64 tokens) {
@@ -54,11 +58,15 @@ ExpertProblems expert_problems(const format::PackedLayer& layer, i64 tokens) {
   ExpertProblems problems = {problem(layer.gate_up.layout), problem(layer.down.layout)};
   problems.gate_up.inputs = 2;
   problems.gate_up.gathered = true;
+  problems.down.follows_gemm = true;
   return problems;
 }
 
 ExpertPlans plan_experts(const ExpertProblems& problems, const Hardware& hardware) {
+  constexpr double kSecondCutSeconds = 3e-6;
   std::map<int, Choice> downs = best_by_height(problems.down, hardware);
+  Choice free_down = best_of(downs);
+  free_down.seconds += kSecondCutSeconds;
   ExpertPlans best;
   double best_seconds = std::numeric_limits<double>::infinity();
   for (const bool spreads : {false, true}) {
@@ -69,7 +77,7 @@ ExpertPlans plan_experts(const ExpertProblems& problems, const Hardware& hardwar
       // Shorter tiles wait for their weights, however their rows come.
       const bool gains = gate_up.plan.tiling.feed == format::Feed::Tensor && height >= 96;
       if (spreads && !gains) continue;
-      const Choice& down = downs[height];
+      const Choice& down = downs[height].seconds < free_down.seconds ? downs[height] : free_down;
       if (const double seconds = before + gate_up.seconds + down.seconds; seconds < best_seconds) {
         best_seconds = seconds;
         best = {gate_up.plan, down.plan, spreads};

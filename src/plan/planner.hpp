@@ -20,7 +20,7 @@ struct ExpertProblems {
 
 [[nodiscard]] ExpertProblems expert_problems(const format::PackedLayer& layer, i64 tokens);
 
-/// Both have the same tile heights, because they share the sort's tiles.
+/// If their tile heights differ, the sort cuts the rows twice.
 struct ExpertPlans {
   GemmPlan gate_up;
   GemmPlan down;

@@ -31,6 +31,9 @@ struct GemmProblem {
   bool float32_output = false;
   /// The rows of one token, which go to different experts.
   int top_k = 1;
+  /// Whether it starts while another GEMM fills the card. Its blocks then pile up on the SMs that
+  /// are free first.
+  bool follows_gemm = false;
 };
 
 struct GemmPlan {

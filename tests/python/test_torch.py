@@ -172,8 +172,10 @@ def test_a_state_dict_carries_the_whole_function(device, format):
     assert not torch.equal(target(x), source(x))
     state = safetensors.torch.load(safetensors.torch.save(source.state_dict()))
     target.load_state_dict({name: tensor.to(device) for name, tensor in state.items()})
-    # The scale of a row's only FP8 block comes back as the row's, and is applied after the sum.
-    assert_close(target(x), source(x).cpu(), MOE if format == "fp8" else (0, 0))
+    # The float scale of a row's only group comes back as the row's, and is applied after the sum.
+    tolerance = MOE if format in ("w4", "w8", "fp8") else (0, 0)
+    for loaded, saved in zip(target, source, strict=True):
+        assert_close(loaded(x), saved(x).cpu(), tolerance)
 
 
 def test_the_state_is_the_public_form():

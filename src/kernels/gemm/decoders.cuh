@@ -57,9 +57,8 @@ struct E2M1Decoder : LaneChunk<kEncoding> {
     const u32 scales = kExponents ? powers(step / 2) : step_scales(step);
 #pragma unroll
     for (int reg = 0; reg < 4; ++reg) {
-      u32 codes = format::e2m1_pair(this->code_word(step), reg);
-      // Times 9 copies the magnitude three bits up, where fp16 reads it as code x 2^-14.
-      if constexpr (!Half::kIsBFloat16) codes = codes * 9 & 0x8e008e00U;
+      const u32 codes = Half::kIsBFloat16 ? format::e2m1_pair(this->code_word(step), reg)
+                                          : format::e2m1_fp16_pair(this->code_word(step), reg);
       a[reg] = Half::multiply(codes, ptx::broadcast(scales, reg % 2));
     }
   }
@@ -136,43 +135,51 @@ struct FloatScaled : LaneChunk<kEncoding> {
   }
 };
 
-/// A byte alone in a half counts that type's smallest subnormal. Times 2 to this, it counts 2^-9.
-template <class Half>
-inline constexpr int kByteExponent = Half::kIsBFloat16 ? 124 : 15;
 inline constexpr u32 kSigns = 0x80008000U;
 
+/// Int8 and Int4. A stored code alone in a half counts that type's smallest subnormal.
 template <class Half, format::Encoding kEncoding>
-struct Int8Decoder : FloatScaled<Half, kEncoding> {
-  __device__ void decode(int step, u32 (&a)[4]) const {
-#pragma unroll
-    for (int reg = 0; reg < 4; ++reg) {
-      const u32 word = this->code_word(step * 2 + reg / 2);
-      const u32 bytes = reg % 2 == 0 ? word & 0x00ff00ffU : __byte_perm(word, 0, 0x4341);
-      // One exact fma also takes off the offset of 128.
-      a[reg] = Half::fma(bytes, Half::power_of_two(kByteExponent<Half>),
-                         Half::power_of_two(-2) | kSigns);
-    }
-    if constexpr (kEncoding.chunk_scales > 0) this->scale(step, a);
-  }
-};
+struct IntegerDecoder : FloatScaled<Half, kEncoding> {
+  /// Whether one fma can take off the offset and scale too: it needs an exact offset x scale, and
+  /// bfloat16's range.
+  static constexpr bool kFused =
+      Half::kIsBFloat16 && !kEncoding.zero_points && kEncoding.scale == format::ScaleType::BFloat16;
+  static constexpr float kSumScale = kFused ? 0x1p21F : 0x1p9F;
 
-/// As for int8. A high nibble stays where it is, and counts sixteen times as much.
-template <class Half, format::Encoding kEncoding>
-struct Int4Decoder : FloatScaled<Half, kEncoding> {
   __device__ void decode(int step, u32 (&a)[4]) const {
-    u32 offsets = Half::power_of_two(-6) | kSigns;
-    if constexpr (kEncoding.zero_points) {
+    u32 factors = row_factors(Half::kIsBFloat16 ? (kFused ? 112 : 124) : 15);
+    u32 offsets = Half::power_of_two(kEncoding.code_bits() - 1 - (kFused ? 21 : 9)) | kSigns;
+    if constexpr (kFused) {
+      factors = Half::multiply(factors, this->scale_word(this->group_of(step)));
+      offsets = Half::multiply(offsets, this->scale_word(this->group_of(step)));
+    } else if constexpr (kEncoding.zero_points) {
       const u32 byte = this->zero_byte(this->group_of(step)) & 0xffU;
-      offsets = Half::multiply(byte * 0x1001U & 0x000f000fU,
-                               Half::power_of_two(kByteExponent<Half>) | kSigns);
+      offsets = Half::multiply(byte * 0x10001U & 0x00f0000fU, factors | kSigns);
     }
 #pragma unroll
     for (int reg = 0; reg < 4; ++reg) {
-      const u32 nibbles = this->code_word(step) >> reg / 2 * 8 & 0x000f000fU << reg % 2 * 4;
-      a[reg] = Half::fma(nibbles, Half::power_of_two(kByteExponent<Half> - reg % 2 * 4),
-                         kEncoding.zero_points ? ptx::broadcast(offsets, reg % 2) : offsets);
+      a[reg] = Half::fma(stored(step, reg), ptx::broadcast(factors, reg % 2),
+                         ptx::broadcast(offsets, reg % 2));
     }
-    if constexpr (kEncoding.chunk_scales > 0) this->scale(step, a);
+    if constexpr (!kFused && kEncoding.chunk_scales > 0) this->scale(step, a);
+  }
+
+ private:
+  static constexpr bool kNibbles = kEncoding.code_bits() == 4;
+
+  /// The odd row's nibble stays where it is, and counts sixteen times as much.
+  static constexpr u32 row_factors(int exponent) {
+    return (Half::power_of_two(exponent) & 0xffffU) |
+           Half::power_of_two(kNibbles ? exponent - 4 : exponent) << 16;
+  }
+
+  __device__ u32 stored(int step, int reg) const {
+    if constexpr (kNibbles) {
+      return this->code_word(step) >> reg / 2 * 8 & 0x000f000fU << reg % 2 * 4;
+    } else {
+      const u32 word = this->code_word(step * 2 + reg / 2);
+      return reg % 2 == 0 ? word & 0x00ff00ffU : __byte_perm(word, 0, 0x4341);
+    }
   }
 };
 
@@ -181,11 +188,11 @@ struct Int4Decoder : FloatScaled<Half, kEncoding> {
 template <class Half, format::Encoding kEncoding>
 struct Fp8Decoder : FloatScaled<Half, kEncoding> {
   __device__ void decode(int step, u32 (&a)[4]) const {
-    constexpr int kShift = Half::kIsBFloat16 ? 4 : 1;
+    constexpr int kShift = Half::kIsBFloat16 ? 4 : 7;
 #pragma unroll
     for (int reg = 0; reg < 4; ++reg) {
-      const u32 high_bytes = this->code_word(step * 2 + reg / 2) << (reg % 2 == 0 ? 8 : 0);
-      a[reg] = ptx::mask_and_set(high_bytes >> kShift, 0x7f007f00U >> kShift, high_bytes & kSigns);
+      const u32 word = this->code_word(step * 2 + reg / 2);
+      a[reg] = ptx::extend_bytes(word, reg % 2) << kShift & (0x007f007fU << kShift | kSigns);
       if constexpr (kEncoding.chunk_scales == 0) {
         a[reg] = Half::multiply(a[reg], Half::power_of_two(Half::kIsBFloat16 ? 111 : -1));
       }
@@ -195,19 +202,25 @@ struct Fp8Decoder : FloatScaled<Half, kEncoding> {
   }
 };
 
+/// A step is loaded only as it is needed. Given a whole chunk that is wgmma's operand as it lands,
+/// ptxas loads the next one over registers that a wgmma in flight has yet to read.
 template <class Half, format::Encoding kEncoding>
 struct UnquantizedDecoder : LaneChunk<kEncoding> {
   static constexpr float kSumScale = 1;
 
+  __device__ void load(u32 codes, u32 /*scales*/, u32 /*zeros*/) { first_ = codes; }
+
   __device__ void decode(int step, u32 (&a)[4]) const {
+    ptx::load_shared<4>(a, first_ + step * format::kVectorBytes);
 #pragma unroll
-    for (int reg = 0; reg < 4; ++reg) {
-      const u32 pair = this->code_word(step * 4 + reg);
-      a[reg] = kEncoding.code == format::CodeType::BFloat16
-                   ? ptx::convert<Half, ptx::BFloat16>(pair)
-                   : ptx::convert<Half, ptx::Float16>(pair);
+    for (u32& pair : a) {
+      pair = kEncoding.code == format::CodeType::BFloat16 ? ptx::convert<Half, ptx::BFloat16>(pair)
+                                                          : ptx::convert<Half, ptx::Float16>(pair);
     }
   }
+
+ private:
+  u32 first_;
 };
 
 }  // namespace turnout::kernels

@@ -19,8 +19,6 @@ struct Store {
   static constexpr bool kAdds = false;
   /// Whether there are several targets, which may start within a panel.
   static constexpr bool kSplits = false;
-  /// Whether a block runs `Mixer` on its columns of the first target. It must have every token.
-  static constexpr bool kMixes = false;
   static constexpr bool kExpertBias = false;
   static constexpr bool kRowFactors = false;
   static constexpr bool kSharedExpert = false;
@@ -67,13 +65,6 @@ struct Add : Store {
 struct Split : Store {
   static constexpr bool kTakesBias = false;
   static constexpr bool kSplits = true;
-};
-
-template <template <class> class Step>
-struct SplitAndMix : Split {
-  static constexpr bool kMixes = true;
-  template <class Io>
-  using Mixer = Step<Io>;
 };
 
 /// Puts finished results in the output.

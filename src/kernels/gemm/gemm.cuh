@@ -19,7 +19,6 @@
 #include "kernels/gemm/strided_weights.cuh"
 #include "kernels/gemm/wgmma_loop.cuh"
 #include "kernels/gemm/writer.cuh"
-#include "kernels/mix/mix.cuh"
 #include "kernels/ptx/cluster.cuh"
 #include "kernels/ptx/shared.cuh"
 
@@ -70,9 +69,9 @@ struct Gemm : Spec {
       ring.gates[threadIdx.x].full.init(
           WeightLoader::kArrivals +
           (kFedByThreads ? ThreadLoader<Gemm>::kArrivals : TensorLoader<Gemm>::kArrivals));
-      ring.gates[threadIdx.x].empty.init(kMathWarps);
+      ring.gates[threadIdx.x].empty.init(kTiling.math_threads());
       if (threadIdx.x == 0) {
-        ring.staging_gate.full.init(kMathWarps * format::kWarpThreads);
+        ring.staging_gate.full.init(kTiling.math_threads());
         ring.staging_gate.empty.init(Drain<Gemm>::kThreads);
         ring.partials_arrived.init(1);
         if constexpr (!kFedByThreads) ptx::prefetch_tensor_map(params.x_map);
@@ -149,7 +148,6 @@ struct Gemm : Spec {
       } else {
         writer.write_all(fragments);
       }
-      if constexpr (Spec::Epilogue::kMixes) mix_own_columns<Gemm>(params, work);
     }
     // Even without work: the next kernel counts on this one ending after the previous.
     ptx::wait_for_predecessor();

@@ -80,7 +80,7 @@ class TensorLoader {
       ptx::Barrier& full = ring_.gates[cursor_.stage].full;
       ring_.gates[cursor_.stage].empty.wait(cursor_.lap_parity ^ 1);
       full.arrive_expecting(kStageChunks * sizeof(ring_.tiles[0]));
-      ptx::copy_box(ptx::shared_address(ring_.activations(cursor_.stage)), params.x_map,
+      ptx::copy_box(ptx::shared_address(ring_.activations(cursor_.stage)), params.x_map, 0,
                     work.tile.first, range.first + done, full);
     }
   }

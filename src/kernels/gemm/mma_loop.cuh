@@ -28,7 +28,6 @@ class MmaLoop {
 #pragma unroll 1
         for (int i = 0; i < left; ++i) multiply<kHeight>(i, sums);
       }
-      __syncwarp();
       reader_.release(reader_.advance());
     }
   }

@@ -5,7 +5,6 @@
 #include "base/integers.hpp"
 #include "format/gating.hpp"
 #include "format/layout.hpp"
-#include "format/mixers.hpp"
 
 namespace turnout::kernels {
 
@@ -40,6 +39,8 @@ struct GemmTarget {
 struct GemmParams {
   /// For a tensor feed: x as [chunk][token][64 columns].
   alignas(128) u8 x_map[128];
+  /// For weights that are not packed, where there is a copy engine: [matrix][line][element].
+  alignas(128) u8 weight_map[128];
 
   int chunks = 0;
   int row_blocks = 0;   ///< Blocks of panels that cover the targets.
@@ -60,8 +61,6 @@ struct GemmParams {
   // For weights that are not packed: the bytes between matrices, and between their lines.
   i64 matrix_stride_bytes = 0;
   u32 line_stride_bytes = 0;
-
-  format::MixParams mix;
 };
 
 }  // namespace turnout::kernels

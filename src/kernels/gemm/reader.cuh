@@ -13,7 +13,7 @@ namespace turnout::kernels {
 template <class Gemm>
 class Reader {
  public:
-  __device__ Reader(typename Gemm::Ring& ring, const Seat& seat) : lane_(seat.lane) {
+  __device__ Reader(typename Gemm::Ring& ring, const Seat& seat) {
     constexpr format::Encoding kEncoding = Gemm::kEncoding;
     const int chunk = seat.k_group * kGroupChunks;
     const u32 weights = ptx::shared_address(ring.weights[0][seat.row_group * kPanels][chunk]);
@@ -54,10 +54,8 @@ class Reader {
     return empty;
   }
 
-  /// One lane speaks for the warp, which must have synchronized since it read the stage.
-  __device__ void release(u32 stage) const {
-    if (lane_ == 0) ptx::Barrier::arrive_at(stage);
-  }
+  /// Every lane arrives. One could speak for its warp, but racecheck cannot follow that order.
+  __device__ static void release(u32 stage) { ptx::Barrier::arrive_at(stage); }
 
  private:
   static constexpr int kStages = Gemm::kTiling.stages;
@@ -68,7 +66,6 @@ class Reader {
   static constexpr int kTileBytes = Gemm::kTiling.tokens * format::kTokenChunkBytes;
   static constexpr int kWeightStride = Gemm::kTiling.panels() * kStageChunks * kChunkBytes;
 
-  int lane_;
   int stage_ = 0;
   u32 lap_parity_ = 0;
   u32 codes_;

@@ -34,10 +34,7 @@ class WgmmaLoop {
 #pragma unroll
         for (int step = 0; step < format::kChunkSteps; step += kBatchSteps) {
           multiply<kHeight>(current, step, activations, sums);
-          if (i == 0 && step == 0) {
-            __syncwarp();  // Inside the branch below, it would make ptxas serialize the loop.
-            if (held != 0) reader_.release(held);
-          }
+          if (i == 0 && step == 0 && held != 0) reader_.release(held);
           if (step != kFetchStep) continue;
           if (ends_stage) {
             held = reader_.advance();
@@ -54,7 +51,6 @@ class WgmmaLoop {
     } while (left > 0);
     ptx::wgmma_wait<0>();
     pin<kHeight>(sums);
-    __syncwarp();
     reader_.release(held);
   }
 

@@ -1,38 +1,60 @@
-// Runs a mixer: as a kernel of its own, or at the end of a GEMM whose tile holds every token.
+// Runs a mixer. Behind a product, it loads all but its input while that is still being computed.
 #pragma once
 
 #include "base/integers.hpp"
 #include "format/mixers.hpp"
 #include "kernels/gemm/epilogues.cuh"
-#include "kernels/gemm/panel_map.cuh"
 #include "kernels/mix/params.cuh"
-#include "kernels/ptx/cluster.cuh"
+#include "kernels/ptx/barrier.cuh"
 #include "kernels/ptx/half.cuh"
 
 namespace turnout::kernels {
 
-template <class Half, int kRowsInFlight>
-struct PairIo {
+/// A thread's columns are all there or none are. No load is in a branch of its own, where the next
+/// would wait for it.
+template <class Half, int kColumns>
+struct MixIo {
   using Element = u16;
-  static constexpr int kWidth = kMixWidth;
-  static constexpr int kBatch = kRowsInFlight;
+  using Row = format::Values<kColumns>;
+  static constexpr int kWidth = kColumns;
+  static constexpr int kBatch = 4;
 
-  /// It reads past L1, since other blocks have just written the input.
-  __device__ static format::Values<2> load(const u16* place, i64 step, int room) {
-    const u32 pair = is_word(place, step, room)
-                         ? __ldcg(reinterpret_cast<const u32*>(place))
-                         : __ldcg(place) | (room > 1 ? u32{__ldcg(place + step)} << 16 : 0);
-    const float2 values = Half::unpack(pair);
-    return {{values.x, values.y}};
+  __device__ static void await_input() { ptx::wait_for_predecessor(); }
+
+  __device__ static Row load(const u16* place, i64 /*step*/, int /*room*/) {
+    return load_halves<Half>(place);
   }
 
-  __device__ static void store(u16* place, i64 step, int room, const format::Values<2>& values) {
-    const u32 pair = Half::pack(values.at[0], values.at[1]);
-    if (is_word(place, step, room)) {
-      *reinterpret_cast<u32*>(place) = pair;
+  __device__ static float load(const AnyFloats& floats, i64 index) {
+    const int wide = floats.type == FloatType::Float32 ? 1 : 0;
+    const u16* place = static_cast<const u16*>(floats.data) + (index << wide);
+    const u32 high = place[wide];
+    const u32 low = place[0] * wide;
+    return floats.type == FloatType::Float16 ? ptx::widen_fp16(high)
+                                             : __uint_as_float(high << 16 | low);
+  }
+
+  __device__ static Row load(const AnyFloats& floats, i64 first, int /*room*/) {
+    if constexpr (kColumns == 1) {
+      return {{load(floats, first)}};
+    } else if (floats.type == FloatType::Float32) {
+      const auto* place = static_cast<const float4*>(floats.data) + first / 4;
+      const float4 a = place[0];
+      const float4 b = place[1];
+      return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
     } else {
-      place[0] = static_cast<u16>(pair);
-      if (room > 1) place[step] = static_cast<u16>(pair >> 16);
+      const u16* place = static_cast<const u16*>(floats.data) + first;
+      return floats.type == FloatType::Float16 ? load_halves<ptx::Float16>(place)
+                                               : load_halves<ptx::BFloat16>(place);
+    }
+  }
+
+  __device__ static void store(u16* place, i64 /*step*/, int /*room*/, const Row& row) {
+    if constexpr (kColumns == 1) {
+      *place = static_cast<u16>(Half::pack(row.at[0], 0));
+    } else {
+      const auto pair = [&](int i) { return Half::pack(row.at[i], row.at[i + 1]); };
+      *reinterpret_cast<uint4*>(place) = {pair(0), pair(2), pair(4), pair(6)};
     }
   }
 
@@ -40,46 +62,37 @@ struct PairIo {
   __device__ static float multiply_add(float a, float b, float c) { return fmaf(a, b, c); }
 
  private:
-  __device__ static bool is_word(const u16* place, i64 step, int room) {
-    return step == 1 && room > 1 && reinterpret_cast<u64>(place) % 4 == 0;
+  template <class Type>
+  __device__ static Row load_halves(const u16* place) {
+    if constexpr (kColumns == 1) {
+      return {{Type::unpack(*place).x}};
+    } else {
+      const uint4 piece = *reinterpret_cast<const uint4*>(place);
+      const float2 a = Type::unpack(piece.x);
+      const float2 b = Type::unpack(piece.y);
+      const float2 c = Type::unpack(piece.z);
+      const float2 d = Type::unpack(piece.w);
+      return {{a.x, a.y, b.x, b.y, c.x, c.y, d.x, d.y}};
+    }
   }
 };
 
-template <template <class> class Mixer, class Half>
+template <template <class> class Mixer, class Half, int kColumns>
 __device__ __forceinline__ void mix(const MixKernelParams& params) {
-  const int run_blocks = ceil_div(params.mix.width, kMixThreads * kMixWidth);
+  const int run_blocks = ceil_div(params.mix.width, kMixThreads * kColumns);
   const int begin = blockIdx.x / run_blocks * params.run_tokens;
-  const int column = (blockIdx.x % run_blocks * kMixThreads + threadIdx.x) * kMixWidth;
+  const int column = (blockIdx.x % run_blocks * kMixThreads + threadIdx.x) * kColumns;
+  if (params.follows_product) {
+    __threadfence();  // Earlier kernels have finished, but L1 may hold what they overwrote.
+  } else {
+    ptx::wait_for_predecessor();
+  }
+  if (column < params.mix.width) {
+    Mixer<MixIo<Half, kColumns>>::apply(
+        params.mix, begin, begin + min(params.run_tokens, params.mix.tokens - begin), column);
+  }
+  // Even without input: the next kernel counts on this one ending after the previous.
   ptx::wait_for_predecessor();
-  if (column >= params.mix.width) return;
-  Mixer<PairIo<Half, 8>>::apply(params.mix, begin,
-                                begin + min(params.run_tokens, params.mix.tokens - begin), column);
-}
-
-/// For the math threads of a block or cluster that has just stored its results.
-template <class Gemm>
-__device__ __forceinline__ void mix_own_columns(const GemmParams& params, const Work& work) {
-  static_assert(!Gemm::kTiling.staged);
-  constexpr int kThreads = Gemm::kTiling.math_threads();
-  constexpr int kStrips = Gemm::kTiling.panels() * format::kPanelRows / kMixWidth;
-  static_assert(kThreads % kStrips == 0);
-  if (PanelMap<Gemm>::target_of(params, work) != 0) return;
-  if (ptx::cluster_size() == 1) {
-    ptx::sync_first_threads<kThreads>();
-  } else if constexpr (ptx::kHasClusters) {
-    ptx::sync_cluster();
-  }
-
-  const int tokens = params.mix.tokens;
-  const int run_tokens = ceil_div(tokens, kThreads / kStrips * ptx::cluster_size());
-  const int begin = (ptx::cluster_rank() * kThreads + threadIdx.x) / kStrips * run_tokens;
-  const int column = (work.row_block * kStrips + threadIdx.x % kStrips) * kMixWidth;
-  if (begin < tokens && column < params.mix.width) {
-    // Runs are short here, and registers few.
-    using Mixer = typename Gemm::Epilogue::template Mixer<PairIo<typename Gemm::Half, 2>>;
-    Mixer::apply(params.mix, begin, min(begin + run_tokens, tokens), column);
-  }
-  __syncwarp();
 }
 
 }  // namespace turnout::kernels

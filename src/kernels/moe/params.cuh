@@ -30,6 +30,14 @@ struct SelectParams {
   float* weights = nullptr;
 };
 
+/// Tiles for a second GEMM that takes the same rows at another height.
+struct SecondTiles {
+  int tokens = 0;  ///< 0 if there are none.
+  int token_step = 0;
+  int* count = nullptr;
+  TokenTile* tiles = nullptr;
+};
+
 struct SortParams {
   const void* ids = nullptr;
   bool wide_ids = false;  ///< int64 rather than int32.
@@ -40,6 +48,7 @@ struct SortParams {
   int tile_tokens = 0;
   int token_step = 0;
   SortedSlots sorted;
+  SecondTiles second = {};
   int* positions = nullptr;  ///< Each slot's sorted row, or -1 if it is skipped.
   /// If it is not negative, a skipped slot has this row plus its token's number instead.
   int spare_row = -1;
@@ -58,9 +67,12 @@ struct SortShared {
   int counts[kMaxExperts];
   int cursors[kMaxExperts];
   u64 warp_totals[kSortThreads / 32];
+  int ids[kSortThreads];  ///< Where a block that selects too keeps few of them.
 };
 
-constexpr int sort_shared_bytes(int max_experts) { return max_experts * 8 + kSortThreads / 32 * 8; }
+constexpr int sort_shared_bytes(int max_experts) {
+  return max_experts * 8 + kSortThreads / 32 * 8 + kSortThreads * 4;
+}
 
 struct SpreadParams {
   const u16* x = nullptr;

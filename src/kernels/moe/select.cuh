@@ -77,6 +77,7 @@ __device__ __forceinline__ void keep_best_groups(const SelectParams& params, u32
 
 __device__ __forceinline__ float logit_of(const SelectParams& params, int token, u32 id) {
   float sum = 0;
+#pragma unroll 1
   for (int part = 0; part < params.parts; ++part) {
     sum += params.logits[token * params.logits_stride + part * params.part_logits + id];
   }
@@ -116,6 +117,7 @@ __device__ __forceinline__ void select_for_token(const SelectParams& params, int
   constexpr bool kGroups = kScoring == format::Scoring::SigmoidGroups;
   const float* row = params.logits + token * params.logits_stride;
   float logits[kPerLane] = {};  // Adding to zero also makes -0 and NaN canonical.
+#pragma unroll 1
   for (int part = 0; part < params.parts; ++part, row += params.part_logits) {
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) {
@@ -134,6 +136,7 @@ __device__ __forceinline__ void select_for_token(const SelectParams& params, int
   }
 
   Best chosen = {0, 0};  // Lane j keeps choice j.
+#pragma unroll 1
   for (int choice = 0; choice < params.top_k; ++choice) {
     const Best best = take_best(keys, lane);
     if (lane == choice) chosen = best;
@@ -155,6 +158,7 @@ __device__ __forceinline__ void select_for_token(const SelectParams& params, int
 template <int kMaxExperts, format::Scoring kScoring>
 __device__ __forceinline__ void select_experts(const SelectParams& params) {
   const int warps = blockDim.x / 32;
+#pragma unroll 1
   for (int token = blockIdx.x * warps + threadIdx.x / 32; token < params.tokens;
        token += gridDim.x * warps) {
     select_for_token<kMaxExperts, kScoring>(params, token, threadIdx.x % 32);

@@ -34,10 +34,10 @@ struct RoutedSlots {
 };
 
 /// Calls `visit(slot, expert)` over [begin, end), with -1 for an id that names no expert.
-template <class Slots, class Visit>
+template <int kInFlight, class Slots, class Visit>
 __device__ __forceinline__ void for_each_slot(const SortParams& params, const Slots& slots,
                                               int begin, int end, const Visit& visit) {
-  constexpr int kInFlight = 8;
+#pragma unroll 1
   for (int first = begin + threadIdx.x; first < end; first += kInFlight * kSortThreads) {
     u64 ids[kInFlight];
 #pragma unroll
@@ -71,16 +71,33 @@ __device__ __forceinline__ u64 exclusive_sum(u64 value, u64* warp_totals) {
 }
 
 /// Tiles of even height: a short last one would cost a whole pass over the weights all the same.
-__device__ __forceinline__ void write_tiles(const SortParams& params, int expert, int first_row,
-                                            int rows, int first_tile, int tiles) {
-  const int height = round_up(ceil_div(rows, tiles), params.token_step);
+__device__ __forceinline__ void write_tiles(TokenTile* place, int tiles, int token_step,
+                                            const TokenTile& whole) {
+  const int height = round_up(ceil_div(whole.tokens, tiles), token_step);
+#pragma unroll 1
   for (int i = 0; i < tiles; ++i) {
-    params.sorted.tiles[first_tile + i] = {expert, first_row + i * height,
-                                           min(height, rows - i * height)};
+    place[i] = {whole.expert, whole.first + i * height, min(height, whole.tokens - i * height)};
   }
 }
 
-template <int kMaxExperts, class Slots>
+/// For the whole block. This thread's experts are [begin, end), and their rows start at `row`.
+__device__ __forceinline__ void write_second_tiles(const SecondTiles& second, const int* counts,
+                                                   int begin, int end, int row, u64* warp_totals) {
+  int own = 0;
+#pragma unroll 1
+  for (int e = begin; e < end; ++e) own += ceil_div(counts[e], second.tokens);
+  int tile = static_cast<int>(exclusive_sum(own, warp_totals));
+#pragma unroll 1
+  for (int e = begin; e < end; row += counts[e++]) {
+    const int tiles = ceil_div(counts[e], second.tokens);
+    if (tiles > 0) write_tiles(second.tiles + tile, tiles, second.token_step, {e, row, counts[e]});
+    tile += tiles;
+  }
+  if (threadIdx.x == kSortThreads - 1) *second.count = tile;
+}
+
+/// For `kFew` slots the code is kept short: it runs once, and fetching it takes most of the time.
+template <int kMaxExperts, bool kFew = false, class Slots>
 __device__ __forceinline__ void sort_slots(const SortParams& params, const Slots& slots) {
   constexpr int kPerThread = ceil_div(kMaxExperts, kSortThreads);
   auto& shared = ptx::shared_memory<SortShared<kMaxExperts>>();
@@ -90,15 +107,17 @@ __device__ __forceinline__ void sort_slots(const SortParams& params, const Slots
   const int first_expert = min(threadIdx.x * kPerThread, params.experts);
   const int end_expert = min(first_expert + kPerThread, params.experts);
 
+#pragma unroll 1
   for (int e = first_expert; e < end_expert; ++e) shared.counts[e] = shared.cursors[e] = 0;
   __syncthreads();
-  for_each_slot(params, slots, 0, params.slots, [&](int slot, int expert) {
+  for_each_slot<kFew ? 4 : 8>(params, slots, 0, params.slots, [&](int slot, int expert) {
     if (expert >= 0) atomicAdd(slot < begin ? &shared.cursors[expert] : &shared.counts[expert], 1);
   });
   __syncthreads();
 
   // One scan serves both: rows in the low word, tiles in the high one.
   u64 own = 0;
+#pragma unroll 1
   for (int e = first_expert; e < end_expert; ++e) {
     shared.counts[e] += shared.cursors[e];
     own += shared.counts[e] + (u64(ceil_div(shared.counts[e], params.tile_tokens)) << 32);
@@ -106,10 +125,13 @@ __device__ __forceinline__ void sort_slots(const SortParams& params, const Slots
   const u64 earlier = exclusive_sum(own, shared.warp_totals);
   int row = static_cast<int>(earlier);
   int tile = static_cast<int>(earlier >> 32);
+#pragma unroll 1
   for (int e = first_expert; e < end_expert; ++e) {
     const int rows = shared.counts[e];
     const int tiles = ceil_div(rows, params.tile_tokens);
-    if (blockIdx.x == 0 && tiles > 0) write_tiles(params, e, row, rows, tile, tiles);
+    if (blockIdx.x == 0 && tiles > 0) {
+      write_tiles(params.sorted.tiles + tile, tiles, params.token_step, {e, row, rows});
+    }
     shared.cursors[e] += row;
     row += rows;
     tile += tiles;
@@ -117,9 +139,13 @@ __device__ __forceinline__ void sort_slots(const SortParams& params, const Slots
   if (blockIdx.x == 0 && threadIdx.x == kSortThreads - 1) *params.sorted.tile_count = tile;
   __syncthreads();
 
-  for_each_slot(params, slots, begin, end, [&](int slot, int expert) {
+  for_each_slot<kFew ? 1 : 8>(params, slots, begin, end, [&](int slot, int expert) {
     slots.place(slot, expert < 0 ? -1 : atomicAdd(&shared.cursors[expert], 1));
   });
+  if (params.second.tokens > 0 && blockIdx.x == gridDim.x - 1) {
+    write_second_tiles(params.second, shared.counts, first_expert, end_expert,
+                       static_cast<int>(earlier), shared.warp_totals);
+  }
 }
 
 }  // namespace turnout::kernels

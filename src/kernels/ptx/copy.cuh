@@ -51,13 +51,13 @@ __device__ __forceinline__ void prefetch_tensor_map(const void* map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(map));
 }
 
-/// Copies the box at (0, y, z) of a tensor map, and counts its bytes on `barrier`.
-__device__ __forceinline__ void copy_box(u32 destination, const void* map, int y, int z,
+/// Copies the box at (x, y, z) of a tensor map, and counts its bytes on `barrier`.
+__device__ __forceinline__ void copy_box(u32 destination, const void* map, int x, int y, int z,
                                          Barrier& barrier) {
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {0, %2, %3}], [%4];" ::"r"(destination),
-      "l"(map), "r"(y), "r"(z), "r"(barrier.address())
+      " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(destination),
+      "l"(map), "r"(x), "r"(y), "r"(z), "r"(barrier.address())
       : "memory");
 }
 

@@ -89,6 +89,12 @@ __device__ __forceinline__ u32 broadcast(u32 pair, int half) {
   return pair;
 }
 
+/// Each half's low byte, or its high one, with its sign copied to fill the half.
+__device__ __forceinline__ u32 extend_bytes(u32 word, int high) {
+  asm("prmt.b32 %0, %0, 0, %1;" : "+r"(word) : "r"(high == 0 ? 0xa280 : 0xb391));
+  return word;
+}
+
 /// (value & mask) | bits in one instruction; the compiler makes two when both are constants.
 __device__ __forceinline__ u32 mask_and_set(u32 value, u32 mask, u32 bits) {
   asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(value) : "r"(mask), "r"(bits));

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <array>
-#include <functional>
 
 #include "format/layer.hpp"
+#include "kernels/mix/params.cuh"
 #include "ops/gpu/copy.hpp"
 #include "ops/gpu/gather.hpp"
 #include "ops/gpu/gemm.hpp"
@@ -41,8 +41,6 @@ constexpr auto kKinds = std::to_array<GemmKind>({
     {DType::Float16, RowMap::Dense, Epilogue::StoreFloat32},
     {DType::BFloat16, RowMap::Dense, Epilogue::Add},
     {DType::Float16, RowMap::Dense, Epilogue::Split},
-    {DType::BFloat16, RowMap::Dense, Epilogue::SplitAndCausalConv},
-    {DType::Float16, RowMap::Dense, Epilogue::SplitAndGroupedConv},
     {DType::Float16, RowMap::Scattered, Epilogue::Store},
     {DType::BFloat16, RowMap::Scattered, Epilogue::Store, Weights::AlongK},
     {DType::Float16, RowMap::Scattered, Epilogue::Store, Weights::AlongN},
@@ -64,9 +62,7 @@ std::vector<format::Tiling> tilings_of(const GemmKind& kind, const format::Encod
                                        bool whole_chunks, const plan::Hardware& hardware) {
   const format::Layout weight = {.encoding = encoding,
                                  .columns = whole_chunks ? format::kChunkColumns : 1};
-  std::vector<format::Tiling> tilings = plan::tilings(problem_of(kind, weight, 0), hardware);
-  if (mixes(kind.epilogue)) std::erase_if(tilings, std::mem_fn(&format::Tiling::staged));
-  return tilings;
+  return plan::tilings(problem_of(kind, weight, 0), hardware);
 }
 
 }  // namespace
@@ -112,8 +108,9 @@ std::vector<cuda::KernelSource> covering_kernels(const cuda::Capabilities& devic
   sources.push_back(strided_product_source(DType::Float32, false, true));
   for (const auto mixer :
        {format::Mixer::CausalConv, format::Mixer::GroupedConv, format::Mixer::SwiGlu}) {
-    sources.push_back(mixer_source(mixer, DType::BFloat16));
+    sources.push_back(mixer_source(mixer, DType::BFloat16, kernels::kMixPiece));
   }
+  sources.push_back(mixer_source(format::Mixer::CausalConv, DType::Float16, 1));
   for (const cuda::KernelSource& source : quantize_sources()) sources.push_back(source);
   for (const GemmVariant& variant : covering_gemms(hardware_of(device))) {
     sources.push_back(gemm_source(variant.kind, variant.encoding, variant.tiling));

@@ -98,24 +98,25 @@ bool try_main_loops(const KernelStore& store, const StridedProduct& product, con
   const std::optional<Axes> sources = rows_in_pieces(product);
   const bool along_k = product.b_depth_stride == 1;
   const i64 line_stride = along_k ? product.b_column_stride : product.b_depth_stride;
-  const i64 matrix_stride = product.b_matrices.strides[0];
+  const int matrices = product.gathering.rhs.limit;
+  const i64 matrix_stride = matrices == 1 ? kPiece : product.b_matrices.strides[0];
   if (out.dtype == DType::Float32 || product.depth == 0 || !sources || !is_aligned(product.b) ||
       (!along_k && product.b_column_stride != 1) || product.b_matrices.rank > 1 ||
-      (line_stride | matrix_stride) % kPiece != 0 || line_stride >> 31 != 0) {
+      (line_stride | matrix_stride) % kPiece != 0 || line_stride >> 31 != 0 || line_stride == 0 ||
+      matrix_stride <= 0 || matrices == 0) {
     return false;
   }
   const format::CodeType code =
       out.dtype == DType::BFloat16 ? format::CodeType::BFloat16 : format::CodeType::Float16;
-  const format::Layout layout = {.encoding = {code},
-                                 .experts = product.gathering.rhs.limit,
-                                 .rows = product.columns,
-                                 .columns = product.depth};
-  sort_and_gemm(store, along_k ? Weights::AlongK : Weights::AlongN,
-                {.x = {const_cast<void*>(product.a), out.dtype, 0, product.depth, kPiece},
-                 .weight = {static_cast<const u8*>(product.b), layout},
-                 .out = out,
-                 .strides = WeightStrides{2 * matrix_stride, static_cast<u32>(2 * line_stride)}},
-                product.gathering, *sources, call);
+  const format::Layout layout = {
+      .encoding = {code}, .experts = matrices, .rows = product.columns, .columns = product.depth};
+  sort_and_gemm(
+      store, along_k ? Weights::AlongK : Weights::AlongN,
+      {.x = {const_cast<void*>(product.a), out.dtype, 0, product.depth, kPiece},
+       .weight = {static_cast<const u8*>(product.b), layout},
+       .out = out,
+       .strides = WeightStrides{2 * matrix_stride, static_cast<u32>(2 * line_stride), along_k}},
+      product.gathering, *sources, call);
   return true;
 }
 

@@ -12,17 +12,11 @@ namespace turnout::gpu {
 namespace {
 
 constexpr std::array kLoops = {"MmaLoop", "WgmmaLoop"};
-constexpr std::array kDecoders = {"E2M1Decoder",        "Int8Decoder", "UnquantizedDecoder",
-                                  "UnquantizedDecoder", "Int4Decoder", "Fp8Decoder"};
+constexpr std::array kDecoders = {"E2M1Decoder",        "IntegerDecoder", "UnquantizedDecoder",
+                                  "UnquantizedDecoder", "IntegerDecoder", "Fp8Decoder"};
 constexpr std::array kRowMaps = {"DenseRows", "GroupedRows", "GatheredRows", "ScatteredRows"};
-constexpr std::array kEpilogues = {"Store",
-                                   "StoreFloat32",
-                                   "SwiGlu",
-                                   "Add",
-                                   "Split",
-                                   "SplitAndMix<format::CausalConvMixer>",
-                                   "SplitAndMix<format::GroupedConvMixer>",
-                                   "ClampedSwiGlu"};
+constexpr std::array kEpilogues = {"Store", "StoreFloat32", "SwiGlu",
+                                   "Add",   "Split",        "ClampedSwiGlu"};
 
 template <class Enum>
 std::size_t number(Enum value) {
@@ -90,6 +84,18 @@ cuda::BoxedTensor boxed(const Rows& x, const format::Layout& weight, const forma
            static_cast<u32>(tiling.stage_chunks())}};
 }
 
+cuda::BoxedTensor boxed_weights(const GemmOperands& operands, const WeightStrides& strides,
+                                const u8* first) {
+  const format::Layout& layout = operands.weight.layout;
+  const auto rows = static_cast<u64>(layout.rows);
+  const auto columns = static_cast<u64>(layout.columns);
+  return {first,
+          {strides.along_k ? columns : rows, strides.along_k ? rows : columns,
+           static_cast<u64>(layout.experts - operands.first_expert)},
+          {strides.line_bytes, static_cast<u64>(strides.matrix_bytes)},
+          {format::kChunkColumns, format::kPanelRows, 1}};
+}
+
 }  // namespace
 
 plan::Hardware hardware_of(const cuda::Capabilities& capabilities) {
@@ -147,6 +153,7 @@ void launch(const Gemm& gemm, const GemmOperands& operands, const plan::Hardware
   const format::Tiling& tiling = gemm.plan.tiling;
   kernels::GemmParams params = {
       .x_map = {},
+      .weight_map = {},
       .chunks = static_cast<int>(layout.chunks()),
       .rank_chunks = static_cast<int>(ceil_div(layout.chunks(), gemm.plan.cluster)),
       .x = static_cast<const u8*>(operands.x.data),
@@ -158,8 +165,7 @@ void launch(const Gemm& gemm, const GemmOperands& operands, const plan::Hardware
       .clamp = operands.clamp,
       .targets = {},
       .matrix_stride_bytes = operands.strides ? operands.strides->matrix_bytes : 0,
-      .line_stride_bytes = operands.strides ? operands.strides->line_bytes : 0,
-      .mix = gemm.mixes ? *operands.mix : format::MixParams{}};
+      .line_stride_bytes = operands.strides ? operands.strides->line_bytes : 0};
   set_targets(params, operands, tiling);
 
   plan::GemmProblem problem = {.weight = layout, .rows = operands.out.count};
@@ -169,6 +175,11 @@ void launch(const Gemm& gemm, const GemmOperands& operands, const plan::Hardware
   narrow(plan::max_tiles(problem, tiling.tokens) * params.row_blocks * gemm.plan.cluster, "tiles");
   if (tiling.feed != format::Feed::Threads) {
     cuda::encode_tensor_map(*gemm.kernel, boxed(operands.x, layout, tiling), params.x_map);
+  }
+  if (operands.strides && hardware.tensor_copy) {
+    cuda::encode_tensor_map(*gemm.kernel,
+                            boxed_weights(operands, *operands.strides, params.targets[0].weight),
+                            params.weight_map);
   }
   cuda::launch(*gemm.kernel,
                {.blocks = static_cast<unsigned>(plan::grid_blocks(problem, gemm.plan, hardware)),

@@ -16,22 +16,9 @@ namespace turnout::gpu {
 [[nodiscard]] plan::Hardware hardware_of(const cuda::Capabilities& capabilities);
 
 enum class RowMap : u8 { Dense, Grouped, Gathered, Scattered };
-enum class Epilogue : u8 {
-  Store,
-  StoreFloat32,
-  SwiGlu,
-  Add,
-  Split,
-  SplitAndCausalConv,
-  SplitAndGroupedConv,
-  ClampedSwiGlu
-};
+enum class Epilogue : u8 { Store, StoreFloat32, SwiGlu, Add, Split, ClampedSwiGlu };
 /// The packed layout, or a plain tensor that is contiguous along one axis.
 enum class Weights : u8 { Packed, AlongK, AlongN };
-
-[[nodiscard]] constexpr bool mixes(Epilogue epilogue) {
-  return epilogue == Epilogue::SplitAndCausalConv || epilogue == Epilogue::SplitAndGroupedConv;
-}
 
 /// What an MoE layer adds to an epilogue.
 struct ExpertFeatures {
@@ -59,12 +46,13 @@ struct GemmKind {
 struct Gemm {
   plan::GemmPlan plan;
   const cuda::Kernel* kernel = nullptr;
-  bool mixes = false;
 };
 
+/// Both are positive multiples of 16.
 struct WeightStrides {
   i64 matrix_bytes;
   u32 line_bytes;
+  bool along_k;
 };
 
 struct GemmOperands {
@@ -76,7 +64,6 @@ struct GemmOperands {
   i64 first_expert = 0;                          ///< The matrix that the tiles call expert 0.
   std::optional<WeightStrides> strides = {};     ///< If the weight is not packed.
   std::span<const format::Target> further = {};  ///< For an epilogue that splits.
-  const format::MixParams* mix = nullptr;
   format::Clamp clamp = {};
   const format::PackedWeight* shared = nullptr;  ///< The expert after the weight's own.
 };

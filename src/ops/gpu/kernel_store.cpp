@@ -26,12 +26,7 @@ const Gemm& KernelStore::gemm(const GemmKind& kind, const format::Layout& weight
       {bucket, weight.experts, weight.rows, weight.columns, key_of(weight.encoding), key_of(kind)},
       [&] {
         const plan::GemmPlan plan = plan_for(kind, weight, rows);
-        GemmKind chosen = kind;
-        if (mixes(kind.epilogue) && (plan.tiling.tokens < bucket || plan.tiling.staged)) {
-          chosen.epilogue = Epilogue::Split;
-        }
-        return Gemm{plan, &cuda::load(device_, gemm_source(chosen, weight.encoding, plan.tiling)),
-                    mixes(chosen.epilogue)};
+        return Gemm{plan, &cuda::load(device_, gemm_source(kind, weight.encoding, plan.tiling))};
       });
 }
 

@@ -24,7 +24,6 @@ class KernelStore {
   /// For the bucket that holds `rows`.
   [[nodiscard]] plan::GemmPlan plan_for(const GemmKind& kind, const format::Layout& weight,
                                         i64 rows) const;
-  /// Where the plan leaves a block without some of the tokens, a mixing epilogue only splits.
   [[nodiscard]] const Gemm& gemm(const GemmKind& kind, const format::Layout& weight,
                                  i64 rows) const;
 

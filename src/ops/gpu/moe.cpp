@@ -23,6 +23,7 @@ struct Scratch {
   Rows ids;
   Rows weights;
   kernels::SortedSlots sorted;
+  kernels::SecondTiles down_tiles;
   int* positions;
   Rows hidden;
   Rows shared_hidden;
@@ -38,9 +39,12 @@ struct Scratch {
     logits = rows(DType::Float32, tokens, round_up(layer.router.layout.rows, 2));
     ids = rows(DType::Int32, tokens, layer.token_slots());
     weights = rows(DType::Float32, tokens, layer.token_slots());
+    const i64 tiles =
+        plan::max_tiles(plan::expert_problems(layer, tokens).down, format::kFragmentTokens);
     sorted.tile_count = arena.take<int>(1);
-    sorted.tiles = arena.take<kernels::TokenTile>(
-        plan::max_tiles(plan::expert_problems(layer, tokens).down, format::kFragmentTokens));
+    sorted.tiles = arena.take<kernels::TokenTile>(tiles);
+    down_tiles.count = arena.take<int>(1);
+    down_tiles.tiles = arena.take<kernels::TokenTile>(tiles);
     sorted.sources = arena.take<int>(slots);
     if (scales_inputs(layer)) sorted.factors = arena.take<float>(slots);
     positions = arena.take<int>(slots);
@@ -107,7 +111,7 @@ class MoeKernels::Run {
                           .weight = layer_.down,
                           .out = scratch.expert_out,
                           .bias = floats_at(layer_.down_bias),
-                          .sorted = scratch.sorted,
+                          .sorted = down_slots(),
                           .shared = folds ? &layer_.shared->down : nullptr});
     if (with_shared_ && !folds) {
       Rows spare = scratch.expert_out;
@@ -137,6 +141,18 @@ class MoeKernels::Run {
  private:
   void gemm(const Gemm& gemm, const GemmOperands& operands) const {
     launch(gemm, operands, kernels_.hardware_, stream_);
+  }
+
+  [[nodiscard]] kernels::SecondTiles second_tiles() const {
+    const format::Tiling& first = kernels_.gate_up_.plan.tiling;
+    const format::Tiling& second = kernels_.down_.plan.tiling;
+    if (first.tokens == second.tokens) return {};
+    return {second.tokens, second.token_step, scratch.down_tiles.count, scratch.down_tiles.tiles};
+  }
+
+  [[nodiscard]] kernels::SortedSlots down_slots() const {
+    const kernels::SecondTiles second = second_tiles();
+    return second.tokens == 0 ? scratch.sorted : kernels::SortedSlots{second.count, second.tiles};
   }
 
   /// Where the results of a shared expert that runs apart start, after all the sorted rows.
@@ -182,6 +198,7 @@ class MoeKernels::Run {
             .tile_tokens = tiling.tokens,
             .token_step = tiling.token_step,
             .sorted = scratch.sorted,
+            .second = second_tiles(),
             .positions = scratch.positions,
             .spare_row = with_shared_ ? spare_row() : -1,
             .weights = any_floats(weights),

@@ -25,7 +25,7 @@ cuda::KernelSource sorting_source(const std::string& name, const std::string& pa
   const int capacity = expert_capacity(sorted);
   return kernel_source(name, "moe/routing.cuh", kernels::kSortThreads, params,
                        function + std::to_string(capacity) + ">",
-                       kernels::sort_shared_bytes(capacity));
+                       kernels::sort_shared_bytes(capacity), 1);
 }
 
 /// A thread for each piece of each token's row.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstdint>
 #include <string>
 
 #include "kernels/mix/params.cuh"
@@ -18,13 +19,11 @@ Epilogue epilogue_of(const format::ProjectionSteps& steps, std::size_t targets) 
   if (steps.kind == Projection::Kind::Add) return Epilogue::Add;
   if (steps.kind == Projection::Kind::SwiGlu) return Epilogue::SwiGlu;
   if (steps.mixer == Mixer::SwiGlu) return Epilogue::StoreFloat32;
-  if (steps.mixer == Mixer::CausalConv) return Epilogue::SplitAndCausalConv;
-  if (steps.mixer == Mixer::GroupedConv) return Epilogue::SplitAndGroupedConv;
   return targets > 1 ? Epilogue::Split : Epilogue::Store;
 }
 
-/// One launch, for targets of one encoding. Returns whether it has run the mixer too.
-bool multiply(const KernelStore& store, const Rows& x, const format::ProjectionSteps& steps,
+/// One launch, for targets of one encoding.
+void multiply(const KernelStore& store, const Rows& x, const format::ProjectionSteps& steps,
               std::span<const Target> targets, Stream stream) {
   format::Layout joined = targets[0].weight.layout;
   if (targets.size() > 1) {
@@ -33,35 +32,47 @@ bool multiply(const KernelStore& store, const Rows& x, const format::ProjectionS
   }
   const Gemm& gemm =
       store.gemm({x.dtype, RowMap::Dense, epilogue_of(steps, targets.size())}, joined, x.count);
-  launch(gemm,
-         {.x = x,
-          .weight = targets[0].weight,
-          .out = targets[0].out,
-          .further = targets.subspan(1),
-          .mix = &steps.mix},
-         store.hardware(), stream);
-  return gemm.mixes;
+  launch(
+      gemm,
+      {.x = x, .weight = targets[0].weight, .out = targets[0].out, .further = targets.subspan(1)},
+      store.hardware(), stream);
+}
+
+/// Whether every row that the mixer reads or writes is whole, aligned 16-byte pieces.
+bool is_in_pieces(const format::MixParams& params) {
+  const format::CausalConvInputs& causal = params.causal;
+  std::uintptr_t addresses = 0;
+  for (const void* data : std::initializer_list<const void*>{
+           params.in, params.out, causal.taps.data, causal.state, params.grouped.base.data}) {
+    addresses |= reinterpret_cast<std::uintptr_t>(data);
+  }
+  const i64 counts = params.width | params.in_stride | params.out_stride | causal.state_strides[0] |
+                     causal.state_strides[1];
+  return addresses % 16 == 0 && counts % kernels::kMixPiece == 0 &&
+         (causal.state == nullptr || causal.state_strides[2] == 1);
 }
 
 }  // namespace
 
-cuda::KernelSource mixer_source(Mixer mixer, DType dtype) {
+cuda::KernelSource mixer_source(Mixer mixer, DType dtype, int columns) {
   constexpr std::array kNames = {"", "CausalConvMixer", "GroupedConvMixer", "SwiGluMixer"};
   return kernel_source("turnout_mix", "mix/mix.cuh", kernels::kMixThreads, "MixKernelParams",
                        std::string("mix<format::") + kNames.at(static_cast<std::size_t>(mixer)) +
-                           ", " + half_name(dtype) + ">");
+                           ", " + half_name(dtype) + ", " + std::to_string(columns) + ">",
+                       0, 1);
 }
 
 void mix(const KernelStore& store, Mixer mixer, DType dtype, const format::MixParams& params,
-         Stream stream) {
+         Stream stream, bool follows_product) {
   // A long run reads its coefficients and its first neighbours once, but the card must be full.
   constexpr i64 kLongestRun = 32;
-  constexpr i64 kBlocksPerSm = 8;
-  const i64 run_blocks = ceil_div(i64{params.width}, kernels::kMixThreads * kernels::kMixWidth);
+  constexpr i64 kBlocksPerSm = 3;
+  const int columns = is_in_pieces(params) ? kernels::kMixPiece : 1;
+  const i64 run_blocks = ceil_div(i64{params.width}, kernels::kMixThreads * columns);
   const i64 run = std::clamp<i64>(
-      params.tokens * run_blocks / (store.hardware().sms * kBlocksPerSm), 1, kLongestRun);
-  const kernels::MixKernelParams launched = {params, static_cast<int>(run)};
-  launch_dependent(store.kernel(mixer_source, mixer, dtype),
+      ceil_div(params.tokens * run_blocks, store.hardware().sms * kBlocksPerSm), 1, kLongestRun);
+  const kernels::MixKernelParams launched = {params, static_cast<int>(run), follows_product};
+  launch_dependent(store.kernel(mixer_source, mixer, dtype, columns),
                    ceil_div(i64{params.tokens}, run) * run_blocks, kernels::kMixThreads, &launched,
                    stream);
 }
@@ -70,12 +81,14 @@ void project(const KernelStore& store, const Rows& x, const Projection& projecti
              format::Call call) {
   const format::ProjectionSteps steps(projection, call.scratch);
   const std::span<const Target> targets = steps.targets();
-  if (targets.front().weight.layout.encoding != targets.back().weight.layout.encoding) {
+  const auto encoding = [](const Target& target) { return target.weight.layout.encoding; };
+  if (std::ranges::count(targets, encoding(targets[0]), encoding) < std::ssize(targets)) {
     // A kernel has one decoder.
     for (const Target& target : targets) multiply(store, x, steps, {&target, 1}, call.stream);
-  } else if (!multiply(store, x, steps, targets, call.stream) && steps.mixer != Mixer::None) {
-    mix(store, steps.mixer, x.dtype, steps.mix, call.stream);
+  } else {
+    multiply(store, x, steps, targets, call.stream);
   }
+  if (steps.mixer != Mixer::None) mix(store, steps.mixer, x.dtype, steps.mix, call.stream, true);
 }
 
 }  // namespace turnout::gpu

@@ -6,10 +6,10 @@
 
 namespace turnout::gpu {
 
-[[nodiscard]] cuda::KernelSource mixer_source(format::Mixer mixer, DType dtype);
+[[nodiscard]] cuda::KernelSource mixer_source(format::Mixer mixer, DType dtype, int columns);
 
 void mix(const KernelStore& store, format::Mixer mixer, DType dtype,
-         const format::MixParams& params, Stream stream);
+         const format::MixParams& params, Stream stream, bool follows_product = false);
 
 void project(const KernelStore& store, const Rows& x, const format::Projection& projection,
              format::Call call);

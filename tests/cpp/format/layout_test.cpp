@@ -73,6 +73,8 @@ TEST(Nvfp4Bits, EightCodesShareAWordAndReadAsBFloat16) {
     for (int i = 0; i < 8; ++i) {
       const double value = bf16_to_float(e2m1_pair(word, i / 2) >> 16 * (i % 2));
       ASSERT_EQ(std::ldexp(value, 126), test::decode_e2m1(codes >> 4 * i & 15));
+      const double fp16 = fp16_to_float(e2m1_fp16_pair(word, i / 2) >> 16 * (i % 2));
+      ASSERT_EQ(std::ldexp(fp16, 14), test::decode_e2m1(codes >> 4 * i & 15));
     }
   }
 }

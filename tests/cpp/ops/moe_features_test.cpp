@@ -202,7 +202,7 @@ void check(const Variant& variant, const Features& features) {
   EXPECT_TRUE(matches_moe(whole, expected));
 }
 
-TURNOUT_SUITE_OF_VARIANTS(SmallFeatures, {kMxfp4}, {kBFloat16, kFloat32}, {3, 40, 301});
+TURNOUT_SUITE_OF_VARIANTS(SmallFeatures, {kMxfp4}, {kBFloat16, kFloat32}, {1, 3, 40, 301});
 
 TEST_P(SmallFeatures, GroupsWithASharedExpert) {
   check(GetParam(), {.experts = 32,

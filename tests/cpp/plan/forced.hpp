@@ -50,4 +50,22 @@ inline cuda::KernelSource source_for(const plan::Hardware& hardware, const GemmK
   return source;
 }
 
+/// It compiles them side by side.
+inline std::vector<Gemm> load_all(const plan::Hardware& hardware, const GemmKind& kind,
+                                  const format::Encoding& encoding,
+                                  const std::vector<plan::GemmPlan>& plans) {
+  std::vector<cuda::KernelSource> sources;
+  sources.reserve(plans.size());
+  for (const plan::GemmPlan& plan : plans) {
+    sources.push_back(source_for(hardware, kind, encoding, plan));
+  }
+  cuda::preload(0, sources);
+  std::vector<Gemm> gemms;
+  gemms.reserve(plans.size());
+  for (std::size_t i = 0; i < plans.size(); ++i) {
+    gemms.push_back({plans[i], &cuda::load(0, sources[i])});
+  }
+  return gemms;
+}
+
 }  // namespace turnout::gpu

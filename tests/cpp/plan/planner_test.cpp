@@ -69,7 +69,6 @@ TEST(Planner, GivesEveryProblemAPlanThatFits) {
     const ExpertPlans plans = plan_experts(problems, hardware);
     expect_fits(plans.gate_up, problems.gate_up, hardware);
     expect_fits(plans.down, problems.down, hardware);
-    EXPECT_EQ(plans.gate_up.tiling.tokens, plans.down.tiling.tokens);
   }
 }
 

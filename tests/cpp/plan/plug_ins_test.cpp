@@ -4,11 +4,11 @@
 #include <algorithm>
 
 #include "ops/gpu/moe.hpp"
-#include "ops/gpu/projection.hpp"
 #include "ops/moe_data.hpp"
 #include "ops/weight_data.hpp"
 #include "plan/candidates.hpp"
 #include "plan/forced.hpp"
+#include "plan/planner.hpp"
 #include "support/buffers.hpp"
 #include "support/checks.hpp"
 #include "support/devices.hpp"
@@ -21,6 +21,51 @@ constexpr DType kType = DType::BFloat16;
 constexpr i64 kTokens = 7;
 constexpr i64 kRows = 208;
 constexpr i64 kColumns = 256;
+
+/// One tile reads the second matrix, and takes its rows in reverse.
+void check_plain_weights(const plan::Hardware& hardware, i64 columns, bool small) {
+  test::Random random(7);
+  const Array values = random.array(kType, {kRows, columns});
+  const Array inputs = random.array(kType, {256, round_up(columns, 8)}, kGpu);
+  const format::Layout layout = {.encoding = {}, .experts = 2, .rows = kRows, .columns = columns};
+  for (const Weights weights : {Weights::AlongK, Weights::AlongN}) {
+    const bool along_k = weights == Weights::AlongK;
+    const i64 line = along_k ? round_up(columns, 8) : kRows;
+    const i64 matrix = kRows * round_up(columns, 8);
+    const test::Fenced stack(kType, {2, kRows, columns},
+                             {matrix, along_k ? line : 1, along_k ? 1 : line}, kGpu);
+    copy(Tensor(values.data(), kType, {1, kRows, columns}), test::slice(stack, 0, 1, 2));
+    const GemmKind kind = {kType, RowMap::Scattered, Epilogue::Store, weights};
+    auto plans = plan::candidates(problem_of(kind, layout, kTokens), hardware);
+    if (small) {
+      plans = one_of_each_kind(plans);
+    } else {
+      std::erase_if(plans, [](const plan::GemmPlan& plan) { return plan.cluster > 1; });
+    }
+    const std::vector<Gemm> gemms = load_all(hardware, kind, layout.encoding, plans);
+    for (const Gemm& gemm : gemms) {
+      const i64 tokens = small ? kTokens : gemm.plan.tiling.tokens;
+      const Tensor x = test::slice(test::slice(inputs, 0, 0, tokens), 1, 0, columns);
+      test::Values table = {1, 0, static_cast<double>(tokens), 0, 1};
+      for (i64 row = tokens - 1; row >= 0; --row) table.push_back(static_cast<double>(row));
+      const Array sorted = test::make_array(DType::Int32, {5 + tokens}, table, kGpu);
+      auto* const words = static_cast<int*>(sorted.data());
+      const test::Fenced out(kType, {tokens, kRows}, kGpu);
+      synchronize(kGpu);
+      launch(gemm,
+             {.x = rows_of(x),
+              .weight = {static_cast<const u8*>(stack.data()), layout},
+              .out = rows_of(out),
+              .sorted = {words + 4, static_cast<kernels::TokenTile*>(sorted.data()), words + 5,
+                         words + 5},
+              .strides = WeightStrides{2 * matrix, static_cast<u32>(2 * line), along_k}},
+             hardware, nullptr);
+      EXPECT_TRUE(
+          test::matches_linear(out, test::reference_linear(x, {Format::BFloat16, {values}})))
+          << to_string(gemm.plan);
+    }
+  }
+}
 
 class GpuSmallPlugIns : public ::testing::Test {
  protected:
@@ -38,7 +83,7 @@ class GpuSmallPlugIns : public ::testing::Test {
             [&](const GemmKind& kind, const GemmOperands& operands) {
               const cuda::Kernel& kernel =
                   cuda::load(0, source_for(hardware, kind, weight.encoding, plan));
-              launch({plan, &kernel, mixes(kind.epilogue)}, operands, hardware, nullptr);
+              launch({plan, &kernel}, operands, hardware, nullptr);
             },
             plan);
       }
@@ -74,59 +119,19 @@ TEST_F(GpuSmallPlugIns, SplitAndAdd) {
       });
 }
 
-TEST_F(GpuSmallPlugIns, MixingInTheGemmEqualsMixingAfterIt) {
-  const Weight weight = random_.weight(test::kNvfp4, {kRows, kColumns}).pack(kGpu);
-  const format::PackedWeight packed = detail::WeightData::of(weight).packed();
-  const Array x = random_.array(kType, {kTokens, kColumns}, kGpu);
-  const Array taps = random_.array(DType::Float32, {kRows, 4}, kGpu);
-  format::MixParams conv;
-  conv.causal.taps = any_floats(rows_of(taps));
-  conv.causal.sequences = 1;
-  const KernelStore store(0);
-  const GemmKind kind = dense(Epilogue::SplitAndCausalConv);
-  for_each_plan(kind, packed.layout, [&](const auto& launch, const plan::GemmPlan& plan) {
-    if (plan.tiling.staged) return;
-    const test::Fenced product(kType, {kTokens, kRows}, kGpu);
-    const test::Fenced within(kType, product.shape(), kGpu);
-    const test::Fenced after(kType, product.shape(), kGpu);
-    const format::MixParams params = format::between(rows_of(product), conv, rows_of(within));
-    launch(kind, {.x = rows_of(x), .weight = packed, .out = rows_of(product), .mix = &params});
-    mix(store, format::Mixer::CausalConv, kType,
-        format::between(rows_of(product), conv, rows_of(after)), nullptr);
-    EXPECT_TRUE(test::has_values(within, test::read(after)));
-  });
-}
-
-// One tile reads the second matrix, and takes its rows in reverse.
 TEST_F(GpuSmallPlugIns, PlainWeightsAndScatteredRows) {
-  const Array values = random_.array(kType, {kRows, kColumns});
-  const Array x = random_.array(kType, {kTokens, kColumns}, kGpu);
-  const test::Expected expected = test::reference_linear(x, {Format::BFloat16, {values}});
-  const Array tile = test::make_array(DType::Int32, {5}, {1, 0, kTokens, 0, 1}, kGpu);
-  const Array order = test::make_array(DType::Int32, {kTokens}, {6, 5, 4, 3, 2, 1, 0}, kGpu);
-  auto* const rows = static_cast<int*>(order.data());
-  const format::Layout layout = {.encoding = {}, .experts = 2, .rows = kRows, .columns = kColumns};
-  for (const Weights weights : {Weights::AlongK, Weights::AlongN}) {
-    const bool along_k = weights == Weights::AlongK;
-    const test::Fenced stack(kType, {2, kRows, kColumns},
-                             {kRows * kColumns, along_k ? kColumns : 1, along_k ? 1 : kRows}, kGpu);
-    copy(Tensor(values.data(), kType, {1, kRows, kColumns}), test::slice(stack, 0, 1, 2));
-    const GemmKind kind = {kType, RowMap::Scattered, Epilogue::Store, weights};
-    for_each_plan(kind, layout, [&](const auto& launch, const plan::GemmPlan& /*plan*/) {
-      const test::Fenced out(kType, {kTokens, kRows}, kGpu);
-      launch(kind, {.x = rows_of(x),
-                    .weight = {static_cast<const u8*>(stack.data()), layout},
-                    .out = rows_of(out),
-                    .sorted = {static_cast<int*>(tile.data()) + 4,
-                               static_cast<kernels::TokenTile*>(tile.data()), rows, rows},
-                    .strides = WeightStrides{2 * kRows * kColumns,
-                                             static_cast<u32>(2 * (along_k ? kColumns : kRows))}});
-      EXPECT_TRUE(test::matches_linear(out, expected));
-    });
+  for (const plan::Hardware& hardware : {small_budget(), without_hopper()}) {
+    check_plain_weights(hardware, kColumns, true);
   }
 }
 
-// On a card this slow, spreading the rows costs nothing beside the GEMMs.
+// Only tall tiles keep wgmma in flight for long.
+TEST(GpuPlugIns, PlainWeightsInFullTilesOfEveryHeight) {
+  TURNOUT_SKIP_WITHOUT_GPU();
+  check_plain_weights(small_budget(), 1100, false);
+}
+
+// On a card this slow, spreading the rows and cutting them twice cost nothing beside the GEMMs.
 TEST_F(GpuSmallPlugIns, SpreadRowsWithFactorsAndASharedExpert) {
   constexpr i64 kMany = 512;
   plan::Hardware slow = small_budget();
@@ -143,6 +148,8 @@ TEST_F(GpuSmallPlugIns, SpreadRowsWithFactorsAndASharedExpert) {
     ASSERT_EQ(std::ranges::count(MoeKernels::sources(slow, packed, kType, kMany), "turnout_spread",
                                  &cuda::KernelSource::name),
               1);
+    const plan::ExpertPlans plans = plan::plan_experts(plan::expert_problems(packed, kMany), slow);
+    ASSERT_NE(plans.gate_up.tiling.tokens, plans.down.tiling.tokens);
     const Array workspace(DType::UInt8, {static_cast<i64>(layer.workspace_bytes(kMany))}, kGpu);
     const test::Fenced gathered(kType, x.shape(), kGpu);
     const test::Fenced spread(kType, x.shape(), kGpu);

@@ -33,19 +33,12 @@ void check_candidates(const plan::Hardware& hardware, const test::WeightKind& ki
   const GemmKind dense = {dtype, RowMap::Dense, Epilogue::Store};
   auto plans = plan::candidates(problem_of(dense, packed.layout, tokens), hardware);
   if (small) plans = one_of_each_kind(plans);
-  std::vector<cuda::KernelSource> sources;
-  sources.reserve(plans.size());
-  for (const plan::GemmPlan& plan : plans) {
-    sources.push_back(source_for(hardware, dense, packed.layout.encoding, plan));
-  }
-  cuda::preload(0, sources);
-  for (std::size_t i = 0; i < plans.size(); ++i) {
+  for (const Gemm& gemm : load_all(hardware, dense, packed.layout.encoding, plans)) {
     const test::Fenced out(dtype, {tokens, rows}, kGpu);
     synchronize(kGpu);
-    launch({plans[i], &cuda::load(0, sources[i])}, {rows_of(x), packed, rows_of(out)}, hardware,
-           nullptr);
-    EXPECT_TRUE(test::matches_linear(out, expected)) << to_string(plans[i]);
-    EXPECT_TRUE(out.fence_intact()) << to_string(plans[i]);
+    launch(gemm, {rows_of(x), packed, rows_of(out)}, hardware, nullptr);
+    EXPECT_TRUE(test::matches_linear(out, expected)) << to_string(gemm.plan);
+    EXPECT_TRUE(out.fence_intact()) << to_string(gemm.plan);
   }
 }
 
@@ -53,6 +46,7 @@ TEST(GpuTilings, EveryCandidateIsRight) {
   TURNOUT_SKIP_WITHOUT_GPU();
   check_candidates(small_budget(), test::kNvfp4, DType::BFloat16, 4160);
   check_candidates(small_budget(), test::kW8, DType::Float16, 4128);
+  check_candidates(small_budget(), test::kBf16, DType::BFloat16, 1088);
 }
 
 // The Small cases are for compute-sanitizer: other small shapes never get some of these kernels.

@@ -44,6 +44,7 @@ inline unsigned __byte_perm(unsigned a, unsigned b, unsigned selector) {
   return result;
 }
 
+inline void __threadfence() {}
 inline void __syncthreads() { turnout::emulator::sync_block(); }
 inline void __syncwarp() {
   turnout::emulator::warp_collective(nullptr, [](void* const*) {});

@@ -32,7 +32,7 @@ inline void copy_bulk(u32 destination, const void* source, u32 bytes, Barrier& b
 
 inline void prefetch_tensor_map(const void*) {}
 
-inline void copy_box(u32 destination, const void* opaque, int y, int z, Barrier& barrier) {
+inline void copy_box(u32 destination, const void* opaque, int x, int y, int z, Barrier& barrier) {
   const auto& map = *static_cast<const emulator::TensorMap*>(opaque);
   const u32 pieces = map.box[1] * map.box[2] * 8;
   for (u32 piece = 0; piece < pieces; ++piece) {
@@ -40,10 +40,11 @@ inline void copy_box(u32 destination, const void* opaque, int y, int z, Barrier&
     const u64 plane = z + piece / 8 / map.box[1];
     u8* place = shared_bytes(emulator::swizzled(destination + piece * 16), 16);
     __builtin_memset(place, 0, 16);
-    if (row >= map.extents[1] || plane >= map.extents[2]) continue;
+    const u64 column = x + piece % 8 * 8;
+    if (column >= map.extents[0] || row >= map.extents[1] || plane >= map.extents[2]) continue;
     __builtin_memcpy(
-        place,
-        map.data + row * map.outer_strides[0] + plane * map.outer_strides[1] + piece % 8 * 16, 16);
+        place, map.data + row * map.outer_strides[0] + plane * map.outer_strides[1] + column * 2,
+        2 * min(u64{8}, map.extents[0] - column));
   }
   barrier.receive(pieces * 16);
 }

@@ -40,6 +40,10 @@ u32 convert(u32 pair) {
 }
 
 inline u32 broadcast(u32 pair, int half) { return (pair >> 16 * half & 0xffffU) * 0x10001U; }
+inline u32 extend_bytes(u32 word, int high) {
+  const u32 bytes = word >> 8 * high & 0x00ff00ffU;
+  return bytes | (bytes & 0x00800080U) * 0x1feU;
+}
 inline u32 mask_and_set(u32 value, u32 mask, u32 bits) { return (value & mask) | bits; }
 
 }  // namespace turnout::ptx
