@@ -1,6 +1,7 @@
 #include "turnout/projections.hpp"
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 #include <vector>
 
@@ -32,6 +33,13 @@ Dims parse_sizes(nb::handle sizes, std::string_view operation, const Weight& wei
           to_string(weight.shape()));
   }
   return values;
+}
+
+std::vector<Tensor> tensors_of(const std::vector<Result>& results) {
+  std::vector<Tensor> tensors;
+  tensors.reserve(results.size());
+  for (const Result& result : results) tensors.push_back(result.tensor);
+  return tensors;
 }
 
 /// Calls `op(residual, out, context)`. Without `out`, the residual itself is the result.
@@ -86,6 +94,19 @@ nb::tuple linear_pair(nb::handle x, nb::handle w0, nb::handle w1, nb::handle out
   return call.finish(y);
 }
 
+/// For the transformers layer, whose q, k and v stay modules of their own.
+nb::tuple linear_three(nb::handle x, const Weight& q, const Weight& k, const Weight& v) {
+  Call call("linear", x, nb::none());
+  const std::vector<Result> y =
+      call.outputs(nb::none(), {q.shape()[-2], k.shape()[-2], v.shape()[-2]});
+  const std::vector<Tensor> tensors = tensors_of(y);
+  const std::array weights = {q, k, v};
+  call.run(nb::none(), [&](const Context* context) {
+    return ops::linear_each(call.x(), weights, tensors, context);
+  });
+  return call.finish(y);
+}
+
 nb::object linear_swiglu(nb::handle x, nb::handle w, nb::handle out, nb::handle stream,
                          nb::handle workspace) {
   const Weight& weight = weight_of(w, "linear_swiglu");
@@ -103,9 +124,7 @@ nb::tuple attn_input_proj(nb::handle x, nb::handle w, nb::handle sizes, nb::hand
   const Dims widths = parse_sizes(sizes, "attn_input_proj", weight, 1);
   Call call("attn_input_proj", x, stream);
   const std::vector<Result> y = call.outputs(out, widths);
-  std::vector<Tensor> tensors;
-  tensors.reserve(y.size());
-  for (const Result& result : y) tensors.push_back(result.tensor);
+  const std::vector<Tensor> tensors = tensors_of(y);
   call.run(workspace, [&](const Context* context) {
     return ops::attn_input_proj(call.x(), weight, tensors, context);
   });
@@ -157,6 +176,7 @@ void bind_projections(nb::module_& module) {
                   "residual += x w^T, in place unless out is given.", x, w, "residual"_a.none());
   define_operator(module, "linear_pair", linear_pair, "(x w0^T, x w1^T).", x, "w0"_a.none(),
                   "w1"_a.none());
+  module.def("linear_three", linear_three, x, "q"_a, "k"_a, "v"_a);
   define_operator(module, "linear_swiglu", linear_swiglu,
                   "silu(gate) * up, for the two halves of x w^T.", x, w);
   define_operator(module, "attn_input_proj", attn_input_proj,

@@ -16,6 +16,9 @@ using format::Mixer;
 using format::MixParams;
 using format::Projection;
 
+constexpr std::array<std::string_view, kMaxTargets> kOutputNames = {"out[0]", "out[1]", "out[2]",
+                                                                    "out[3]"};
+
 /// What the projections share: the input, and the outputs among which the weight's rows are cut.
 class ProjectionCall {
  public:
@@ -127,6 +130,16 @@ std::size_t ops::linear_pair(const Tensor& x, const Weight& weight0, const Weigh
   return call.run(Projection::Kind::Split, context);
 }
 
+std::size_t ops::linear_each(const Tensor& x, std::span<const Weight> weights,
+                             std::span<const Tensor> outs, const Context* context) {
+  ProjectionCall call("linear", x, weights[0]);
+  for (std::size_t i = 0; i < weights.size(); ++i) {
+    call.switch_to(weights[i]);
+    call.output(kOutputNames.at(i), outs[i], call.matrix.layout.rows);
+  }
+  return call.run(Projection::Kind::Split, context);
+}
+
 std::size_t ops::linear_swiglu(const Tensor& x, const Weight& weight, const Tensor& out,
                                const Context* context) {
   ProjectionCall call("linear_swiglu", x, weight);
@@ -140,8 +153,6 @@ std::size_t ops::linear_swiglu(const Tensor& x, const Weight& weight, const Tens
 
 std::size_t ops::attn_input_proj(const Tensor& x, const Weight& weight,
                                  std::span<const Tensor> outs, const Context* context) {
-  static constexpr std::array<std::string_view, kMaxTargets> kNames = {"out[0]", "out[1]", "out[2]",
-                                                                       "out[3]"};
   ProjectionCall call("attn_input_proj", x, weight);
   if (outs.empty() || outs.size() > kMaxTargets) {
     fail(ErrorCode::InvalidArgument, "attn_input_proj: there are ", outs.size(),
@@ -149,7 +160,7 @@ std::size_t ops::attn_input_proj(const Tensor& x, const Weight& weight,
   }
   std::array<const Tensor*, kMaxTargets> pointers{};
   for (std::size_t i = 0; i < outs.size(); ++i) pointers.at(i) = &outs[i];
-  call.split(kNames, {pointers.data(), outs.size()});
+  call.split(kOutputNames, {pointers.data(), outs.size()});
   return call.run(Projection::Kind::Split, context);
 }
 

@@ -1,5 +1,6 @@
 """Whole models from turnout.hf, against transformers on the decoded weights."""
 
+import copy
 import json
 
 import pytest
@@ -8,11 +9,12 @@ import torch
 import transformers
 from safetensors.torch import load_file
 from torch._dynamo.utils import counters
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import turnout as tn
 from models import FAMILIES, by_module, pack_model, read_config, save_model, write_model
 from producers import PRODUCERS, pack_gpt_oss
-from support import values_of
+from support import LINEAR, assert_close, values_of
 from turnout._cli import main
 
 TOKENS = torch.randint(2, 32, (2, 24), generator=torch.Generator().manual_seed(0))
@@ -38,6 +40,16 @@ def assert_logits_match(model, folder, rounded=False):
 def load(folder, device, **options):
     dtype = torch.float32 if device == "cpu" else torch.float16
     return tn.hf.from_pretrained(folder, device=device, **{"dtype": dtype} | options)
+
+
+class RecordedOperators(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, operator, _types, args=(), kwargs=None):
+        self.names.append(str(operator))
+        return operator(*args, **kwargs or {})
 
 
 def kinds(model, kind):
@@ -159,6 +171,24 @@ def test_generate_with_either_cache_and_compiled(tmp_path, device):
         assert (torch.cat(result.logits) - at_once).norm() < 1e-2 * at_once.norm()
     assert counters["stats"]["unique_graphs"] > 0
     assert counters["inductor"]["cudagraph_skips"] == 0
+
+
+def test_q_k_and_v_are_one_call_and_stay_modules(tmp_path, device):
+    model = load(save_model(tmp_path, "qwen3"), device, quantize="nvfp4")
+    attention, tokens, seen = model.model.layers[0].self_attn, TOKENS.to(device), []
+    attention.k_proj.register_forward_hook(lambda _, x, y: seen.append((x[0], y)))
+    with RecordedOperators() as operators:
+        logits = model(tokens).logits
+    assert operators.names.count("turnout.linear_three.default") == 2
+    assert operators.names.count("turnout.linear.default") == 2
+    x, k = seen[0]
+    assert_close(k, tn.linear(x, attention.k_proj.weight).cpu(), LINEAR)
+    assert not attention.k_proj(x.zero_()).any()
+    assert torch.equal(copy.deepcopy(model)(tokens).logits, logits)
+
+    attention.k_proj.register_forward_pre_hook(lambda _, x: x[0] * 0)
+    model(tokens)
+    assert not seen[-1][1].any()
 
 
 def test_a_models_state_dict_loads_into_another(tmp_path):

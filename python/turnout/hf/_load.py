@@ -11,6 +11,7 @@ from rich.progress import track
 
 from turnout import _core, _hub
 from turnout._arguments import chosen_device
+from turnout.hf._attention import join_projections
 from turnout.hf._blocks import block_for, refuse_router_logits
 from turnout.hf._config import generation_config, language_model
 from turnout.hf._placement import Placement, Replaced
@@ -65,6 +66,7 @@ def from_pretrained(
         else:
             module = _load_linear(checkpoint, placement.linears[name], float_type, options)
         result.set_submodule(name, module.to(place))
+    join_projections(result)
 
     for part in {result, result.base_model}:
         part.hf_quantizer = result.hf_quantizer  # It refuses `save_pretrained`.

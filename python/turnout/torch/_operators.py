@@ -49,6 +49,13 @@ linear = _register(
     lambda x, packed, recipe, bias: _core.linear(x, _core.weight_over(packed, recipe), bias),
     lambda x, packed, recipe, bias: x.new_empty(_result_shape(x, recipe)),
 )
+linear_three = _register(
+    "linear_three(Tensor x, Tensor[] packed, str q, str k, str v) -> (Tensor, Tensor, Tensor)",
+    lambda x, packed, *recipes: _core.linear_three(
+        x, *(_core.weight_over([one], recipe) for one, recipe in zip(packed, recipes, strict=True))
+    ),
+    lambda x, packed, *recipes: tuple(x.new_empty(_result_shape(x, one)) for one in recipes),
+)
 moe = _register(
     "moe(Tensor x, Tensor[] packed, str recipe) -> Tensor",
     lambda x, packed, recipe: _core.layer_over(packed, recipe)(x),

@@ -1,0 +1,62 @@
+"""Runs an attention's q, k and v projections in one launch, though each stays a module."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from turnout import _core
+from turnout.torch import Linear, _operators
+
+# Their attention passes its input, unchanged, to all three.
+_MODEL_TYPES = {
+    *("llama", "mistral", "qwen3", "glm4_moe", "granitemoe", "llama4_text", "mixtral", "olmoe"),
+    *("qwen3_moe", "qwen3_next", "qwen3_5_moe_text"),
+}
+_NAMES = ("q_proj", "k_proj", "v_proj")
+
+
+class _Slot:
+    """Outside the module, whose attributes are slow to set."""
+
+    def __init__(self) -> None:
+        self.input_and_result: tuple[Tensor, Tensor] | None = None
+
+
+class AttentionLinear(Linear):
+    """It may have been handed its next result."""
+
+    def __init__(self, weight: _core.Weight) -> None:
+        super().__init__(weight)
+        self.slot = _Slot()
+
+    def forward(self, x: Tensor) -> Tensor:
+        ready, self.slot.input_and_result = self.slot.input_and_result, None
+        return ready[1] if ready is not None and ready[0] is x else super().forward(x)
+
+
+def _project(attention: torch.nn.Module, args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+    x = args[0] if args else keywords["hidden_states"]
+    parts = [getattr(attention, name) for name in _NAMES]
+    # The user may have wrapped one, or given it a bias.
+    if not all(isinstance(part, AttentionLinear) and part.bias is None for part in parts):
+        return
+    if _operators.needs_dispatch(x):
+        packed = [part._packed()[0] for part in parts]
+        results = _operators.linear_three(x, packed, *(part._recipe for part in parts))
+    else:
+        results = _core.linear_three(x, *(part.weight for part in parts))
+    for part, result in zip(parts, results, strict=True):
+        part.slot.input_and_result = (x, result)
+
+
+def join_projections(model: Any) -> None:
+    if model.config.model_type not in _MODEL_TYPES:
+        return
+    for attention in list(model.modules()):
+        parts = {name: getattr(attention, name, None) for name in _NAMES}
+        linears = {k: v for k, v in parts.items() if isinstance(v, Linear) and v.bias is None}
+        if len(linears) == len(_NAMES):
+            for name, linear in linears.items():
+                attention.set_submodule(name, AttentionLinear(linear.weight))
+            attention.register_forward_pre_hook(_project, with_kwargs=True)
