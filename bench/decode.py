@@ -1,7 +1,7 @@
 """Decoding at batch 1 on a model of Qwen3-30B-A3B's size, in NVFP4 and in transformers' bf16.
 
 The weights are random. FOLDER gets an NVFP4 checkpoint of 18 GB, and bf16 needs 62 GB on the GPU.
-usage: python bench/decode.py FOLDER [--layers N] [--device D] [--modes MODE...]
+usage: python bench/decode.py FOLDER [--layers N] [--device D] [--modes MODE...] [--only MODEL]
 """
 
 import argparse
@@ -34,14 +34,18 @@ CACHE_TOKENS = 256
 STEPS = 32
 
 
-def random_nvfp4(module: str, rows: int, columns: int, device: str) -> dict[str, torch.Tensor]:
-    codes = torch.randint(256, (rows, columns // 2), dtype=torch.uint8, device=device)
-    scales = torch.ones(rows, columns // 16, device=device).to(torch.float8_e4m3fn)
-    return {
-        f"{module}.weight": codes.cpu(),
-        f"{module}.weight_scale": scales.cpu(),
-        f"{module}.weight_scale_2": torch.tensor(0.007),
-    }
+def random_nvfp4(
+    modules: list[str], rows: int, columns: int, device: str
+) -> dict[str, torch.Tensor]:
+    size = (len(modules), rows, columns // 2)
+    codes = torch.randint(256, size, dtype=torch.uint8, device=device).cpu()
+    scales = torch.ones(rows, columns // 16).to(torch.float8_e4m3fn)
+    stored = {}
+    for module, own in zip(modules, codes, strict=True):
+        stored[f"{module}.weight"] = own
+        stored[f"{module}.weight_scale"] = scales.clone()
+        stored[f"{module}.weight_scale_2"] = torch.tensor(0.007)
+    return stored
 
 
 def random_stored(name: str, shape: torch.Size, device: str) -> dict[str, torch.Tensor]:
@@ -50,10 +54,9 @@ def random_stored(name: str, shape: torch.Size, device: str) -> dict[str, torch.
         stem, _, last = name.rpartition(".")
         parts = ("gate_proj", "up_proj") if last == "gate_up_proj" else (last,)
         modules = [f"{stem}.{expert}.{part}" for expert in range(shape[0]) for part in parts]
-        stored = [random_nvfp4(one, shape[1] // len(parts), shape[2], device) for one in modules]
-        return {key: tensor for tensors in stored for key, tensor in tensors.items()}
+        return random_nvfp4(modules, shape[1] // len(parts), shape[2], device)
     if name.endswith("proj.weight"):
-        return random_nvfp4(name.removesuffix(".weight"), shape[0], shape[1], device)
+        return random_nvfp4([name.removesuffix(".weight")], shape[0], shape[1], device)
     values = torch.ones(shape) if len(shape) == 1 else torch.randn(shape, device=device) * 0.02
     return {name: values.bfloat16().cpu()}
 
@@ -121,6 +124,29 @@ def report(label: str, model: Any, modes: list[str]) -> None:
         torch.compiler.reset()
 
 
+def report_nvfp4(config: Any, folder: Path, device: str, modes: list[str]) -> None:
+    if not (folder / "config.json").exists():
+        write_checkpoint(folder, config, device)
+    on_gpu = device != "cpu"
+    if on_gpu:
+        torch.cuda.reset_peak_memory_stats()
+    model: Any = hf.from_pretrained(folder, device=device)
+    if model.config.num_hidden_layers != config.num_hidden_layers:
+        raise SystemExit(f"{folder} has {model.config.num_hidden_layers} layers")
+    peak = f", {torch.cuda.max_memory_allocated() / 1e9:.2f} GB while loading" if on_gpu else ""
+    print(f"nvfp4: {model.get_memory_footprint() / 1e9:.2f} GB{peak}")
+    report("nvfp4", model, modes)
+
+
+def report_bf16(config: Any, device: str, modes: list[str]) -> None:
+    with torch.device(device):
+        model = bf16_model(config)
+    print(f"bf16: {model.get_memory_footprint() / 1e9:.2f} GB")
+    for experts in ("grouped_mm", "batched_mm"):
+        model.set_experts_implementation(experts)
+        report(f"bf16 {experts}", model, modes)
+
+
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
@@ -129,29 +155,14 @@ def main() -> None:
     parser.add_argument("--device", default="cuda")
     modes = ["eager", "graph", "compile"]
     parser.add_argument("--modes", nargs="+", choices=modes, default=modes)
+    parser.add_argument("--only", choices=["nvfp4", "bf16"])
     args = parser.parse_args()
     config = transformers.AutoConfig.for_model("qwen3_moe", num_hidden_layers=args.layers, **SIZES)
-    if not (args.folder / "config.json").exists():
-        write_checkpoint(args.folder, config, args.device)
-
-    on_gpu = args.device != "cpu"
-    if on_gpu:
-        torch.cuda.reset_peak_memory_stats()
-    model: Any = hf.from_pretrained(args.folder, device=args.device)
-    if model.config.num_hidden_layers != args.layers:
-        parser.error(f"{args.folder} has {model.config.num_hidden_layers} layers")
-    peak = f", {torch.cuda.max_memory_allocated() / 1e9:.2f} GB while loading" if on_gpu else ""
-    print(f"nvfp4: {model.get_memory_footprint() / 1e9:.2f} GB{peak}")
-    report("nvfp4", model, args.modes)
-    del model
-    gc.collect()
-
-    with torch.device(args.device):
-        model = bf16_model(config)
-    print(f"bf16: {model.get_memory_footprint() / 1e9:.2f} GB")
-    for experts in ("grouped_mm", "batched_mm"):
-        model.set_experts_implementation(experts)
-        report(f"bf16 {experts}", model, args.modes)
+    if args.only != "bf16":
+        report_nvfp4(config, args.folder, args.device, args.modes)
+        gc.collect()
+    if args.only != "nvfp4":
+        report_bf16(config, args.device, args.modes)
 
 
 if __name__ == "__main__":

@@ -6,8 +6,8 @@
 //
 //   Element, kWidth                     the activations' type, and the columns of a `Values`
 //   kBatch                              the rows to load before storing, which holds back loads
-//   await_input()                       called before the input is read; the rest may be read
-//   sooner load(place, step, room)             `Values` that are `step` apart, zero from `room` on
+//   await_input()                       precedes each read of the input, and of nothing else
+//   load(place, step, room)             `Values` that are `step` apart, zero from `room` on
 //   load(floats, first, room)           the same from consecutive `AnyFloats`
 //   load(floats, index)                 one of those
 //   store(place, step, room, values)

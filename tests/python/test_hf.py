@@ -186,7 +186,7 @@ def test_q_k_and_v_are_one_call_and_stay_modules(tmp_path, device):
     assert not attention.k_proj(x.zero_()).any()
     assert torch.equal(copy.deepcopy(model)(tokens).logits, logits)
 
-    attention.k_proj.register_forward_pre_hook(lambda _, x: x[0] * 0)
+    attention.k_proj.register_forward_pre_hook(lambda _, x: x[0].mul_(0))
     model(tokens)
     assert not seen[-1][1].any()
 

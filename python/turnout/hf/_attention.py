@@ -35,11 +35,15 @@ class AttentionLinear(Linear):
         return ready[1] if ready is not None and ready[0] is x else super().forward(x)
 
 
+def _is_as_loaded(part: torch.nn.Module) -> bool:
+    """The user may have wrapped it, given it a bias, or added a hook that changes its input."""
+    return isinstance(part, AttentionLinear) and part.bias is None and not part._forward_pre_hooks
+
+
 def _project(attention: torch.nn.Module, args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
     x = args[0] if args else keywords["hidden_states"]
     parts = [getattr(attention, name) for name in _NAMES]
-    # The user may have wrapped one, or given it a bias.
-    if not all(isinstance(part, AttentionLinear) and part.bias is None for part in parts):
+    if len(attention._forward_pre_hooks) > 1 or not all(map(_is_as_loaded, parts)):
         return
     if _operators.needs_dispatch(x):
         packed = [part._packed()[0] for part in parts]

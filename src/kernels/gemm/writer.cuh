@@ -72,6 +72,10 @@ class Writer {
   static constexpr int kOutputs = kPanels / kInputs;
   static constexpr int kOutBytes = Epilogue::kFloat32 ? 4 : 2;
   static constexpr bool kScattered = Gemm::RowMap::kScattered;
+  // What the decoder left out goes on the row scales, as far as the largest cannot overflow.
+  static constexpr float kSumScale = Gemm::Decoder::kSumScale;
+  static constexpr float kOnScales = kSumScale < 0x1p9F ? kSumScale : 0x1p9F;
+  static constexpr float kOnSums = kSumScale / kOnScales;
 
   __device__ Writer(const GemmParams& params, const Work& work, const Seat& seat,
                     const PanelMap<Gemm>& map)
@@ -120,8 +124,7 @@ class Writer {
     float2 biases[kPanels];
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
-      scales[panel] = {scales_[panel].x * Gemm::Decoder::kSumScale,
-                       scales_[panel].y * Gemm::Decoder::kSumScale};
+      scales[panel] = {scales_[panel].x * kOnScales, scales_[panel].y * kOnScales};
       biases[panel] = {bias(panel, 0), bias(panel, 1)};
     }
     // A fragment holds two tokens of the even row, and then of the odd one.
@@ -129,10 +132,10 @@ class Writer {
 #pragma unroll
       for (int next = 0; next < 2; ++next) {
         const int token = fragment * format::kFragmentTokens + next;
-        const float factor =
-            Epilogue::kRowFactors
-                ? params_.sorted.factors[first_row_ + min(lane_token() + token, tokens_ - 1)]
-                : 1;
+        float factor = kOnSums;
+        if constexpr (Epilogue::kRowFactors) {
+          factor *= params_.sorted.factors[first_row_ + min(lane_token() + token, tokens_ - 1)];
+        }
 #pragma unroll
         for (int output = 0; output < kOutputs; ++output) {
           float even[kInputs];

@@ -100,10 +100,11 @@ bool try_main_loops(const KernelStore& store, const StridedProduct& product, con
   const i64 line_stride = along_k ? product.b_column_stride : product.b_depth_stride;
   const int matrices = product.gathering.rhs.limit;
   const i64 matrix_stride = matrices == 1 ? kPiece : product.b_matrices.strides[0];
-  if (out.dtype == DType::Float32 || product.depth == 0 || !sources || !is_aligned(product.b) ||
-      (!along_k && product.b_column_stride != 1) || product.b_matrices.rank > 1 ||
-      (line_stride | matrix_stride) % kPiece != 0 || line_stride >> 31 != 0 || line_stride == 0 ||
-      matrix_stride <= 0 || matrices == 0) {
+  const bool has_lines = (along_k || product.b_column_stride == 1) && line_stride >> 31 == 0 &&
+                         line_stride >= (along_k ? product.depth : product.columns);
+  const bool has_matrices = matrices > 0 && product.b_matrices.rank <= 1 && matrix_stride > 0;
+  if (out.dtype == DType::Float32 || product.depth == 0 || !sources || !has_lines ||
+      !has_matrices || !is_aligned(product.b) || (line_stride | matrix_stride) % kPiece != 0) {
     return false;
   }
   const format::CodeType code =

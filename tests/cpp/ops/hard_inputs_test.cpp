@@ -112,6 +112,13 @@ TEST_P(HardInputs, OneRowOrOneGroup) {
   }
 }
 
+TEST_P(HardInputs, ScalesNearTheLargestFloat) {
+  const PlainWeight plain{Format::W4,
+                          {filled(DType::Int8, {64, 128}, 3), filled(kBFloat16, {64, 4}, 0x1p124)}};
+  const Array x = filled(dtype(), {tokens(), 128}, 0x1p-40);
+  EXPECT_TRUE(has_values(run_linear(x, plain.pack(device())), Values(tokens() * 64, 0x3p91)));
+}
+
 TEST_P(HardInputs, GateAndUpKeepTheirOwnGlobalScales) {
   Layer layer(kind(), {.intermediate = 80}, {});
   Codes& codes = layer.gate_up.codes;

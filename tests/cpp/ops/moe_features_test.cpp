@@ -184,7 +184,7 @@ void check(const Variant& variant, const Features& features) {
 
   Values right_ids;
   Values right_weights;
-  Expected expected = {Values(tokens * kHidden), Values(tokens * kHidden, 1)};
+  Expected expected = {Values(tokens * kHidden), {}};
   const Values inputs = read(x);
   const auto token = [&](int64_t number) {
     return Values(inputs.begin() + number * kHidden, inputs.begin() + (number + 1) * kHidden);
@@ -196,10 +196,15 @@ void check(const Variant& variant, const Features& features) {
   }
   EXPECT_TRUE(has_values(ids, right_ids));
   EXPECT_TRUE(matches_moe(weights, {right_weights, Values(right_weights.size(), 10)}));
-  EXPECT_TRUE(matches_moe(routed, expected));
+  // One token has too few outputs for norms, so each error is bounded by a share of the largest.
+  const auto matches = [&](const Tensor& actual) {
+    expected.magnitudes.assign(expected.values.size(), std::ranges::max(expected.values));
+    return matches_moe(actual, expected);
+  };
+  EXPECT_TRUE(matches(routed));
   for (int64_t number = 0; number < tokens; ++number)
     model.add_shared(token(number), &expected.values[number * kHidden]);
-  EXPECT_TRUE(matches_moe(whole, expected));
+  EXPECT_TRUE(matches(whole));
 }
 
 TURNOUT_SUITE_OF_VARIANTS(SmallFeatures, {kMxfp4}, {kBFloat16, kFloat32}, {1, 3, 40, 301});
