@@ -8,10 +8,14 @@
 
 namespace turnout::kernels {
 
+/// With `kPlain`, the matrices are listed as an MoE layer's experts are, which is far quicker to
+/// read.
+template <bool kPlain>
 struct GatheredSlots {
   const GatherSortParams& params;
 
   __device__ u64 id(int slot) const {
+    if constexpr (kPlain) return RoutedSlots{params.sort}.id(slot);
     return i64{params.gathering.matrix_of(slot)} - params.first_matrix;
   }
 
@@ -39,10 +43,10 @@ struct GatheredSlots {
   }
 };
 
-template <int kMaxMatrices>
+template <int kMaxMatrices, bool kPlain>
 __device__ __forceinline__ void sort_gathered(const GatherSortParams& params) {
   ptx::wait_for_predecessor();
-  sort_slots<kMaxMatrices>(params.sort, GatheredSlots{params});
+  sort_slots<kMaxMatrices>(params.sort, GatheredSlots<kPlain>{params});
 }
 
 }  // namespace turnout::kernels

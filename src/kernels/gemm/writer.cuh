@@ -7,6 +7,7 @@
 #include "kernels/gemm/params.cuh"
 #include "kernels/gemm/ring.cuh"
 #include "kernels/gemm/row_maps.cuh"
+#include "kernels/ptx/copy.cuh"
 #include "kernels/ptx/pin.cuh"
 #include "kernels/ptx/shared.cuh"
 
@@ -36,8 +37,10 @@ class Writer {
     const auto write = [&]<bool kPaired>() {
       finish_all(visit, [&](int token, int output, float even, float odd) {
         const int offset = output * format::kPanelRows;
+        // As read-only and behind no test, the load need not wait for the stores before it.
+        const int row =
+            kScattered ? __ldg(slots() + min(lane_token() + token, tokens_ - 1)) : token;
         if (token >= tokens_ - lane_token()) return;
-        const int row = kScattered ? params_.sorted.slots[own_row + token] : token;
         store<kPaired>(out + row * stride + offset * kOutBytes, even, odd, column_ + offset);
       });
     };
@@ -85,6 +88,7 @@ class Writer {
         first_row_(work.tile.first),
         tokens_(work.tile.tokens),
         expert_(work.tile.expert) {
+    if constexpr (kScattered) ptx::prefetch(slots() + min(seat.lane * 8, tokens_ - 1));
     const int first_slot = seat.row_group * kPanels;
     column_ = map.first_column(first_slot) + row();
 #pragma unroll
@@ -102,6 +106,8 @@ class Writer {
   /// The first of this thread's two rows of a panel, and of its two tokens of a fragment.
   __device__ int row() const { return seat_.tile * format::kTileRows + seat_.lane / 4 * 2; }
   __device__ int lane_token() const { return seat_.lane % 4 * 2; }
+
+  __device__ const int* slots() const { return params_.sorted.slots + first_row_; }
 
   __device__ float bias(int panel, int row) const {
     const int column = column_ + panel / kInputs * format::kPanelRows + row;

@@ -139,7 +139,7 @@ __device__ __forceinline__ void sort_slots(const SortParams& params, const Slots
   if (blockIdx.x == 0 && threadIdx.x == kSortThreads - 1) *params.sorted.tile_count = tile;
   __syncthreads();
 
-  for_each_slot<kFew ? 1 : 8>(params, slots, begin, end, [&](int slot, int expert) {
+  for_each_slot<1>(params, slots, begin, end, [&](int slot, int expert) {
     slots.place(slot, expert < 0 ? -1 : atomicAdd(&shared.cursors[expert], 1));
   });
   if (params.second.tokens > 0 && blockIdx.x == gridDim.x - 1) {

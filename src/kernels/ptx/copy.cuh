@@ -47,6 +47,10 @@ __device__ __forceinline__ void copy_bulk(u32 destination, const void* source, u
       : "memory");
 }
 
+__device__ __forceinline__ void prefetch(const void* place) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(place));
+}
+
 __device__ __forceinline__ void prefetch_tensor_map(const void* map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(map));
 }

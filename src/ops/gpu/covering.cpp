@@ -103,7 +103,8 @@ std::vector<cuda::KernelSource> covering_kernels(const cuda::Capabilities& devic
       combine_source(DType::Float16, format::kMaxTopK + 1)};
   sources.push_back(spread_source());
   sources.push_back(copy_source());
-  sources.push_back(gather_sort_source(format::kMaxExperts));
+  sources.push_back(gather_sort_source(format::kMaxExperts, false));
+  sources.push_back(gather_sort_source(32, true));
   sources.push_back(strided_product_source(DType::BFloat16, true, false));
   sources.push_back(strided_product_source(DType::Float32, false, true));
   for (const auto mixer :

@@ -34,6 +34,14 @@ kernels::SortedSlots take_sorted(Arena& arena, i64 slots, i64 matrices) {
           arena.take<int>(slots), arena.take<int>(slots)};
 }
 
+/// Whether one sort can read each slot's matrix straight from a list of int32 or int64.
+bool is_plain(const Gathering& gathering) {
+  const Indices& rhs = gathering.rhs;
+  return gathering.entry_rows == 1 && gathering.lhs.values.data == nullptr &&
+         rhs.values.data != nullptr && rhs.values.bytes >= 4 && rhs.axes.rank == 1 &&
+         rhs.axes.strides[0] == 1 && rhs.limit == window_of(rhs.limit);
+}
+
 /// Calls `multiply(sorted, first_matrix)` after the sort of each window of matrices.
 template <class Multiply>
 void sort_and(const KernelStore& store, const Gathering& gathering, const Axes& sources,
@@ -42,7 +50,9 @@ void sort_and(const KernelStore& store, const Gathering& gathering, const Axes& 
   const int matrices = gathering.rhs.limit;
   const auto element_bytes = static_cast<i64>(size_of(out.dtype));
   kernels::GatherSortParams params = {
-      .sort = {.slots = narrow(out.count, "rows"),
+      .sort = {.ids = gathering.rhs.values.data,
+               .wide_ids = gathering.rhs.values.bytes == 8,
+               .slots = narrow(out.count, "rows"),
                .experts = window_of(matrices),
                .tile_tokens = tiling.tokens,
                .token_step = tiling.token_step,
@@ -53,7 +63,8 @@ void sort_and(const KernelStore& store, const Gathering& gathering, const Axes& 
       .out_stride_bytes = out.stride * element_bytes,
       .out_row_bytes = out.width * element_bytes};
   const int blocks = share_slots(params.sort, store.hardware());
-  const cuda::Kernel& sort = store.kernel(gather_sort_source, expert_capacity(params.sort.experts));
+  const cuda::Kernel& sort =
+      store.kernel(gather_sort_source, expert_capacity(params.sort.experts), is_plain(gathering));
   for (i64 first = 0; first < std::max(matrices, 1); first += params.sort.experts) {
     params.first_matrix = static_cast<int>(first);
     launch_dependent(sort, blocks, kernels::kSortThreads, &params, call.stream);
@@ -123,10 +134,11 @@ bool try_main_loops(const KernelStore& store, const StridedProduct& product, con
 
 }  // namespace
 
-cuda::KernelSource gather_sort_source(int capacity) {
-  return kernel_source("turnout_gather_sort", "gather/sort.cuh", kernels::kSortThreads,
-                       "GatherSortParams", "sort_gathered<" + std::to_string(capacity) + ">",
-                       kernels::sort_shared_bytes(capacity), 1);
+cuda::KernelSource gather_sort_source(int capacity, bool plain) {
+  return kernel_source(
+      "turnout_gather_sort", "gather/sort.cuh", kernels::kSortThreads, "GatherSortParams",
+      "sort_gathered<" + std::to_string(capacity) + (plain ? ", true>" : ", false>"),
+      kernels::sort_shared_bytes(capacity), 1);
 }
 
 cuda::KernelSource strided_product_source(DType dtype, bool across_a, bool across_b) {

@@ -8,7 +8,7 @@
 
 namespace turnout::gpu {
 
-[[nodiscard]] cuda::KernelSource gather_sort_source(int capacity);
+[[nodiscard]] cuda::KernelSource gather_sort_source(int capacity, bool plain);
 /// An operand is `across` if neighbouring rows of a, or columns of b, are neighbours in memory.
 [[nodiscard]] cuda::KernelSource strided_product_source(DType dtype, bool across_a, bool across_b);
 

@@ -168,6 +168,33 @@ TEST_P(Gather, SmallCaseOfEachOrder) {
   }
 }
 
+// As an MoE layer lists its experts: one row each, which has a sort of its own.
+TEST_P(Gather, SmallListOfMatrices) {
+  const Sizes size = {1, 24, 40};
+  for (const DType type : {DType::Int32, DType::Int64}) {
+    Trial trial(device(), 0);
+    const int64_t beyond = device().is_cuda() ? 1 : 0;
+    Values ids(700);
+    for (double& id : ids) id = static_cast<double>(trial.random.integer(-beyond, 2 + beyond));
+    const Tensor a = matrices(trial, dtype(), {std::ssize(ids)}, 1, size.depth, false);
+    const Tensor b = matrices(trial, dtype(), {3}, size.depth, size.columns, true);
+    const Array list = make_array(type, {std::ssize(ids)}, ids, device());
+    const GatherIndices indices = {std::nullopt, list};
+    const GatherSizes sizes = gather_mm_sizes(a, b, indices);
+    const Fenced out = trial.output(dtype(), sizes.out_shape);
+    ASSERT_TRUE(trial.run(sizes.workspace_bytes,
+                          [&](const Context& context) { gather_mm(a, b, indices, out, context); }));
+    const Values left = read(a);
+    const Values right = read(b);
+    Expected expected;
+    for (int64_t row = 0; row < std::ssize(ids); ++row) {
+      append_product(expected, left, right, size, row, static_cast<int64_t>(ids[row]), 0,
+                     size.depth);
+    }
+    EXPECT_TRUE(matches_linear(out, expected));
+  }
+}
+
 TEST_P(Gather, ManyRowsShareAMatrix) {
   for (const bool flipped : {false, true}) {
     Trial trial(device(), flipped ? 2 : 0);

@@ -30,6 +30,7 @@ inline void copy_bulk(u32 destination, const void* source, u32 bytes, Barrier& b
   barrier.receive(bytes);
 }
 
+inline void prefetch(const void*) {}
 inline void prefetch_tensor_map(const void*) {}
 
 inline void copy_box(u32 destination, const void* opaque, int x, int y, int z, Barrier& barrier) {
