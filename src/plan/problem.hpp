@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <string>
 
 #include "base/integers.hpp"
@@ -18,6 +19,9 @@ struct Hardware {
   bool tensor_copy = false;
 };
 
+/// The panels of each output of a product that is split. All are 0 if it is not.
+using TargetPanels = std::array<i64, format::kMaxTargets>;
+
 struct GemmProblem {
   format::Layout weight;
   /// Over all experts, among which the planner assumes them evenly likely.
@@ -34,6 +38,7 @@ struct GemmProblem {
   /// Whether it starts while another GEMM fills the card. Its blocks then pile up on the SMs that
   /// are free first.
   bool follows_gemm = false;
+  TargetPanels targets = {};
 };
 
 struct GemmPlan {
@@ -46,7 +51,7 @@ struct GemmPlan {
 
 [[nodiscard]] std::string to_string(const GemmPlan& plan);
 
-/// The blocks of panels that cover the weight's rows.
+/// The blocks of panels that cover the weight's rows. No two targets share one.
 [[nodiscard]] i64 row_blocks(const GemmProblem& problem, const format::Tiling& tiling);
 /// The most tiles of up to `height` rows that any routing can make.
 [[nodiscard]] i64 max_tiles(const GemmProblem& problem, int height);

@@ -15,17 +15,21 @@ i64 key_of(const GemmKind& kind) {
 
 }  // namespace
 
-plan::GemmPlan KernelStore::plan_for(const GemmKind& kind, const format::Layout& weight,
-                                     i64 rows) const {
-  return plan::plan_gemm(problem_of(kind, weight, plan::bucket(rows)), hardware_);
+plan::GemmPlan KernelStore::plan_for(const GemmKind& kind, const format::Layout& weight, i64 rows,
+                                     const plan::TargetPanels& targets) const {
+  plan::GemmProblem problem = problem_of(kind, weight, plan::bucket(rows));
+  problem.targets = targets;
+  return plan::plan_gemm(problem, hardware_);
 }
 
-const Gemm& KernelStore::gemm(const GemmKind& kind, const format::Layout& weight, i64 rows) const {
+const Gemm& KernelStore::gemm(const GemmKind& kind, const format::Layout& weight, i64 rows,
+                              const plan::TargetPanels& targets) const {
   const i64 bucket = plan::bucket(rows);
   return gemms_.get(
-      {bucket, weight.experts, weight.rows, weight.columns, key_of(weight.encoding), key_of(kind)},
+      {bucket, weight.experts, weight.rows, weight.columns, key_of(weight.encoding), key_of(kind),
+       targets[0], targets[1], targets[2], targets[3]},
       [&] {
-        const plan::GemmPlan plan = plan_for(kind, weight, rows);
+        const plan::GemmPlan plan = plan_for(kind, weight, rows, targets);
         return Gemm{plan, &cuda::load(device_, gemm_source(kind, weight.encoding, plan.tiling))};
       });
 }

@@ -23,9 +23,9 @@ class KernelStore {
 
   /// For the bucket that holds `rows`.
   [[nodiscard]] plan::GemmPlan plan_for(const GemmKind& kind, const format::Layout& weight,
-                                        i64 rows) const;
-  [[nodiscard]] const Gemm& gemm(const GemmKind& kind, const format::Layout& weight,
-                                 i64 rows) const;
+                                        i64 rows, const plan::TargetPanels& targets = {}) const;
+  [[nodiscard]] const Gemm& gemm(const GemmKind& kind, const format::Layout& weight, i64 rows,
+                                 const plan::TargetPanels& targets = {}) const;
 
   /// The kernel whose source is `make(choices...)`.
   template <class... Choices>
@@ -38,7 +38,7 @@ class KernelStore {
  private:
   int device_;
   plan::Hardware hardware_;
-  mutable Memo<std::array<i64, 6>, Gemm> gemms_;
+  mutable Memo<std::array<i64, 6 + format::kMaxTargets>, Gemm> gemms_;
   mutable Memo<std::array<i64, 4>, const cuda::Kernel*> kernels_;
 };
 

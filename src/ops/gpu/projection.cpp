@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
+#include <numeric>
 #include <string>
 
 #include "kernels/mix/params.cuh"
@@ -26,12 +27,13 @@ Epilogue epilogue_of(const format::ProjectionSteps& steps, std::size_t targets) 
 void multiply(const KernelStore& store, const Rows& x, const format::ProjectionSteps& steps,
               std::span<const Target> targets, Stream stream) {
   format::Layout joined = targets[0].weight.layout;
+  plan::TargetPanels panels = {};
   if (targets.size() > 1) {
-    joined.rows = 0;
-    for (const Target& target : targets) joined.rows += target.panels() * format::kPanelRows;
+    std::ranges::transform(targets, panels.begin(), &Target::panels);
+    joined.rows = std::reduce(panels.begin(), panels.end()) * format::kPanelRows;
   }
-  const Gemm& gemm =
-      store.gemm({x.dtype, RowMap::Dense, epilogue_of(steps, targets.size())}, joined, x.count);
+  const Gemm& gemm = store.gemm({x.dtype, RowMap::Dense, epilogue_of(steps, targets.size())},
+                                joined, x.count, panels);
   launch(
       gemm,
       {.x = x, .weight = targets[0].weight, .out = targets[0].out, .further = targets.subspan(1)},
