@@ -102,7 +102,7 @@ nb::tuple linear_three(nb::handle x, const Weight& q, const Weight& k, const Wei
   const std::vector<Tensor> tensors = tensors_of(y);
   const std::array weights = {q, k, v};
   call.run(nb::none(), [&](const Context* context) {
-    return ops::linear_each(call.x(), weights, tensors, context);
+    return ops::linear_each("linear", call.x(), weights, tensors, context);
   });
   return call.finish(y);
 }

@@ -29,8 +29,9 @@ std::size_t linear_dynamic_grouped_conv_add(const Tensor& x, const Weight& weigh
 std::size_t linear_pair(const Tensor& x, const Weight& weight0, const Weight& weight1,
                         const Tensor& out0, const Tensor& out1, const Context* context);
 /// `linear_pair` for one to four weights, and as many outputs.
-std::size_t linear_each(const Tensor& x, std::span<const Weight> weights,
-                        std::span<const Tensor> outs, const Context* context);
+std::size_t linear_each(std::string_view operation, const Tensor& x,
+                        std::span<const Weight> weights, std::span<const Tensor> outs,
+                        const Context* context);
 std::size_t linear_swiglu(const Tensor& x, const Weight& weight, const Tensor& out,
                           const Context* context);
 std::size_t attn_input_proj(const Tensor& x, const Weight& weight, std::span<const Tensor> outs,

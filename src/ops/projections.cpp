@@ -123,16 +123,14 @@ std::size_t ops::linear_add(const Tensor& x, const Weight& weight, const Tensor&
 
 std::size_t ops::linear_pair(const Tensor& x, const Weight& weight0, const Weight& weight1,
                              const Tensor& out0, const Tensor& out1, const Context* context) {
-  ProjectionCall call("linear_pair", x, weight0);
-  call.output("out[0]", out0, call.matrix.layout.rows);
-  call.switch_to(weight1);
-  call.output("out[1]", out1, call.matrix.layout.rows);
-  return call.run(Projection::Kind::Split, context);
+  return linear_each("linear_pair", x, std::array{weight0, weight1}, std::array{out0, out1},
+                     context);
 }
 
-std::size_t ops::linear_each(const Tensor& x, std::span<const Weight> weights,
-                             std::span<const Tensor> outs, const Context* context) {
-  ProjectionCall call("linear", x, weights[0]);
+std::size_t ops::linear_each(std::string_view operation, const Tensor& x,
+                             std::span<const Weight> weights, std::span<const Tensor> outs,
+                             const Context* context) {
+  ProjectionCall call(operation, x, weights[0]);
   for (std::size_t i = 0; i < weights.size(); ++i) {
     call.switch_to(weights[i]);
     call.output(kOutputNames.at(i), outs[i], call.matrix.layout.rows);
