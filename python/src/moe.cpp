@@ -17,13 +17,8 @@ namespace {
 
 using namespace nb::literals;
 
-/// A Python caller's limit is the host's time, which a graph saves. But building one is a capture,
-/// during which another thread's torch.cuda.synchronize() would fail.
-bool may_build_graphs() {
-  PyThreadState* const own = PyThreadState_Get();
-  return PyInterpreterState_ThreadHead(PyThreadState_GetInterpreter(own)) == own &&
-         PyThreadState_Next(own) == nullptr;
-}
+/// A Python caller's limit is the host's time.
+constexpr bool kHostBound = true;
 
 void make_layer(MoE* self, nb::handle router, nb::handle gate_up, nb::handle down, int top_k,
                 nb::handle routing, nb::handle activation, nb::handle biases, nb::handle shared,
@@ -40,9 +35,8 @@ nb::object forward(const MoE& layer, nb::handle x, nb::handle out, nb::handle st
                    nb::handle workspace) {
   Call call("MoE", x, stream);
   const Result y = call.output(out, call.x().dtype(), layer.hidden_size());
-  const bool as_graph = may_build_graphs();
   call.run(workspace, [&](const Context* context) {
-    return ops::moe(layer, call.x(), y.tensor, context, as_graph);
+    return ops::moe(layer, call.x(), y.tensor, context, kHostBound);
   });
   return call.finish(y);
 }
@@ -53,9 +47,8 @@ nb::object experts(const MoE& layer, nb::handle x, nb::handle ids, nb::handle we
   const Tensor id_tensor = call.input("ids", ids);
   const Tensor weight_tensor = call.input("weights", weights);
   const Result y = call.output(out, call.x().dtype(), layer.hidden_size());
-  const bool as_graph = may_build_graphs();
   call.run(workspace, [&](const Context* context) {
-    return ops::experts(layer, call.x(), id_tensor, weight_tensor, y.tensor, context, as_graph);
+    return ops::experts(layer, call.x(), id_tensor, weight_tensor, y.tensor, context, kHostBound);
   });
   return call.finish(y);
 }

@@ -8,7 +8,7 @@
 
 namespace turnout::cuda {
 
-/// The version at which every driver function is looked up, and so the oldest usable driver.
+/// The version at which these driver functions are looked up, and so the oldest usable driver.
 inline constexpr int kDriverApiVersion = 12000;
 
 // The table's members carry the driver's own names, which cuda.h maps to versioned symbols.
@@ -35,12 +35,13 @@ inline constexpr int kDriverApiVersion = 12000;
   X(cuEventSynchronize)             \
   X(cuFuncSetAttribute)             \
   X(cuGetErrorString)               \
+  X(cuGraphAddKernelNode)           \
+  X(cuGraphCreate)                  \
   X(cuGraphDestroy)                 \
   X(cuGraphExecDestroy)             \
   X(cuGraphExecKernelNodeSetParams) \
-  X(cuGraphGetNodes)                \
   X(cuGraphInstantiateWithFlags)    \
-  X(cuGraphKernelNodeGetParams)     \
+  X(cuGraphKernelNodeSetAttribute)  \
   X(cuGraphLaunch)                  \
   X(cuInit)                         \
   X(cuIpcCloseMemHandle)            \
@@ -91,6 +92,8 @@ struct Driver {
 #define TURNOUT_DECLARE(name) decltype(&::name) name = nullptr;
   TURNOUT_DRIVER_FUNCTIONS(TURNOUT_DECLARE)
 #undef TURNOUT_DECLARE
+  /// Null before CUDA 12.3, whose graphs cannot let a kernel start early.
+  decltype(&::cuGraphAddDependencies_v2) add_graph_edges = nullptr;
 };
 
 /// Opens and initializes the driver on first use. Throws Unavailable, saying why, if it cannot.

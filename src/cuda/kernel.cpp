@@ -51,9 +51,7 @@ Kernel build(int device, const KernelSource& source) {
 }
 
 bool may_start_early(const Kernel& kernel, Stream stream) {
-  constexpr int kFirstWithSuchGraphEdges = 12030;
-  return kernel.device->dependent_launch &&
-         (driver().version >= kFirstWithSuchGraphEdges || !is_capturing(kernel.index, stream));
+  return driver().add_graph_edges != nullptr || !is_capturing(kernel.index, stream);
 }
 
 using Attributes = std::array<CUlaunchAttribute, 2>;
@@ -120,13 +118,14 @@ void encode_tensor_map(const Kernel& kernel, const BoxedTensor& tensor, void* ma
         "describing a tensor to the copy engine");
 }
 
-void launch(const Kernel& kernel, const LaunchShape& shape, const void* params, Stream stream) {
+void launch(const Kernel& kernel, LaunchShape shape, const void* params, Stream stream) {
   if (shape.blocks == 0) return;
+  shape.dependent = shape.dependent && kernel.device->dependent_launch;
   const ContextScope scope(kernel.context);
+  void* argument = const_cast<void*>(params);  // The driver only copies it.
+  if (joins_graph(kernel.function, shape, kernel.dynamic_shared_bytes, &argument)) return;
   Attributes attributes{};
   const CUlaunchConfig config = configure(kernel, shape, stream, attributes);
-  void* argument = const_cast<void*>(params);  // The driver only copies it.
-  if (joins_graph(config, shape.cluster, kernel.function, &argument)) return;
   check(driver().cuLaunchKernelEx(&config, kernel.function, &argument, nullptr),
         "launching a kernel");
 }

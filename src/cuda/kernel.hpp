@@ -51,6 +51,6 @@ struct LaunchShape {
 };
 
 /// The one launch path.
-void launch(const Kernel& kernel, const LaunchShape& shape, const void* params, Stream stream);
+void launch(const Kernel& kernel, LaunchShape shape, const void* params, Stream stream);
 
 }  // namespace turnout::cuda

@@ -8,7 +8,6 @@
 
 #include "cuda/context.hpp"
 #include "cuda/stream.hpp"
-#include "turnout/error.hpp"
 
 namespace turnout::cuda {
 namespace {
@@ -29,39 +28,30 @@ class Run {
     return key == key_ && stream == stream_;
   }
 
-  void launch(int device, const std::function<void(Stream)>& enqueue) {
+  void launch(const std::function<void()>& enqueue) {
     if (calls_ < kCallsBeforeGraph) {
-      if (++calls_ == kCallsBeforeGraph) build(device, enqueue);
+      if (++calls_ == kCallsBeforeGraph) build(enqueue);
     }
     if (executable_ != nullptr) {
-      next_ = 0;
-      watch([&] { enqueue(stream_); });
-      if (next_ == nodes_.size()) {
+      if (watch(enqueue)) {
         return check(driver().cuGraphLaunch(executable_, native(stream_)), "launching kernels");
       }
       discard();
     }
-    enqueue(stream_);
+    enqueue();
   }
 
-  bool take(const CUlaunchConfig& config, unsigned cluster, CUfunction function, void** arguments) {
-    if (executable_ == nullptr) {
-      nodes_.push_back({function, cluster});
-      return false;
-    }
+  void take(CUfunction function, const LaunchShape& shape, unsigned shared_bytes,
+            void** arguments) {
     CUDA_KERNEL_NODE_PARAMS params{};
     params.func = function;
-    params.gridDimX = config.gridDimX;
-    params.blockDimX = config.blockDimX;
+    params.gridDimX = shape.blocks;
+    params.blockDimX = shape.threads;
     params.gridDimY = params.gridDimZ = params.blockDimY = params.blockDimZ = 1;
-    params.sharedMemBytes = config.sharedMemBytes;
+    params.sharedMemBytes = shared_bytes;
     params.kernelParams = arguments;
-    const bool taken = next_ < nodes_.size() && nodes_[next_].function == function &&
-                       nodes_[next_].cluster == cluster &&
-                       driver().cuGraphExecKernelNodeSetParams(executable_, nodes_[next_].node,
-                                                               &params) == CUDA_SUCCESS;
-    next_ = taken ? next_ + 1 : nodes_.size() + 1;
-    return true;
+    fits_ = fits_ && (executable_ == nullptr ? append(params, shape) : update(params, shape));
+    ++next_;
   }
 
   static inline thread_local Run* watching = nullptr;
@@ -70,46 +60,55 @@ class Run {
   struct Node {
     CUfunction function;
     unsigned cluster;
-    CUgraphNode node = nullptr;
+    CUgraphNode node;
   };
 
-  template <class Work>
-  void watch(const Work& work) {
+  /// Whether the graph now holds exactly these launches.
+  bool watch(const std::function<void()>& enqueue) {
     const auto stop = [](Run* /*run*/) { watching = nullptr; };
     const std::unique_ptr<Run, decltype(stop)> scope(watching = this, stop);
-    work();
+    next_ = 0;
+    fits_ = true;
+    enqueue();
+    return fits_ && next_ == nodes_.size();
   }
 
+  /// Node by node: during a capture, CUDA would refuse other threads a device synchronization.
   /// Whatever fails leaves the run without a graph, and its launches then report it.
-  void build(int device, const std::function<void(Stream)>& enqueue) {
+  void build(const std::function<void()>& enqueue) {
     const Driver& api = driver();
     const OutsideCapture outside;
-    const OwnedStream recorder(device);
-    CUstream stream = native(recorder.get());
-    if (api.cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_RELAXED) != CUDA_SUCCESS) return;
-    try {
-      watch([&] { enqueue(stream); });
-    } catch (const Error&) {
-      nodes_.clear();
-    }
-    const bool built = api.cuStreamEndCapture(stream, &graph_) == CUDA_SUCCESS && find_nodes() &&
+    const bool built = api.cuGraphCreate(&graph_, 0) == CUDA_SUCCESS && watch(enqueue) &&
                        api.cuGraphInstantiateWithFlags(&executable_, graph_, 0) == CUDA_SUCCESS;
     if (!built) discard();
   }
 
-  /// The driver lists a graph's nodes in no stated order, so their kernels must tell them apart.
-  bool find_nodes() {
-    std::vector<CUgraphNode> found(nodes_.size());
-    std::size_t count = found.size();
-    if (count == 0 || driver().cuGraphGetNodes(graph_, found.data(), &count) != CUDA_SUCCESS)
+  bool append(const CUDA_KERNEL_NODE_PARAMS& params, const LaunchShape& shape) {
+    const Driver& api = driver();
+    CUgraphNode previous = nodes_.empty() ? nullptr : nodes_.back().node;
+    const bool early = previous != nullptr && shape.dependent && api.add_graph_edges != nullptr;
+    CUgraphNode node = nullptr;
+    if (api.cuGraphAddKernelNode(&node, graph_, &previous, previous == nullptr || early ? 0 : 1,
+                                 &params) != CUDA_SUCCESS) {
       return false;
-    for (CUgraphNode node : found) {
-      CUDA_KERNEL_NODE_PARAMS params{};
-      driver().cuGraphKernelNodeGetParams(node, &params);
-      const auto place = std::ranges::find(nodes_, params.func, &Node::function);
-      if (place == nodes_.end() || std::exchange(place->node, node) != nullptr) return false;
     }
-    return true;
+    nodes_.push_back({params.func, shape.cluster, node});
+    CUkernelNodeAttrValue cluster{};
+    cluster.clusterDim = {shape.cluster, 1, 1};
+    CUgraphEdgeData edge{};
+    edge.from_port = CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC;
+    edge.type = CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC;
+    return (shape.cluster == 1 ||
+            api.cuGraphKernelNodeSetAttribute(node, CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION,
+                                              &cluster) == CUDA_SUCCESS) &&
+           (!early || api.add_graph_edges(graph_, &previous, &node, &edge, 1) == CUDA_SUCCESS);
+  }
+
+  bool update(const CUDA_KERNEL_NODE_PARAMS& params, const LaunchShape& shape) {
+    if (next_ >= nodes_.size()) return false;
+    const auto& [function, cluster, node] = nodes_[next_];
+    return function == params.func && cluster == shape.cluster &&
+           driver().cuGraphExecKernelNodeSetParams(executable_, node, &params) == CUDA_SUCCESS;
   }
 
   /// The driver keeps what launches in flight still need.
@@ -124,15 +123,15 @@ class Run {
   CUgraph graph_ = nullptr;  ///< It owns the nodes that name the executable's.
   CUgraphExec executable_ = nullptr;
   std::vector<Node> nodes_;
-  std::size_t next_ = 0;  ///< Past the end after a launch that the graph does not have.
+  std::size_t next_ = 0;
+  bool fits_ = true;
 };
 
 }  // namespace
 
-void launch_as_graph(int device, RunKey key, Stream stream,
-                     const std::function<void(Stream)>& enqueue) {
+void launch_as_graph(int device, RunKey key, Stream stream, const std::function<void()>& enqueue) {
   const ContextScope scope(device);
-  if (is_capturing(device, stream)) return enqueue(stream);
+  if (is_capturing(device, stream)) return enqueue();
   thread_local std::list<Run> runs;  // The most recent first.
   const auto found =
       std::ranges::find_if(runs, [&](const Run& run) { return run.is(key, stream); });
@@ -142,12 +141,14 @@ void launch_as_graph(int device, RunKey key, Stream stream,
     if (runs.size() == kMaxRuns) runs.pop_back();
     runs.emplace_front(key, stream);
   }
-  runs.front().launch(device, enqueue);
+  runs.front().launch(enqueue);
 }
 
-bool joins_graph(const CUlaunchConfig& config, unsigned cluster, CUfunction function,
+bool joins_graph(CUfunction function, const LaunchShape& shape, unsigned shared_bytes,
                  void** arguments) {
-  return Run::watching != nullptr && Run::watching->take(config, cluster, function, arguments);
+  if (Run::watching == nullptr) return false;
+  Run::watching->take(function, shape, shared_bytes, arguments);
+  return true;
 }
 
 }  // namespace turnout::cuda

@@ -5,10 +5,10 @@
 
 #include <functional>
 
+#include "cuda/kernel.hpp"
 #include "turnout/tensor.hpp"
 
 struct CUfunc_st;
-struct CUlaunchConfig_st;
 
 namespace turnout::cuda {
 
@@ -20,13 +20,12 @@ struct RunKey {
   friend bool operator==(const RunKey&, const RunKey&) = default;
 };
 
-/// Has the effect of `enqueue(stream)`, which does nothing but `launch` on the stream that it is
-/// given, and may be called more than once.
-void launch_as_graph(int device, RunKey key, Stream stream,
-                     const std::function<void(Stream)>& enqueue);
+/// Has the effect of `enqueue`, which does nothing but `launch` on `stream`, and may be called more
+/// than once.
+void launch_as_graph(int device, RunKey key, Stream stream, const std::function<void()>& enqueue);
 
 /// For `launch`: whether a run of this thread's has taken the launch into its graph.
-[[nodiscard]] bool joins_graph(const CUlaunchConfig_st& config, unsigned cluster,
-                               CUfunc_st* function, void** arguments);
+[[nodiscard]] bool joins_graph(CUfunc_st* function, const LaunchShape& shape, unsigned shared_bytes,
+                               void** arguments);
 
 }  // namespace turnout::cuda

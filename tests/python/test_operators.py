@@ -1,8 +1,5 @@
 """The operators as PyTorch and NumPy users call them. tests/cpp/ops covers the arithmetic."""
 
-import subprocess
-import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
@@ -152,13 +149,8 @@ def test_work_follows_the_current_or_named_stream(named):
 
 
 @pytest.mark.gpu
-def test_repeated_eager_calls_follow_their_arguments(request):
+def test_repeated_eager_calls_follow_their_arguments():
     """After a few calls the launches become a graph, which must keep nothing of an earlier one."""
-    if threading.active_count() > 1:  # There would be no graph. Progress bars leave a thread.
-        assert len(request.session.items) > 1
-        words = [sys.executable, "-m", "pytest", request.node.nodeid]
-        subprocess.run(words, cwd=request.config.rootpath, check=True)
-        return
     shared = [tn.quantize(random(*s, device="cuda") / 9, "w8") for s in ((128, 128), (128, 64))]
     layers = [small_layer("cuda"), small_layer("cuda", shared=tuple(shared))]
     gate_up, down = (random(6, *s, device="cuda", seed=5) / 9 for s in ((192, 128), (128, 96)))
@@ -181,6 +173,24 @@ def test_repeated_eager_calls_follow_their_arguments(request):
         stream.synchronize()
         for got, wanted in zip(results, expected * 12, strict=True):
             assert all(map(torch.equal, got, wanted))
+
+
+@pytest.mark.gpu
+def test_building_graphs_lets_other_threads_synchronize():
+    layer, x = small_layer("cuda"), random(3, 128, device="cuda")
+    expected = layer(x)
+    torch.cuda.synchronize()
+
+    def call_on_new_streams():
+        for _ in range(32):  # Each stream gets a graph of its own.
+            with torch.cuda.stream(torch.cuda.Stream()):
+                assert all(torch.equal(layer(x), expected) for _ in range(10))
+
+    with ThreadPoolExecutor(1) as pool:
+        calls = pool.submit(call_on_new_streams)
+        while not calls.done():
+            torch.cuda.synchronize()
+        calls.result()
 
 
 @pytest.mark.gpu

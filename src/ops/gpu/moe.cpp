@@ -246,8 +246,7 @@ MoeKernels MoeKernels::load(int device, const plan::Hardware& hardware, const Pa
 template <class Steps>
 void MoeKernels::enqueue(format::Call call, bool whole, const Steps& steps) const {
   if (!call.host_bound) return steps(call);
-  cuda::launch_as_graph(device_, {this, whole ? 1 : 0}, call.stream,
-                        [&](Stream stream) { steps({stream, call.scratch}); });
+  cuda::launch_as_graph(device_, {this, whole ? 1 : 0}, call.stream, [&] { steps(call); });
 }
 
 void MoeKernels::experts(const Rows& x, const PackedLayer& layer, const Rows& ids,
