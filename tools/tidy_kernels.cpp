@@ -28,6 +28,7 @@ template <class T> T __shfl_xor_sync(unsigned mask, T value, int distance);
 template <class T> T __reduce_max_sync(unsigned mask, T value);
 template <class T> T __reduce_min_sync(unsigned mask, T value);
 // clang-format on
+int __popc(unsigned bits);
 unsigned __byte_perm(unsigned a, unsigned b, unsigned selector);
 unsigned __float_as_uint(float value);
 float __uint_as_float(unsigned bits);

@@ -22,9 +22,9 @@ std::string to_string(const GemmPlan& plan) {
 
 i64 row_blocks(const GemmProblem& problem, const format::Tiling& tiling) {
   if (problem.targets[0] == 0) return ceil_div(problem.weight.panels(), tiling.panels());
-  i64 blocks = 0;
-  for (const i64 panels : problem.targets) blocks += ceil_div(panels, tiling.panels());
-  return blocks;
+  i64 groups = 0;
+  for (const i64 panels : problem.targets) groups += ceil_div(panels, tiling.group_panels);
+  return ceil_div(groups, tiling.row_groups);
 }
 
 i64 max_tiles(const GemmProblem& problem, int height) {

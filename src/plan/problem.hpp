@@ -53,7 +53,7 @@ struct GemmPlan {
 
 [[nodiscard]] std::string to_string(const GemmPlan& plan);
 
-/// The blocks of panels that cover the weight's rows. No two targets share one.
+/// The blocks of panels that cover the weight's rows. No two targets share a warpgroup.
 [[nodiscard]] i64 row_blocks(const GemmProblem& problem, const format::Tiling& tiling);
 /// The most tiles of up to `height` rows that any routing can make.
 [[nodiscard]] i64 max_tiles(const GemmProblem& problem, int height);

@@ -21,24 +21,22 @@ class Drain {
 
   __device__ void serve(const GemmParams& params, const Work& work, ChunkRange /*range*/) {
     const PanelMap<Gemm> map(params, work);
-    const GemmTarget& target = map.target();
-    const i64 stride = target.out_stride;
     constexpr bool kScattered = Gemm::RowMap::kScattered;
-    u16* const out =
-        static_cast<u16*>(target.out) + (kScattered ? 0 : work.tile.first + first_token_) * stride;
-    const auto scatter = [&](int token) {
-      return kScattered ? __ldg(params.sorted.slots + work.tile.first + token) * stride : 0;
-    };
-    const bool aligned =
-        ((reinterpret_cast<u64>(target.out) + map.first_column(0) * 2) | stride * 2) % 16 == 0;
     ring_.staging_gate.full.wait(parity_);
 #pragma unroll 1
     for (int output = 0; output < Gemm::kTiling.panels() / kInputs; ++output) {
+      const GemmTarget& target = map.target(output * kInputs);
+      const i64 stride = target.out_stride;
+      const auto scatter = [&](int token) {
+        return kScattered ? __ldg(params.sorted.slots + work.tile.first + token) * stride : 0;
+      };
       const int column = map.first_column(output * kInputs) + piece_ * 8;
       const int room = target.out_width - column;
       const int skipped = Gemm::Epilogue::kSplits ? max(0, -column) : 0;
       const u8* source = ring_.staging(output) + format::swizzled_offset(first_token_, piece_);
-      u16* destination = out + column;
+      u16* destination = static_cast<u16*>(target.out) + column +
+                         (kScattered ? 0 : work.tile.first + first_token_) * stride;
+      const bool aligned = (reinterpret_cast<u64>(destination) | stride * 2) % 16 == 0;
       if (aligned && room >= 8 && skipped == 0) {
 #pragma unroll 4
         for (int token = first_token_; token < work.tile.tokens; token += kPassTokens) {

@@ -21,22 +21,22 @@ class PackedLoader {
 
   __device__ void serve(const GemmParams& params, const Work& work, ChunkRange range) {
     const PanelMap<Gemm> map(params, work);
-    const u8* start = map.target().weight + i64{range.first} * kChunkBytes;
     const u8* sources[kPanels];
+    u32 held = 0;  // A bit for each slot.
 #pragma unroll
     for (int slot = 0; slot < kPanels; ++slot) {
-      sources[slot] = start + map.weight_panel(slot) * params.chunks * kChunkBytes;
+      sources[slot] = source(params, map, slot, range);
+      held |= u32{map.holds(slot)} << slot;
     }
-    const int slots = map.used_slots();
 
     for (int done = 0; done < range.count; done += kStageChunks, cursor_.advance()) {
       const u32 bytes = min(kStageChunks, range.count - done) * kChunkBytes;
       ptx::Barrier& full = ring_.gates[cursor_.stage].full;
       ring_.gates[cursor_.stage].empty.wait(cursor_.lap_parity ^ 1);
-      if constexpr (ptx::kHasBulkCopy) full.arrive_expecting(bytes * slots);
+      if constexpr (ptx::kHasBulkCopy) full.arrive_expecting(bytes * __popc(held));
 #pragma unroll
       for (int slot = 0; slot < kPanels; ++slot) {
-        if (slot < slots) copy(slot, sources[slot], bytes, full);
+        if ((held >> slot & 1) != 0) copy(slot, sources[slot], bytes, full);
         sources[slot] += bytes;
       }
       if constexpr (!ptx::kHasBulkCopy) full.arrive_after_copies();
@@ -47,6 +47,12 @@ class PackedLoader {
   static constexpr int kPanels = Gemm::kTiling.panels();
   static constexpr int kStageChunks = Gemm::kTiling.stage_chunks();
   static constexpr int kChunkBytes = Gemm::kEncoding.chunk_bytes();
+
+  __device__ static const u8* source(const GemmParams& params, const PanelMap<Gemm>& map, int slot,
+                                     ChunkRange range) {
+    return map.target(slot).weight +
+           (map.weight_panel(slot) * params.chunks + range.first) * kChunkBytes;
+  }
 
   __device__ void copy(int slot, const u8* source, u32 bytes, ptx::Barrier& full) {
     const u32 destination = ptx::shared_address(ring_.weights[cursor_.stage][slot]);

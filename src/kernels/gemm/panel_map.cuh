@@ -7,54 +7,55 @@
 
 namespace turnout::kernels {
 
-/// Which target a block serves, and which panel each of its slots holds. The inputs of one output
-/// take neighbouring slots, so they meet in one thread's registers.
+/// The panel that each of a block's slots holds. The inputs of one output take neighbouring slots,
+/// so they meet in one thread's registers. All of a warpgroup's slots serve one target.
 template <class Gemm>
 class PanelMap {
  public:
   __device__ PanelMap(const GemmParams& params, const Work& work)
-      : target_(params.targets[target_of(params, work)]),
-        run_panels_(target_.panels / kInputs),
-        first_((work.row_block - (kSplits ? target_.first_block : 0)) * (kSlots / kInputs)),
-        expert_start_(is_shared(params, work) ? 0 : i64{work.tile.expert} * target_.panels) {}
+      : params_(params),
+        shared_(Gemm::Epilogue::kSharedExpert && work.tile.expert == params.shared_expert),
+        expert_(shared_ ? 0 : work.tile.expert),
+        first_place_(work.row_block * (Gemm::kTiling.panels() / kInputs)) {}
 
-  __device__ static int target_of(const GemmParams& params, const Work& work) {
-    int index = is_shared(params, work);
+  __device__ const GemmTarget& target(int slot) const {
+    int index = shared_;
     if constexpr (kSplits) {
 #pragma unroll
       for (int next = 1; next < format::kMaxTargets; ++next) {
-        index += work.row_block >= params.targets[next].first_block;
+        index +=
+            first_place_ + slot / kGroupPanels * kGroupPanels >= params_.targets[next].first_place;
       }
     }
-    return index;
+    return params_.targets[index];
   }
 
-  __device__ const GemmTarget& target() const { return target_; }
-  __device__ int used_slots() const { return min(kSlots, (run_panels_ - first_) * kInputs); }
+  __device__ bool holds(int slot) const { return output_panel(slot) < run_panels(slot); }
   /// The output column of a slot's first row, which is negative if that row is skipped.
   __device__ int first_column(int slot) const {
-    return output_panel(slot) * format::kPanelRows - (kSplits ? target_.skipped_rows : 0);
+    return output_panel(slot) * format::kPanelRows - (kSplits ? target(slot).skipped_rows : 0);
   }
   /// Counted from the first expert's first panel.
   __device__ i64 weight_panel(int slot) const {
-    return expert_start_ + slot % kInputs * run_panels_ + output_panel(slot);
+    return i64{expert_} * target(slot).panels + slot % kInputs * run_panels(slot) +
+           output_panel(slot);
   }
 
  private:
   static constexpr bool kSplits = Gemm::Epilogue::kSplits;
   static constexpr int kInputs = Gemm::Epilogue::kInputs;
-  static constexpr int kSlots = Gemm::kTiling.panels();
-  static_assert(Gemm::kTiling.group_panels % kInputs == 0);
+  static constexpr int kGroupPanels = Gemm::kTiling.group_panels;
+  static_assert(kGroupPanels % kInputs == 0 && (kInputs == 1 || !kSplits));
 
-  __device__ static bool is_shared(const GemmParams& params, const Work& work) {
-    return Gemm::Epilogue::kSharedExpert && work.tile.expert == params.shared_expert;
+  __device__ int run_panels(int slot) const { return target(slot).panels / kInputs; }
+  __device__ int output_panel(int slot) const {
+    return first_place_ + slot / kInputs - (kSplits ? target(slot).first_place : 0);
   }
-  __device__ int output_panel(int slot) const { return first_ + slot / kInputs; }
 
-  const GemmTarget& target_;
-  int run_panels_;
-  int first_;
-  i64 expert_start_;
+  const GemmParams& params_;
+  bool shared_;
+  int expert_;
+  int first_place_;
 };
 
 }  // namespace turnout::kernels

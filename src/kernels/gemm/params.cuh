@@ -29,7 +29,7 @@ struct GemmTarget {
   const u8* weight = nullptr;
   const float* row_scales = nullptr;
   int panels = 0;        ///< Of one expert.
-  int first_block = 0;   ///< The first of its row blocks.
+  int first_place = 0;   ///< Its first panel's slot, counted through all the row blocks.
   int skipped_rows = 0;  ///< Of its first panel.
   int out_width = 0;
   void* out = nullptr;

@@ -73,16 +73,19 @@ class StridedLoader {
 
   __device__ void serve(const GemmParams& params, const Work& work, ChunkRange range) {
     const PanelMap<Gemm> map(params, work);
-    const u8* matrix = map.target().weight + work.tile.expert * params.matrix_stride_bytes;
+    const u8* matrix = map.target(0).weight + work.tile.expert * params.matrix_stride_bytes;
+    int slots = 0;
+#pragma unroll
+    for (int slot = 0; slot < Gemm::kTiling.panels(); ++slot) slots += map.holds(slot);
     for (int done = 0; done < range.count; done += kStageChunks, cursor_.advance()) {
       ring_.gates[cursor_.stage].empty.wait(cursor_.lap_parity ^ 1);
       const int chunks = min(kStageChunks, range.count - done);
       ptx::Barrier& full = ring_.gates[cursor_.stage].full;
       if constexpr (ptx::kHasBulkCopy) {
-        full.arrive_expecting(map.used_slots() * chunks * Gemm::kEncoding.chunk_bytes());
+        full.arrive_expecting(slots * chunks * Gemm::kEncoding.chunk_bytes());
       }
 #pragma unroll 1
-      for (int slot = 0; slot < map.used_slots(); ++slot) {
+      for (int slot = 0; slot < slots; ++slot) {
 #pragma unroll 1
         for (int chunk = 0; chunk < chunks; ++chunk) {
           const int row = map.first_column(slot);

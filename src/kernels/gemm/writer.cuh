@@ -83,7 +83,7 @@ class Writer {
   __device__ Writer(const GemmParams& params, const Work& work, const Seat& seat,
                     const PanelMap<Gemm>& map)
       : params_(params),
-        target_(map.target()),
+        target_(map.target(seat.row_group * kPanels)),
         seat_(seat),
         first_row_(work.tile.first),
         tokens_(work.tile.tokens),
@@ -93,12 +93,10 @@ class Writer {
     column_ = map.first_column(first_slot) + row();
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
-      const int slot = min(first_slot + panel, map.used_slots() - 1);
-      if constexpr (Gemm::Decoder::kPacked) {
+      scales_[panel] = {1, 1};
+      if (const int slot = first_slot + panel; Gemm::Decoder::kPacked && map.holds(slot)) {
         scales_[panel] = __ldcg(reinterpret_cast<const float2*>(
             target_.row_scales + map.weight_panel(slot) * format::kPanelRows + row()));
-      } else {
-        scales_[panel] = {1, 1};
       }
     }
   }

@@ -27,7 +27,7 @@ kernels::GemmTarget target_of(const format::Target& target, i64 panels,
   return result;
 }
 
-/// Each target has row blocks of its own.
+/// Each target has warpgroups of its own.
 void set_targets(kernels::GemmParams& params, const GemmOperands& operands,
                  const format::Tiling& tiling) {
   const format::Target first = {operands.weight, 0, operands.out};
@@ -36,10 +36,12 @@ void set_targets(kernels::GemmParams& params, const GemmOperands& operands,
   for (std::size_t i = 0; i < operands.further.size(); ++i) {
     params.targets[i + 1] = target_of(operands.further[i], operands.further[i].panels(), operands);
   }
+  int places = 0;
   for (kernels::GemmTarget& target : params.targets) {
-    target.first_block = params.row_blocks;
-    params.row_blocks += ceil_div(target.panels, tiling.panels());
+    target.first_place = places;
+    places += round_up(target.panels, tiling.group_panels);
   }
+  params.row_blocks = ceil_div(places, tiling.panels());
   if (operands.shared != nullptr) {
     params.shared_expert = static_cast<int>(first.weight.layout.experts);
     params.targets[1] =

@@ -82,12 +82,13 @@ TEST(Planner, SplitsKWhenTheRowsCannotFillTheCard) {
   EXPECT_GT(plan_gemm({{kNvfp4, 16, 1, 512, 32768}, 1}, kHopper).cluster, 1);
 }
 
-// In blocks of four panels these outputs would take 21, where the whole weight takes 20 and only
-// just fits two waves.
-TEST(Planner, CountsTheBlocksOfEachTarget) {
+// The whole weight takes 20 blocks of four panels, and only just fits two waves.
+TEST(Planner, CountsTheWarpgroupsOfEachTarget) {
   GemmProblem problem = {{kNvfp4, 16, 1, 5120, 17408}, 2048};
   const GemmPlan whole = plan_gemm(problem, kHopper);
   problem.targets = {40, 10, 10, 20};
+  EXPECT_EQ(plan_gemm(problem, kHopper), whole);
+  problem.targets = {41, 9, 9, 21};
   EXPECT_EQ(row_blocks(problem, {.row_groups = 2, .group_panels = 2}), 21);
   EXPECT_LT(estimate(problem, plan_gemm(problem, kHopper), kHopper),
             0.9 * estimate(problem, whole, kHopper));

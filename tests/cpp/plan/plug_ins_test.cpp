@@ -2,6 +2,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <array>
 
 #include "ops/gpu/moe.hpp"
 #include "ops/moe_data.hpp"
@@ -117,6 +118,41 @@ TEST_F(GpuSmallPlugIns, SplitAndAdd) {
           EXPECT_TRUE(out.fence_intact());
         }
       });
+}
+
+// The targets have 1, 3, 0 and 3 panels, so most blocks serve two, and the last has a spare group.
+TEST(GpuPlugIns, ABlockServesSeveralTargets) {
+  TURNOUT_SKIP_WITHOUT_GPU();
+  constexpr i64 kMany = 70;
+  constexpr std::array<i64, 5> kCuts = {0, 64, 256, 256, 440};
+  test::Random random(7);
+  const test::PlainWeight plain = random.weight(test::kNvfp4, {kCuts.back(), kColumns});
+  const Weight weight = plain.pack(kGpu);
+  const format::PackedWeight packed = detail::WeightData::of(weight).packed();
+  const Array x = random.array(kType, {kMany, kColumns}, kGpu);
+  const test::Expected expected = test::reference_linear(x, plain);
+  const GemmKind kind = {kType, RowMap::Dense, Epilogue::Split};
+  auto plans = plan::candidates(problem_of(kind, packed.layout, kMany), small_budget());
+  std::erase_if(plans, [](const plan::GemmPlan& plan) {
+    return plan.tiling.row_groups == 1 || plan.tiling.tokens > 64 || plan.cluster > 2;
+  });
+  for (const Gemm& gemm : load_all(small_budget(), kind, packed.layout.encoding, plans)) {
+    const test::Fenced out(kType, {kMany, kCuts.back()}, kGpu);
+    std::vector<format::Target> targets;
+    for (std::size_t i = 0; i + 1 < kCuts.size(); ++i) {
+      targets.push_back(
+          {packed, kCuts.at(i), rows_of(test::slice(out, 1, kCuts.at(i), kCuts.at(i + 1)))});
+    }
+    synchronize(kGpu);
+    launch(gemm,
+           {.x = rows_of(x),
+            .weight = packed,
+            .out = targets[0].out,
+            .further = std::span(targets).subspan(1)},
+           small_budget(), nullptr);
+    EXPECT_TRUE(test::matches_linear(out, expected)) << to_string(gemm.plan);
+    EXPECT_TRUE(out.fence_intact()) << to_string(gemm.plan);
+  }
 }
 
 TEST_F(GpuSmallPlugIns, PlainWeightsAndScatteredRows) {

@@ -38,6 +38,8 @@ inline float __expf(float value) { return __builtin_expf(value); }
 inline float __fdividef(float a, float b) { return a / b; }
 inline float fmaf(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 
+inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
+
 inline unsigned __byte_perm(unsigned a, unsigned b, unsigned selector) {
   const turnout::u64 bytes = turnout::u64{b} << 32 | a;
   unsigned result = 0;
