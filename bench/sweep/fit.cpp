@@ -67,7 +67,7 @@ void read(const std::string& path, Cells& cells) {
     if (const auto found = cell.candidates.find(fields[3]); found != cell.candidates.end()) {
       const plan::GemmPlan& plan = found->second;
       const double seconds = std::stod(fields[5]) * 1e-6;
-      cell.samples.push_back({plan, expected_tiles(cell.problem, plan.tiling), seconds});
+      cell.samples.push_back({plan, expected_tiles(cell.problem, plan, cell.hardware), seconds});
       cell.best_seconds = std::min(cell.best_seconds, seconds);
     }
   }

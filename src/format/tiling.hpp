@@ -58,6 +58,8 @@ struct Tiling {
     const int half = round_up(tokens / 2, token_step);
     return height > half ? half : 0;
   }
+  /// Blocks that run together cover a band of token tiles, so both operands are reused from L2.
+  [[nodiscard]] constexpr int band_tiles() const { return tokens > 160 ? 4 : 8; }
   [[nodiscard]] constexpr int fragments() const { return tokens / kFragmentTokens; }
   [[nodiscard]] constexpr int math_threads() const { return row_groups * k_groups * kGroupThreads; }
   /// One warp loads weights and the others activations. Beside wgmma they are a whole warpgroup,
@@ -104,6 +106,14 @@ struct Tiling {
   }
 
   friend constexpr bool operator==(const Tiling&, const Tiling&) = default;
+};
+
+/// Dense rows in tiles of `height`, of which the first `taller` have `step` more.
+struct DenseCut {
+  int tiles = 0;
+  int height = 0;
+  int taller = 0;
+  int step = 0;
 };
 
 }  // namespace turnout::format

@@ -78,16 +78,14 @@ std::optional<Tiling> with_ring(Tiling tiling, const format::Encoding& encoding,
   return std::nullopt;
 }
 
-void add_tilings(const BlockShape& shape, int tokens, const GemmProblem& problem,
+void add_tilings(const BlockShape& shape, int tokens, int token_step, const GemmProblem& problem,
                  const Hardware& hardware, std::vector<Tiling>& result) {
   const format::Layout& weight = problem.weight;
   const bool boxes = hardware.tensor_copy && !problem.gathered && weight.columns > 0 &&
                      weight.columns % format::kChunkColumns == 0;
-  const int grouped_step = tokens <= 16 && shape.loop == Loop::Mma ? format::kFragmentTokens : 16;
-  // Dense tiles are full but for the last, so further heights would only cost compile time.
   Tiling tiling = {.loop = shape.loop,
                    .tokens = tokens,
-                   .token_step = problem.grouped ? grouped_step : tokens,
+                   .token_step = token_step,
                    .row_groups = shape.row_groups,
                    .group_panels = shape.group_panels,
                    .k_groups = shape.k_groups,
@@ -137,7 +135,11 @@ std::vector<Tiling> tilings(const GemmProblem& problem, const Hardware& hardware
     if (shape.group_panels % problem.inputs != 0) continue;
     for (const int tokens : problem.grouped ? Heights(kGroupedHeights) : Heights(kDenseHeights)) {
       if (tokens < shape.min_tokens || tokens > shape.max_tokens) continue;
-      add_tilings(shape, tokens, problem, hardware, result);
+      const int step = tokens <= 16 && shape.loop == Loop::Mma ? format::kFragmentTokens : 16;
+      if (!problem.grouped) add_tilings(shape, tokens, tokens, problem, hardware, result);
+      // Low dense tiles have neighbours close by, so further heights would only cost compile time.
+      if (problem.grouped || tokens >= 192)
+        add_tilings(shape, tokens, step, problem, hardware, result);
     }
   }
   return result;

@@ -131,7 +131,7 @@ double estimate(const GemmProblem& problem, const GemmPlan& plan, const Hardware
 }
 
 double estimate(const GemmProblem& problem, const GemmPlan& plan, const Hardware& hardware) {
-  return estimate(problem, plan, hardware, expected_tiles(problem, plan.tiling), {});
+  return estimate(problem, plan, hardware, expected_tiles(problem, plan, hardware), {});
 }
 
 double spread_seconds(const GemmProblem& problem, const Hardware& hardware) {

@@ -33,8 +33,27 @@ i64 max_tiles(const GemmProblem& problem, int height) {
   return experts + (problem.rows - experts) / height;
 }
 
+format::DenseCut cut_rows(const GemmProblem& problem, const GemmPlan& plan,
+                          const Hardware& hardware) {
+  const format::Tiling& tiling = plan.tiling;
+  const i64 blocks = row_blocks(problem, tiling);
+  i64 tiles = ceil_div(problem.rows, tiling.tokens);
+  if (tiles == 0 || blocks == 0) return {};
+  if (const int lowest = tiling.tokens - 2 * tiling.token_step; lowest > 0 && !plan.splits_k()) {
+    const i64 room = round_up(tiles * blocks, i64{hardware.sms} * tiling.blocks_per_sm) / blocks;
+    tiles = std::min(room, ceil_div(problem.rows, lowest));
+  }
+  const i64 steps = ceil_div(problem.rows, tiling.token_step);
+  return {.tiles = static_cast<int>(tiles),
+          .height = static_cast<int>(steps / tiles * tiling.token_step),
+          .taller = static_cast<int>(steps % tiles),
+          .step = tiling.token_step};
+}
+
 i64 grid_blocks(const GemmProblem& problem, const GemmPlan& plan, const Hardware& hardware) {
-  const i64 pieces = max_tiles(problem, plan.tiling.tokens) * row_blocks(problem, plan.tiling);
+  const i64 tiles = problem.grouped ? max_tiles(problem, plan.tiling.tokens)
+                                    : cut_rows(problem, plan, hardware).tiles;
+  const i64 pieces = tiles * row_blocks(problem, plan.tiling);
   if (plan.splits_k()) return pieces * plan.cluster;
   return std::min(pieces, i64{hardware.sms} * plan.tiling.blocks_per_sm);
 }

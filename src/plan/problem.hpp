@@ -57,6 +57,10 @@ struct GemmPlan {
 [[nodiscard]] i64 row_blocks(const GemmProblem& problem, const format::Tiling& tiling);
 /// The most tiles of up to `height` rows that any routing can make.
 [[nodiscard]] i64 max_tiles(const GemmProblem& problem, int height);
+/// Dense rows as evenly high tiles. Where the tiling has several heights, there are as many as fill
+/// the last wave, since more tiles are lower ones.
+[[nodiscard]] format::DenseCut cut_rows(const GemmProblem& problem, const GemmPlan& plan,
+                                        const Hardware& hardware);
 /// The blocks to launch. They stay and take turns, unless they split K and so take one piece each.
 [[nodiscard]] i64 grid_blocks(const GemmProblem& problem, const GemmPlan& plan,
                               const Hardware& hardware);

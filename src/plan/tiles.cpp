@@ -32,9 +32,22 @@ void for_each_count(i64 trials, double chance, const Visit& visit) {
   }
 }
 
+/// A block keeps its place within the bands, so the busiest has the tall tile of any that has one.
+Tiles dense_tiles(const format::DenseCut& cut, const format::Tiling& tiling) {
+  const double count = std::max(cut.tiles, 1);
+  const double tall = std::min(1.0, round_up(cut.taller, tiling.band_tiles()) / count);
+  const double low_height = loop_height(std::max(cut.height, 1), tiling);
+  return {.count = count,
+          .height =
+              std::lerp(low_height, loop_height(std::max(cut.height + cut.step, 1), tiling), tall),
+          .experts = 1};
+}
+
 }  // namespace
 
-Tiles expected_tiles(const GemmProblem& problem, const format::Tiling& tiling) {
+Tiles expected_tiles(const GemmProblem& problem, const GemmPlan& plan, const Hardware& hardware) {
+  const format::Tiling& tiling = plan.tiling;
+  if (!problem.grouped) return dense_tiles(cut_rows(problem, plan, hardware), tiling);
   const double experts = problem.weight.experts;
   const i64 tokens = ceil_div(problem.rows, problem.top_k);
   double total = 0;

@@ -12,6 +12,7 @@ struct Tiles {
   double experts = 0;    ///< Those with any token.
 };
 
-[[nodiscard]] Tiles expected_tiles(const GemmProblem& problem, const format::Tiling& tiling);
+[[nodiscard]] Tiles expected_tiles(const GemmProblem& problem, const GemmPlan& plan,
+                                   const Hardware& hardware);
 
 }  // namespace turnout::plan

@@ -5,6 +5,7 @@
 #include "base/integers.hpp"
 #include "format/gating.hpp"
 #include "format/layout.hpp"
+#include "format/tiling.hpp"
 
 namespace turnout::kernels {
 
@@ -49,8 +50,9 @@ struct GemmParams {
   const u8* x = nullptr;
   u32 x_stride_bytes = 0;
   int columns = 0;
-  int tokens = 0;      ///< Dense rows only.
-  SortedSlots sorted;  ///< Grouped rows only.
+  int tokens = 0;        ///< Dense rows only.
+  format::DenseCut cut;  ///< The same.
+  SortedSlots sorted;    ///< Grouped rows only.
 
   AnyFloats bias;
   format::Clamp clamp;

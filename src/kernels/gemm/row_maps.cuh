@@ -14,11 +14,11 @@ struct DenseRows {
   static constexpr bool kGathered = false;
   static constexpr bool kScattered = false;
 
-  __device__ static int tile_count(const GemmParams& params, int height) {
-    return ceil_div(params.tokens, height);
-  }
-  __device__ static TokenTile tile(const GemmParams& params, int height, int index) {
-    return {0, index * height, min(height, params.tokens - index * height)};
+  __device__ static int tile_count(const GemmParams& params) { return params.cut.tiles; }
+  __device__ static TokenTile tile(const GemmParams& params, int index) {
+    const format::DenseCut& cut = params.cut;
+    const int first = index * cut.height + min(index, cut.taller) * cut.step;
+    return {0, first, min(cut.height + (index < cut.taller ? cut.step : 0), params.tokens - first)};
   }
 };
 
@@ -29,10 +29,10 @@ struct GroupedRows {
   static constexpr bool kScattered = false;
 
   // These read past L1, which may hold an older batch's table until the predecessor is awaited.
-  __device__ static int tile_count(const GemmParams& params, int /*height*/) {
+  __device__ static int tile_count(const GemmParams& params) {
     return __ldcg(params.sorted.tile_count);
   }
-  __device__ static TokenTile tile(const GemmParams& params, int /*height*/, int index) {
+  __device__ static TokenTile tile(const GemmParams& params, int index) {
     const int4 fields = __ldcg(reinterpret_cast<const int4*>(params.sorted.tiles + index));
     return {fields.x, fields.y, fields.z};
   }
@@ -62,11 +62,11 @@ struct Work {
 
 /// A block's share of the work. Every warp walks the same sequence by itself, so the roles need no
 /// messages beyond the ring's barriers.
-template <class RowMap, int kHeight>
+template <class RowMap, u32 kBandTiles>
 class Agenda {
  public:
   __device__ explicit Agenda(const GemmParams& params)
-      : params_(params), tiles_(RowMap::tile_count(params, kHeight)), index_(ptx::cluster_index()) {
+      : params_(params), tiles_(RowMap::tile_count(params)), index_(ptx::cluster_index()) {
     if (open()) fetch();
   }
 
@@ -80,14 +80,11 @@ class Agenda {
   }
 
  private:
-  /// Blocks that run together cover a band of token tiles, so both operands are reused from L2.
-  static constexpr u32 kBandTiles = kHeight > 160 ? 4 : 8;
-
   __device__ void fetch() {
     const u32 band_start = index_ / (kBandTiles * params_.row_blocks) * kBandTiles;
     const u32 band_tiles = min(kBandTiles, tiles_ - band_start);
     const u32 within = index_ - band_start * params_.row_blocks;
-    work_ = {RowMap::tile(params_, kHeight, band_start + within % band_tiles),
+    work_ = {RowMap::tile(params_, band_start + within % band_tiles),
              static_cast<int>(within / band_tiles)};
   }
 

@@ -103,6 +103,7 @@ void launch(const Gemm& gemm, const GemmOperands& operands, const plan::Hardware
       .x_stride_bytes = static_cast<u32>(operands.x.stride * 2),
       .columns = narrow(layout.columns, "input columns"),
       .tokens = narrow(operands.out.count, "rows"),
+      .cut = {},
       .sorted = operands.sorted,
       .bias = any_floats(operands.bias),
       .clamp = operands.clamp,
@@ -111,11 +112,14 @@ void launch(const Gemm& gemm, const GemmOperands& operands, const plan::Hardware
       .line_stride_bytes = operands.strides ? operands.strides->line_bytes : 0};
   set_targets(params, operands, tiling);
 
-  plan::GemmProblem problem = {.weight = layout, .rows = operands.out.count};
+  plan::GemmProblem problem = {
+      .weight = layout, .rows = operands.out.count, .grouped = operands.sorted.tiles != nullptr};
   problem.weight.experts = std::clamp<i64>(layout.experts + (operands.shared != nullptr ? 1 : 0), 1,
                                            format::kMaxExperts);
   problem.weight.rows = i64{params.row_blocks} * tiling.panels() * format::kPanelRows;
-  narrow(plan::max_tiles(problem, tiling.tokens) * params.row_blocks * gemm.plan.cluster, "tiles");
+  if (!problem.grouped) params.cut = plan::cut_rows(problem, gemm.plan, hardware);
+  const i64 tiles = problem.grouped ? plan::max_tiles(problem, tiling.tokens) : params.cut.tiles;
+  narrow(tiles * params.row_blocks * gemm.plan.cluster, "tiles");
   if (tiling.feed != format::Feed::Threads) {
     cuda::encode_tensor_map(*gemm.kernel, boxed(operands.x, layout, tiling), params.x_map);
   }

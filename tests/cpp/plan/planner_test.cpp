@@ -5,6 +5,7 @@
 #include <cmath>
 #include <set>
 
+#include "plan/candidates.hpp"
 #include "plan/cost.hpp"
 #include "support/random.hpp"
 
@@ -122,6 +123,26 @@ TEST(Planner, BoundsTheTilesOfAnyRouting) {
       tiles += ceil_div(rows, height);
     }
     EXPECT_GE(max_tiles(problem, height), tiles);
+  }
+}
+
+TEST(Planner, CutsDenseRowsIntoTilesThatCoverThemInNoMoreWaves) {
+  test::Random random(3);
+  for (int round = 0; round < 200; ++round) {
+    const Hardware hardware = random.choice({kHopper, kSliceOfHopper});
+    const GemmProblem problem = {random_layout(random, 1), log_uniform(random, 1e5)};
+    for (const GemmPlan& plan : candidates(problem, hardware)) {
+      const format::Tiling& tiling = plan.tiling;
+      const format::DenseCut cut = cut_rows(problem, plan, hardware);
+      const i64 covered = i64{cut.tiles} * cut.height + i64{cut.taller} * cut.step;
+      ASSERT_EQ(covered, round_up(problem.rows, cut.step));
+      ASSERT_GT(cut.height, 0);
+      ASSERT_LE(cut.height + (cut.taller > 0 ? cut.step : 0), tiling.tokens);
+      const auto waves = [&](i64 tiles) {
+        return ceil_div(tiles * row_blocks(problem, tiling), hardware.sms * tiling.blocks_per_sm);
+      };
+      ASSERT_EQ(waves(cut.tiles), waves(ceil_div(problem.rows, tiling.tokens)));
+    }
   }
 }
 
