@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <limits>
 #include <nlohmann/json.hpp>
+#include <unordered_set>
 
 namespace turnout::checkpoint {
 namespace {
@@ -80,6 +81,27 @@ std::string read_json_text(const Path& file) {
     reject(file, "has zero bytes in it: it is damaged, or is UTF-16 and must be saved as UTF-8");
   }
   return text;
+}
+
+void reject_repeated_keys(std::string_view text, const Path& file) {
+  std::vector<std::unordered_set<std::string>> objects;
+  std::string_view last_literal;
+  while (!text.empty()) {
+    const char first = text.front();
+    if (first == '{') objects.emplace_back();
+    if (first == '}') objects.pop_back();
+    if (first == '"') last_literal = text.substr(0, literal_length(text));
+    if (first == ':') {
+      const bool escaped = last_literal.find('\\') != std::string_view::npos;
+      const std::string key = escaped
+                                  ? Value::parse(last_literal).get<std::string>()
+                                  : std::string(last_literal.substr(1, last_literal.size() - 2));
+      if (!objects.back().insert(key).second) {
+        reject(file, "its JSON has the key '", printable(key, 200), "' twice");
+      }
+    }
+    text.remove_prefix(first == '"' ? last_literal.size() : 1);
+  }
 }
 
 std::string json_string(std::string_view text) { return Value(text).dump(); }

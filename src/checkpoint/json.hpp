@@ -18,6 +18,9 @@ inline constexpr int kMaxJsonDepth = 64;
 /// A whole JSON file, without its byte-order mark.
 [[nodiscard]] std::string read_json_text(const Path& file);
 
+/// For text that `Json::parse` has accepted, which keeps only the last value of such a key.
+void reject_repeated_keys(std::string_view text, const Path& file);
+
 /// A JSON string of this text, which is UTF-8.
 [[nodiscard]] std::string json_string(std::string_view text);
 

@@ -156,6 +156,7 @@ SafetensorsFile::SafetensorsFile(Path path) : path_(std::move(path)) {
   if (text.find('\0') != std::string::npos)
     reject(path_, "is damaged: its header has zero bytes in it");
   const Json header = Json::parse(text, path_);
+  reject_repeated_keys(text, path_);
   for (const auto& [name, entry] : header.members()) {
     if (name == "__metadata__") continue;
     tensors_.emplace(name, parse_entry(*this, name, entry, kLengthBytes + length));

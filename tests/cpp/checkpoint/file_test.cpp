@@ -162,6 +162,8 @@ TEST_F(CheckpointFile, NamesTheFaultOfAHeader) {
       {one(entry("U8", "[4]", "[4, 8]")), "follows 4 bytes that belong to no tensor"},
       {one(first), "ends with 4 bytes that belong to no tensor"},
       {json_object({{"t", first}, {"u", entry("U8", "[6]", "[2, 8]")}}), "overlaps tensor 't'"},
+      {R"({"t": )" + first + R"(, "\u0074": )" + entry("U8", "[8]", "[0, 8]") + "}",
+       "key 't' twice"},
   };
   for (const auto& [header, cause] : cases) {
     folder.write(kFile, safetensors(header, "12345678"));
