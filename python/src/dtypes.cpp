@@ -3,31 +3,18 @@
 #include <algorithm>
 #include <array>
 
+#include "ops/dlpack_types.hpp"
+
 namespace turnout::python {
 namespace {
 
-struct KnownType {
+struct OtherType {
   std::string_view name;
   DLDataType dlpack;
-  std::optional<DType> dtype = std::nullopt;
 };
 
-// Those of activations come first, because every call searches for them.
-constexpr auto kKnownTypes = std::to_array<KnownType>({
-    {"bfloat16", {kDLBfloat, 16, 1}, DType::BFloat16},
-    {"float16", {kDLFloat, 16, 1}, DType::Float16},
-    {"float32", {kDLFloat, 32, 1}, DType::Float32},
-    {"int32", {kDLInt, 32, 1}, DType::Int32},
-    {"int64", {kDLInt, 64, 1}, DType::Int64},
-    {"uint8", kBytes, DType::UInt8},
-    {"float64", {kDLFloat, 64, 1}, DType::Float64},
-    {"int8", {kDLInt, 8, 1}, DType::Int8},
-    {"int16", {kDLInt, 16, 1}, DType::Int16},
-    {"uint16", {kDLUInt, 16, 1}, DType::UInt16},
-    {"uint32", {kDLUInt, 32, 1}, DType::UInt32},
-    {"uint64", {kDLUInt, 64, 1}, DType::UInt64},
-    {"bool", {kDLBool, 8, 1}, DType::Bool},
-    {"float8_e4m3fn", {kDLFloat8_e4m3fn, 8, 1}, DType::Float8E4M3},
+/// Those that no Tensor has.
+constexpr auto kOtherTypes = std::to_array<OtherType>({
     {"float8_e3m4", {kDLFloat8_e3m4, 8, 1}},
     {"float8_e4m3", {kDLFloat8_e4m3, 8, 1}},
     {"float8_e4m3b11fnuz", {kDLFloat8_e4m3b11fnuz, 8, 1}},
@@ -41,32 +28,36 @@ constexpr auto kKnownTypes = std::to_array<KnownType>({
     {"complex128", {kDLComplex, 128, 1}},
 });
 
-const KnownType* find(DLDataType dtype) {
-  const auto* found = std::ranges::find_if(
-      kKnownTypes, [dtype](const KnownType& type) { return same_dtype(type.dlpack, dtype); });
-  return found == kKnownTypes.end() ? nullptr : found;
-}
+DLDataType described(const dlpack::Type& type) { return {type.code, type.bits, 1}; }
 
 }  // namespace
 
 std::string dtype_name(DLDataType dtype) {
-  if (const KnownType* type = find(dtype)) return std::string(type->name);
+  if (const std::optional<DType> own = to_dtype(dtype)) return std::string(to_string(*own));
+  for (const OtherType& type : kOtherTypes) {
+    if (same_dtype(type.dlpack, dtype)) return std::string(type.name);
+  }
   return "dlpack(code=" + std::to_string(dtype.code) + ", bits=" + std::to_string(dtype.bits) +
          ", lanes=" + std::to_string(dtype.lanes) + ")";
 }
 
 std::optional<DLDataType> dtype_named(std::string_view name) {
-  const auto* found = std::ranges::find(kKnownTypes, name, &KnownType::name);
-  return found == kKnownTypes.end() ? std::nullopt : std::optional(found->dlpack);
+  for (const dlpack::Type& type : dlpack::kTypes) {
+    if (to_string(type.dtype) == name) return described(type);
+  }
+  const auto* found = std::ranges::find(kOtherTypes, name, &OtherType::name);
+  return found == kOtherTypes.end() ? std::nullopt : std::optional(found->dlpack);
 }
 
 DLDataType to_dlpack(DType dtype) {
-  return std::ranges::find(kKnownTypes, std::optional(dtype), &KnownType::dtype)->dlpack;
+  return described(*std::ranges::find(dlpack::kTypes, dtype, &dlpack::Type::dtype));
 }
 
 std::optional<DType> to_dtype(DLDataType dtype) {
-  const KnownType* type = find(dtype);
-  return type == nullptr ? std::nullopt : type->dtype;
+  for (const dlpack::Type& type : dlpack::kTypes) {
+    if (same_dtype(described(type), dtype)) return type.dtype;
+  }
+  return std::nullopt;
 }
 
 }  // namespace turnout::python
