@@ -51,6 +51,17 @@ TEST_P(Collectives, ProcessesHaveThreeInFlightOnDifferentStreams) {
   run_ranks({device(), {2}, 60, true}, check_three_streams);
 }
 
+// The Small cases are for compute-sanitizer, under which one process's kernels cannot wait for each
+// other.
+TEST_P(Collectives, SmallProcesses) {
+  run_ranks({device(), {2}, 120, true}, [](Rank& rank) { check_collectives(rank, 28, 50000); });
+}
+
+TEST_P(Collectives, SmallProcessesOverUcx) {
+  TURNOUT_SKIP_WITHOUT_UCX();
+  run_ranks({device(), {2, 1}, 120, true}, [](Rank& rank) { check_collectives(rank, 21, 5000); });
+}
+
 TEST_P(Collectives, FlagsComeRoundWithoutPassingOldPacketsForNew) {
   run_ranks({device(), {3}}, [](Rank& rank) {
     const comm::CollectiveParams& params =

@@ -159,6 +159,14 @@ TEST_P(Dispatch, DeliversInOrderAndSumsInOrderOfRank) {
   }
 }
 
+TEST_P(Dispatch, SmallProcesses) {
+  run_ranks({device(), {2}, 120, true}, [](Rank& rank) {
+    DispatchRounds rounds(rank, 7, kMostTokens * rank.size);
+    for (int round = 0; round < 2; ++round) rounds.run(round);
+    rank.comm.barrier();
+  });
+}
+
 TEST_P(Dispatch, TooLittleRoomIsAnErrorOnEveryRank) {
   run_ranks({device(), {3}}, [](Rank& rank) {
     DispatchRounds rounds(rank, 4, rank.index == 1 ? 10 : 3 * kMostTokens);

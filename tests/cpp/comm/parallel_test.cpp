@@ -233,6 +233,15 @@ TEST_P(Parallel, OverUcx) {
   expect_like_one_rank({device(), {2, 2}, 120}, {.shared = true}, {.max_tokens = 70});
 }
 
+TEST_P(Parallel, SmallProcesses) {
+  expect_like_one_rank({device(), {2}, 120, true}, {.shared = true}, {35});
+}
+
+TEST_P(Parallel, SmallProcessesOverUcx) {
+  TURNOUT_SKIP_WITHOUT_UCX();
+  expect_like_one_rank({device(), {2, 1}, 120, true}, {}, {35});
+}
+
 TEST_P(Parallel, ManyCallsWithChangingRoutingAndRandomDelays) {
   constexpr int kRanks = 4;
   constexpr int kBatches = 23;
