@@ -49,10 +49,10 @@ TEST(GpuLaunch, ARunAsAGraphFollowsItsArgumentsAndItsLength) {
     int addend;
   };
   const Kernel& kernel =
-      load(0, {"step",
-               "#include \"kernels/ptx/cluster.cuh\"\n"
+      load(0, {"add_step",
+               "#include <kernels/ptx/cluster.cuh>\n"
                "struct Step { volatile int* total; int addend; };\n"
-               "extern \"C\" __global__ void step(Step step) {\n"
+               "extern \"C\" __global__ void add_step(Step step) {\n"
                "  turnout::ptx::wait_for_predecessor();\n"
                "  if (blockIdx.x + threadIdx.x > 0) return;\n"
                "  const int shape = gridDim.x + 100 * turnout::ptx::cluster_size();\n"
@@ -65,7 +65,8 @@ TEST(GpuLaunch, ARunAsAGraphFollowsItsArgumentsAndItsLength) {
     const auto for_each_step = [&](const std::function<void(LaunchShape)>& visit) {
       for (unsigned i = 0; i < (call < 25 ? 4U : 3U); ++i) {
         const unsigned cluster = capabilities(0).clusters ? 1 + i % 2 : 1;
-        visit({.blocks = 2U + call % 3 * 2, .cluster = cluster, .dependent = i != 2});
+        visit(
+            {.blocks = 2U + call % 3 * 2, .threads = 32, .cluster = cluster, .dependent = i != 2});
       }
     };
     const Step step = {static_cast<int*>(total.data()), call};
