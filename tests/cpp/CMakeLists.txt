@@ -4,6 +4,7 @@ file(GLOB support_sources CONFIGURE_DEPENDS support/*.cpp)
 add_library(test_support STATIC ${support_sources})
 target_include_directories(test_support PUBLIC . ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(test_support PUBLIC turnout GTest::gtest)
+target_compile_options(test_support PRIVATE -O3)  # The references do most of the arithmetic.
 turnout_join_folders(test_support)
 
 # One program per folder of tests.

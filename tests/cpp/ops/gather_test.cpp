@@ -26,17 +26,15 @@ void append_product(Expected& out, const Values& a, const Values& b, Sizes size,
                     int64_t right, int64_t begin, int64_t end) {
   const bool exists = left >= 0 && right >= 0 && left * size.rows * size.depth < std::ssize(a) &&
                       right * size.depth * size.columns < std::ssize(b);
-  for (int64_t i = 0; i < size.rows * size.columns; ++i) {
-    double sum = 0;
-    double magnitude = 0;
-    for (int64_t k = begin; k < end && exists; ++k) {
-      const double term = a[(left * size.rows + i / size.columns) * size.depth + k] *
-                          b[(right * size.depth + k) * size.columns + i % size.columns];
-      sum += term;
-      magnitude += std::abs(term);
-    }
-    out.values.push_back(sum);
-    out.magnitudes.push_back(magnitude);
+  for (int64_t row = 0; row < size.rows; ++row) {
+    const Expected sums =
+        exists && begin < end
+            ? weighted_sum(
+                  std::span(a).subspan((left * size.rows + row) * size.depth + begin, end - begin),
+                  b.data() + (right * size.depth + begin) * size.columns, size.columns)
+            : weighted_sum({}, nullptr, size.columns);
+    out.values.insert(out.values.end(), sums.values.begin(), sums.values.end());
+    out.magnitudes.insert(out.magnitudes.end(), sums.magnitudes.begin(), sums.magnitudes.end());
   }
 }
 

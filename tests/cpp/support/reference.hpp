@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <span>
 
 #include "support/values.hpp"
 #include "turnout/moe.hpp"
@@ -35,6 +36,10 @@ struct Expected {
   /// For each value, the sum of its terms' magnitudes.
   Values magnitudes;
 };
+
+/// The sum of consecutive rows of `width` values, each times its factor.
+[[nodiscard]] Expected weighted_sum(std::span<const double> factors, const double* rows,
+                                    std::int64_t width);
 
 struct ExpectedRouting {
   std::int64_t top_k = 0;
