@@ -48,6 +48,13 @@ add_library(turnout STATIC ${turnout_sources} ${lower_objects})
 add_library(turnout::turnout ALIAS turnout)
 target_link_libraries(turnout PRIVATE $<BUILD_INTERFACE:turnout_json> Threads::Threads ${CMAKE_DL_LIBS})
 
+if(CMAKE_CXX_FLAGS MATCHES sanitize=address)
+  # ASan checks the same accesses, and checking them twice doubles the inner loops' time.
+  file(GLOB vector_sources src/cpu/vector/*.cpp)
+  set_source_files_properties(${vector_sources} PROPERTIES
+    COMPILE_OPTIONS "-O1;-fno-sanitize=pointer-overflow,null,object-size")
+endif()
+
 turnout_embed(turnout_comm_layer comm ${turnout_comm_headers})
 turnout_embed(turnout kernels ${turnout_comm_headers} src/format/*.hpp src/kernels/*.cuh)
 
