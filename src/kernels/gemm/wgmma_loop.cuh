@@ -5,6 +5,7 @@
 #include "base/integers.hpp"
 #include "format/tiling.hpp"
 #include "kernels/gemm/reader.cuh"
+#include "kernels/ptx/copy.cuh"
 #include "kernels/ptx/pin.cuh"
 #include "kernels/ptx/wgmma.cuh"
 
@@ -21,7 +22,7 @@ class WgmmaLoop {
   __device__ void run(int chunks, typename Gemm::Sums& sums) {
     int left = chunks - first_chunk_;
     Decoders next;
-    reader_.wait();
+    wait();
     reader_.load(next.panels, 0);
     u32 held = 0;  // The stage that the batch in flight may still be reading.
     pin<kHeight>(sums);
@@ -38,7 +39,7 @@ class WgmmaLoop {
           if (step != kFetchStep) continue;
           if (ends_stage) {
             held = reader_.advance();
-            if (left > kStageChunks) reader_.wait();
+            if (left > kStageChunks) wait();
           }
           if (!ends_stage || left > kStageChunks) reader_.load(next.panels, (i + 1) % kGroupChunks);
         }
@@ -69,6 +70,12 @@ class WgmmaLoop {
   struct Decoders {
     typename Gemm::Decoder panels[kPanels];
   };
+
+  /// wgmma reads through the async proxy, which cp.async does not write through.
+  __device__ void wait() const {
+    reader_.wait();
+    if constexpr (Gemm::kTiling.feed == format::Feed::Threads) ptx::fence_async_proxy();
+  }
 
   /// Starts one batch, and waits for the one before it.
   template <int kHeight>
