@@ -63,7 +63,9 @@ __device__ __forceinline__ void reduce_and_write(typename Gemm::Ring& ring,
   }
   // With one warpgroup along K, a thread reads back only the local part that it wrote itself.
   if constexpr (kTiling.k_groups > 1) ptx::sync_first_threads<kTiling.math_threads()>();
-  if (ranks > 1) ring.partials_arrived.wait(0);
+  if constexpr (ptx::kHasClusters) {
+    if (ranks > 1) ptx::await_ranks(ring.partials_arrived);
+  }
 
   writer.write_all([&](const auto& write) {
     for (turn = seat.k_group; turn * ranks + rank < fragments; turn += Gemm::kTiling.k_groups) {

@@ -57,6 +57,14 @@ __device__ __forceinline__ void send_to_rank(float4* place, int rank, const floa
       : "memory");
 }
 
+/// Waits for what other blocks have sent. `Barrier::wait` orders only this block's writes.
+__device__ __forceinline__ void await_ranks(Barrier& barrier) {
+  asm volatile(
+      "{ .reg .pred done; again: mbarrier.try_wait.parity.acquire.cluster.shared.b64 done, [%0], 0;"
+      "  @!done bra again; }" ::"r"(barrier.address())
+      : "memory");
+}
+
 #else
 
 __device__ __forceinline__ int cluster_size() { return 1; }
@@ -69,6 +77,7 @@ __device__ void sync_cluster();
 __device__ void meet_cluster();
 __device__ void publish_barriers();
 __device__ void send_to_rank(float4* place, int rank, const float* values, Barrier& barrier);
+__device__ void await_ranks(Barrier& barrier);
 
 #endif
 

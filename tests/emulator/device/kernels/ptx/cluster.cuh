@@ -21,4 +21,6 @@ inline void send_to_rank(float4* place, int rank, const float* values, Barrier& 
   reinterpret_cast<Barrier*>(reinterpret_cast<u8*>(&barrier) + distance)->receive(sizeof(float4));
 }
 
+inline void await_ranks(Barrier& barrier) { barrier.wait(0); }
+
 }  // namespace turnout::ptx
