@@ -35,10 +35,9 @@ class PanelMap {
   __device__ int first_column(int slot) const {
     return output_panel(slot) * format::kPanelRows - (kSplits ? target(slot).skipped_rows : 0);
   }
-  /// Counted from the first expert's first panel.
-  __device__ i64 weight_panel(int slot) const {
-    return i64{expert_} * target(slot).panels + slot % kInputs * run_panels(slot) +
-           output_panel(slot);
+  /// Counted from the first expert's first panel. No card has room for 2^32 chunks.
+  __device__ u32 weight_panel(int slot) const {
+    return expert_ * target(slot).panels + slot % kInputs * run_panels(slot) + output_panel(slot);
   }
 
  private:
@@ -54,7 +53,7 @@ class PanelMap {
 
   const GemmParams& params_;
   bool shared_;
-  int expert_;
+  u32 expert_;
   int first_place_;
 };
 

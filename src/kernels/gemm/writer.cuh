@@ -96,7 +96,7 @@ class Writer {
       scales_[panel] = {1, 1};
       if (const int slot = first_slot + panel; Gemm::Decoder::kPacked && map.holds(slot)) {
         scales_[panel] = __ldcg(reinterpret_cast<const float2*>(
-            target_.row_scales + map.weight_panel(slot) * format::kPanelRows + row()));
+            target_.row_scales + u64{map.weight_panel(slot)} * format::kPanelRows + row()));
       }
     }
   }
