@@ -41,9 +41,6 @@ struct Gemm : Spec {
     // The shuffle tells the compiler that the role is the same across a warp.
     const int warp = __shfl_sync(~0U, threadIdx.x / format::kWarpThreads, 0);
     const int lane = threadIdx.x % format::kWarpThreads;
-    if constexpr (kFollowsForecast) {
-      if (warp == kMathWarps) WeightLoader::follow_forecast(params, chunk_range(params), lane);
-    }
     // A Weight is finished before any call can name it, so a role waits for the previous kernel
     // only once it needs tiles, activations or the output.
     if constexpr (!Spec::RowMap::kKnownEarly) ptx::wait_for_predecessor();
@@ -64,8 +61,6 @@ struct Gemm : Spec {
   static constexpr int kFragments = kTiling.fragments();
   static constexpr int kGroupChunks = kTiling.group_chunks;
   static constexpr bool kFedByThreads = kTiling.feed == format::Feed::Threads;
-  static constexpr bool kFollowsForecast =
-      ptx::kHasBulkCopy && Spec::RowMap::kGathered && !Spec::RowMap::kScattered;
   using WeightLoader = typename Spec::template WeightLoader<Gemm>;
   using Agenda = kernels::Agenda<typename Spec::RowMap, kTiling.band_tiles()>;
 

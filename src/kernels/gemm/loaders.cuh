@@ -43,17 +43,6 @@ class PackedLoader {
     }
   }
 
-  /// Memory would idle while the router's choices are sorted. One lane takes each slot.
-  __device__ static void follow_forecast(const GemmParams& params, ChunkRange range, int lane) {
-    const Agenda<ForecastRows, Gemm::kTiling.band_tiles()> agenda(params);
-    const int chunks = min(params.forecast.chunks, range.count);
-    if (blockIdx.x >= params.forecast.blocks || !agenda.open() || chunks == 0) return;
-    const PanelMap<Gemm> map(params, agenda.work());
-    if (lane < kPanels && map.holds(lane)) {
-      ptx::prefetch_bulk(source(params, map, lane, range), chunks * kChunkBytes);
-    }
-  }
-
  private:
   static constexpr int kPanels = Gemm::kTiling.panels();
   static constexpr int kStageChunks = Gemm::kTiling.stage_chunks();

@@ -37,14 +37,6 @@ struct GemmTarget {
   i64 out_stride = 0;
 };
 
-/// What to bring into L2 before the sort has said which experts have tokens: the first `blocks`
-/// blocks each take the first `chunks` chunks of the work that one tile an expert would give them.
-struct Forecast {
-  int experts = 0;
-  int blocks = 0;
-  int chunks = 0;
-};
-
 struct GemmParams {
   /// For a tensor feed: x as [chunk][token][64 columns].
   alignas(128) u8 x_map[128];
@@ -58,10 +50,9 @@ struct GemmParams {
   const u8* x = nullptr;
   u32 x_stride_bytes = 0;
   int columns = 0;
-  int tokens = 0;          ///< Dense rows only.
-  format::DenseCut cut;    ///< The same.
-  SortedSlots sorted;      ///< Grouped rows only.
-  Forecast forecast = {};  ///< Gathered rows only.
+  int tokens = 0;        ///< Dense rows only.
+  format::DenseCut cut;  ///< The same.
+  SortedSlots sorted;    ///< Grouped rows only.
 
   AnyFloats bias;
   format::Clamp clamp;

@@ -54,14 +54,6 @@ struct ReturnedRows : GroupedRows {
   static constexpr bool kScattered = true;
 };
 
-/// One tile for each expert, with no rows yet.
-struct ForecastRows {
-  __device__ static int tile_count(const GemmParams& params) { return params.forecast.experts; }
-  __device__ static TokenTile tile(const GemmParams& /*params*/, int index) {
-    return {index, 0, 0};
-  }
-};
-
 /// One block's output: a tile of tokens by a block of weight rows.
 struct Work {
   TokenTile tile;

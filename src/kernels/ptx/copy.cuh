@@ -51,11 +51,6 @@ __device__ __forceinline__ void prefetch(const void* place) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(place));
 }
 
-/// Has the copy engine bring a run into L2.
-__device__ __forceinline__ void prefetch_bulk(const void* source, u32 bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));
-}
-
 __device__ __forceinline__ void prefetch_tensor_map(const void* map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(map));
 }

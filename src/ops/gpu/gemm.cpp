@@ -1,7 +1,6 @@
 #include "ops/gpu/gemm.hpp"
 
 #include <algorithm>
-#include <cmath>
 
 #include "format/layer.hpp"
 #include "ops/gpu/source.hpp"
@@ -70,19 +69,6 @@ cuda::BoxedTensor boxed_weights(const GemmOperands& operands, const WeightStride
           {format::kChunkColumns, format::kPanelRows, 1}};
 }
 
-/// As much as memory can deliver while the sort runs.
-kernels::Forecast forecast_for(const format::Layout& weight, int row_blocks,
-                               const plan::GemmPlan& plan, const plan::Hardware& hardware) {
-  constexpr double kSortSeconds = 2.5e-6;
-  const i64 blocks = std::clamp<i64>(weight.experts * row_blocks * plan.cluster, 1,
-                                     i64{hardware.sms} * plan.tiling.blocks_per_sm);
-  const i64 chunk_bytes = blocks * plan.tiling.panels() * weight.encoding.chunk_bytes();
-  const double chunks =
-      kSortSeconds * hardware.memory_bytes_per_second / static_cast<double>(chunk_bytes);
-  return {static_cast<int>(weight.experts), static_cast<int>(blocks),
-          static_cast<int>(std::lround(chunks))};
-}
-
 }  // namespace
 
 plan::Hardware hardware_of(const cuda::Capabilities& capabilities) {
@@ -134,9 +120,6 @@ void launch(const Gemm& gemm, const GemmOperands& operands, const plan::Hardware
   if (!problem.grouped) params.cut = plan::cut_rows(problem, gemm.plan, hardware);
   const i64 tiles = problem.grouped ? plan::max_tiles(problem, tiling.tokens) : params.cut.tiles;
   narrow(tiles * params.row_blocks * gemm.plan.cluster, "tiles");
-  if (operands.forecasts) {
-    params.forecast = forecast_for(layout, params.row_blocks, gemm.plan, hardware);
-  }
   if (tiling.feed != format::Feed::Threads) {
     cuda::encode_tensor_map(*gemm.kernel, boxed(operands.x, layout, tiling), params.x_map);
   }

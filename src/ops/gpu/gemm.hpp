@@ -66,8 +66,6 @@ struct GemmOperands {
   std::span<const format::Target> further = {};  ///< For an epilogue that splits.
   format::Clamp clamp = {};
   const format::PackedWeight* shared = nullptr;  ///< The expert after the weight's own.
-  /// Whether most experts should have rows, so that their weights can start before the sort ends.
-  bool forecasts = false;
 };
 
 void launch(const Gemm& gemm, const GemmOperands& operands, const plan::Hardware& hardware,

@@ -84,8 +84,7 @@ class MoeKernels::Run {
                              .bias = floats_at(layer_.gate_up_bias),
                              .sorted = scratch.sort.sorted,
                              .clamp = clamp,
-                             .shared = folds ? &layer_.shared->gate_up : nullptr,
-                             .forecasts = 2 * x_.count * layer_.top_k >= layer_.experts()});
+                             .shared = folds ? &layer_.shared->gate_up : nullptr});
     gemm(kernels_.down_, {.x = scratch.hidden,
                           .weight = layer_.down,
                           .out = scratch.expert_out,

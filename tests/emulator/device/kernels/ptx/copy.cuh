@@ -31,11 +31,6 @@ inline void copy_bulk(u32 destination, const void* source, u32 bytes, Barrier& b
 }
 
 inline void prefetch(const void*) {}
-inline void prefetch_bulk(const void* source, u32 bytes) {
-  if ((reinterpret_cast<u64>(source) | bytes) % 16 != 0)
-    emulator::fault("a prefetch is misaligned");
-  static_cast<void>(static_cast<const volatile u8*>(source)[bytes - 1]);
-}
 inline void prefetch_tensor_map(const void*) {}
 
 inline void copy_box(u32 destination, const void* opaque, int x, int y, int z, Barrier& barrier) {
