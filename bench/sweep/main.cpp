@@ -2,9 +2,11 @@
 #include <algorithm>
 #include <chrono>
 #include <cmath>
+#include <deque>
 #include <iostream>
 #include <map>
 #include <regex>
+#include <set>
 #include <string>
 #include <thread>
 #include <vector>
@@ -23,13 +25,15 @@ namespace turnout::sweep {
 namespace {
 
 constexpr const char* kUsage =
-    "usage: sweep [--within=RATIO] [--only=REGEX] [--prelude=TEXT] CASE...\n"
+    "usage: sweep [OPTION=VALUE]... CASE...\n"
     "       sweep --fit CSV...\n"
     "  CASE is KIND:FORMAT:SHAPE:TOKENS, such as linear:nvfp4:8192x8192:1,16,64\n"
     "  KIND is linear or swiglu with SHAPE NxK, or gate_up or down with SHAPE HxIxEXPERTSxTOP_K\n"
-    "  --within  time the candidates estimated within RATIO of the best (default 1.3)\n"
-    "  --only    time the candidates whose description matches REGEX\n"
-    "  --prelude put TEXT before each kernel's source, such as a #define on trial\n"
+    "  --within  time the candidates estimated within this ratio of the best (default 1.3)\n"
+    "  --only    time the candidates whose description matches this regular expression\n"
+    "  --turns   take the median of this many timings, the candidates taking turns (default 3)\n"
+    "  --rest    idle for this multiple of each timing (default 4); with 0 the card throttles\n"
+    "  --prelude put this text before each kernel's source, such as a #define on trial\n"
     "  --fit     fit the cost model to earlier output\n"
     "It prints a line of CSV for each candidate, and each case's summary on stderr.\n";
 
@@ -38,29 +42,40 @@ constexpr double kTolerance = 6e-3;
 
 struct Options {
   double within = 1.3;
+  int turns = 3;
+  double rest = 4;
   std::regex only{""};
   std::string prelude;
 };
 
-double time_call(const Workload& workload, const gpu::Gemm& gemm, double estimate, Stream stream) {
-  constexpr double kGraphSeconds = 4e-4;
-  constexpr double kRest = 4;
-  const int calls = round_up(static_cast<int>(kGraphSeconds / estimate) + 1, workload.rotation());
-  const cuda::Graph graph(0, stream, [&] {
-    for (int call = 0; call < calls; ++call) workload.launch(gemm, call);
-  });
-  std::vector<double> times(3);
-  for (double& time : times) {
+/// A candidate's calls in a graph, and the time per call of each turn that it has had.
+class Trial {
+ public:
+  Trial(const Workload& workload, const gpu::Gemm& gemm, double estimate, Stream stream)
+      : calls_(round_up(static_cast<int>(kGraphSeconds / estimate) + 1, workload.rotation())),
+        stream_(stream),
+        graph_(0, stream, [&] {
+          for (int call = 0; call < calls_; ++call) workload.launch(gemm, call);
+        }) {}
+
+  void take_turn(double rest) {
     // The untimed replay keeps the GPU busy while the timed one is being queued.
-    if (calls > 1) graph.replay(stream);
-    time = cuda::time_seconds(0, stream, [&] { graph.replay(stream); }) / calls;
+    if (calls_ > 1) graph_.replay(stream_);
+    const double seconds = cuda::time_seconds(0, stream_, [&] { graph_.replay(stream_); });
+    times_.insert(seconds / calls_);
+    std::this_thread::sleep_for(std::chrono::duration<double>(rest * seconds));
   }
-  std::ranges::sort(times);
-  // Unrested, the card would reach its power limit and slow down whichever candidates came next.
-  if (calls < 8)
-    std::this_thread::sleep_for(std::chrono::duration<double>(kRest * times[1] * calls));
-  return times[1];
-}
+
+  [[nodiscard]] double median() const { return *std::next(times_.begin(), std::ssize(times_) / 2); }
+
+ private:
+  static constexpr double kGraphSeconds = 4e-4;
+
+  int calls_;
+  Stream stream_;
+  cuda::Graph graph_;
+  std::multiset<double> times_;
+};
 
 plan::Hardware hardware() { return gpu::hardware_of(cuda::capabilities(0)); }
 
@@ -101,25 +116,39 @@ bool sweep(const std::string& name, const Shape& shape, Workload& workload, cons
            Stream stream) {
   const plan::GemmProblem problem = workload.problem();
   const plan::GemmPlan pick = plan::plan_gemm(problem, hardware());
+  const std::vector<plan::GemmPlan> plans = plans_to_time(problem, options);
   bool right = true;
-  double pick_seconds = 0;
-  std::map<double, plan::GemmPlan> by_time;
-  for (const plan::GemmPlan& plan : plans_to_time(problem, options)) {
+  std::vector<double> errors;
+  std::deque<Trial> trials;
+  for (const plan::GemmPlan& plan : plans) {
     const gpu::Gemm gemm = {plan, &cuda::load(0, source_of(shape, problem, plan, options))};
-    const double estimate = plan::estimate(problem, plan, hardware());
-    std::cout << card_text(hardware()) << ',' << name << ',' << to_string(plan) << ','
-              << estimate * 1e6 << ',' << std::flush;
     workload.prepare(plan.tiling);
-    const double error = workload.error(gemm);
-    const double seconds = time_call(workload, gemm, estimate, stream);
-    std::cout << seconds * 1e6 << ',' << error << '\n';
+    const double error = errors.emplace_back(workload.error(gemm));
     if (std::isnan(error) || error > kTolerance) {
       if (right) std::cerr << name << ": WRONG by " << error << ": " << to_string(plan) << '\n';
       right = false;
     }
-    by_time[seconds] = plan;
-    if (plan == pick) pick_seconds = seconds;
+    trials.emplace_back(workload, gemm, plan::estimate(problem, plan, hardware()), stream);
   }
+  // In turns, or a card that throttles would slow down whichever candidates came last.
+  for (int turn = 0; turn < options.turns; ++turn) {
+    for (std::size_t i = 0; i < plans.size(); ++i) {
+      workload.prepare(plans[i].tiling);
+      trials[i].take_turn(options.rest);
+    }
+  }
+
+  double pick_seconds = 0;
+  std::map<double, plan::GemmPlan> by_time;
+  for (std::size_t i = 0; i < plans.size(); ++i) {
+    const double seconds = trials[i].median();
+    std::cout << card_text(hardware()) << ',' << name << ',' << to_string(plans[i]) << ','
+              << plan::estimate(problem, plans[i], hardware()) * 1e6 << ',' << seconds * 1e6 << ','
+              << errors[i] << '\n';
+    by_time[seconds] = plans[i];
+    if (plans[i] == pick) pick_seconds = seconds;
+  }
+  std::cout.flush();
   const auto& [best_seconds, best] = *by_time.begin();
   std::cerr << name << ": pick " << pick_seconds * 1e6 << " us, best " << best_seconds * 1e6
             << " us: " << to_string(best) << '\n';
@@ -137,6 +166,10 @@ int run(const std::vector<std::string>& arguments) {
     const std::string value = argument.substr(argument.find('=') + 1);
     if (argument.starts_with("--within=")) {
       options.within = std::stod(value);
+    } else if (argument.starts_with("--turns=")) {
+      options.turns = std::max(1, std::stoi(value));
+    } else if (argument.starts_with("--rest=")) {
+      options.rest = std::stod(value);
     } else if (argument.starts_with("--only=")) {
       options.only = value;
     } else if (argument.starts_with("--prelude=")) {
