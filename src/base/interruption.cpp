@@ -1,5 +1,6 @@
 #include "base/interruption.hpp"
 
+#include <algorithm>
 #include <chrono>
 #include <memory>
 #include <utility>
@@ -10,14 +11,16 @@ namespace turnout {
 namespace {
 
 constexpr std::chrono::milliseconds kTimeBetweenQuestions{50};
+/// The answer stays yes, and would at once end the wait in which the other ranks are told.
+constexpr std::chrono::seconds kTimeToTellOthers{1};
 
+thread_local std::chrono::steady_clock::time_point next_question;
 thread_local bool asking = false;
 thread_local const Interruptible* innermost = nullptr;
 
 }  // namespace
 
 bool ask_now_and_then(const std::function<bool()>& cancelled) {
-  thread_local std::chrono::steady_clock::time_point next_question;
   const auto now = std::chrono::steady_clock::now();
   if (!cancelled || asking || now < next_question) return false;
   next_question = now + kTimeBetweenQuestions;
@@ -31,12 +34,17 @@ bool is_asking() { return asking; }
 Interruptible::Interruptible(std::function<bool()> cancelled)
     : cancelled_(std::move(cancelled)), outer_(std::exchange(innermost, this)) {}
 
-Interruptible::~Interruptible() { innermost = outer_; }
+Interruptible::~Interruptible() {
+  innermost = outer_;
+  next_question = std::min(next_question, std::chrono::steady_clock::now() + kTimeBetweenQuestions);
+}
 
 const Interruptible* Interruptible::current() { return asking ? nullptr : innermost; }
 
 void Interruptible::throw_if_cancelled() const {
-  if (ask_now_and_then(cancelled_)) fail(ErrorCode::Unavailable, "the call was interrupted");
+  if (!ask_now_and_then(cancelled_)) return;
+  next_question += kTimeToTellOthers;
+  fail(ErrorCode::Unavailable, "the call was interrupted");
 }
 
 }  // namespace turnout
