@@ -4,14 +4,19 @@ usage: check_machine_code.py NVDISASM FOLDER
 """
 
 import re
+import struct
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-_LINE = re.compile(r"^(\.L_x_\d+):|/\*[0-9a-f]{4,}\*/\s+(@\S+ )?(\S+) ?(.*?) ?;", re.MULTILINE)
+_LINE = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(@\S+ )?(\S+) ?(.*?) ?;")
+_INSTRUCTION_BYTES = 16
+# The disassembler takes longer to start than to read a kernel.
+_BATCH = 16
 _REGISTER = re.compile(r"R(\d+)")
 _WIDTHS = {"128": 4, "4": 4, "64": 2, "2": 2, "WIDE": 2, "CS2R": 2}
 
@@ -32,14 +37,13 @@ class Instruction(NamedTuple):
         return self.registers(1 if second else 0, width)
 
 
-def parse(listing: str) -> tuple[list[Instruction], dict[str, int]]:
+def parse(lines: list[str]) -> tuple[list[Instruction], dict[str, int]]:
+    """The instructions, and the place of each by its address."""
     code: list[Instruction] = []
     labels = {}
-    for label, guard, name, operands in _LINE.findall(listing):
-        if label:
-            labels[f"`({label})"] = len(code)
-        else:
-            code.append(Instruction(bool(guard), name, operands.split(", ")))
+    for address, guard, name, operands in _LINE.findall("\n".join(lines)):
+        labels[hex(int(address, 16))] = len(code)
+        code.append(Instruction(bool(guard), name, operands.split(", ")))
     return code, labels
 
 
@@ -67,7 +71,7 @@ def overwritten_operands(code: list[Instruction], labels: dict[str, int]) -> Ite
             paths.append((place + 1, commits))
 
 
-def faults(listing: str) -> Iterator[str]:
+def faults(listing: list[str]) -> Iterator[str]:
     code, labels = parse(listing)
     if not code:
         yield "the listing holds no instructions"
@@ -78,18 +82,41 @@ def faults(listing: str) -> Iterator[str]:
             yield f"instruction {place} takes a comparison from a clamp"
 
 
+def code_of(cubin: Path) -> bytes:
+    """Its executable ELF sections."""
+    image = cubin.read_bytes()
+    table, entry_bytes, count = struct.unpack_from("<Q10xHH", image, 0x28)
+    sections = (
+        struct.unpack_from("<8xQ8xQQ", image, table + n * entry_bytes) for n in range(count)
+    )
+    return b"".join(image[start : start + size] for flags, start, size in sections if flags & 4)
+
+
+def listings(disassembler: str, cubins: list[Path]) -> Iterator[list[str]]:
+    codes = [code_of(cubin) for cubin in cubins]
+    with tempfile.NamedTemporaryFile() as joined:
+        joined.writelines(codes)
+        joined.flush()
+        text = subprocess.check_output([disassembler, "--binary", "SM90a", joined.name], text=True)
+    lines = filter(_LINE.search, text.splitlines())
+    for code in codes:
+        yield [next(lines) for _ in range(len(code) // _INSTRUCTION_BYTES)]
+
+
 def main() -> int:
     disassembler, folder = sys.argv[1:]
     cubins = sorted(Path(folder).glob("*.cubin"))
 
-    def check(cubin: Path) -> list[str]:
-        # It warns twice about the format of every kernel.
-        words = [disassembler, "--print-code", str(cubin)]
-        listing = subprocess.run(words, text=True, capture_output=True, check=True).stdout
-        return [f"{cubin}: {fault}" for fault in faults(listing)]
+    def check(start: int) -> list[str]:
+        batch = cubins[start : start + _BATCH]
+        return [
+            f"{cubin}: {fault}"
+            for cubin, listing in zip(batch, listings(disassembler, batch), strict=True)
+            for fault in faults(listing)
+        ]
 
     with ThreadPoolExecutor() as pool:
-        found = [line for lines in pool.map(check, cubins) for line in lines]
+        found = [line for lines in pool.map(check, range(0, len(cubins), _BATCH)) for line in lines]
     print(*found, f"machine code: {len(cubins)} kernels, {len(found)} faults", sep="\n")
     return 1 if found or not cubins else 0
 

@@ -15,10 +15,10 @@ def loop_with(instruction):
         "WARPGROUP.DEPBAR.LE gsb0, 0x1",
         "HGMMA.64x32x16.F32.BF16 R24, R52, gdesc[UR4], R24, gsb0",
         "WARPGROUP.DEPBAR.LE gsb0, 0x1",
-        "@P1 BRA `(.L_x_0)",
+        "@P1 BRA 0x0",
         "EXIT",
     ]
-    return ".L_x_0:\n" + "".join(f"/*{16 * n:04x}*/ {line} ;\n" for n, line in enumerate(lines))
+    return [f"/*{16 * n:04x}*/ {line} ;" for n, line in enumerate(lines)]
 
 
 @pytest.mark.parametrize(
