@@ -46,16 +46,19 @@ std::string fault_of(const cuda::KernelSource& source, const cuda::Capabilities&
   }
 }
 
-/// One of `count` parts of the set, which shifts from one architecture to the next.
+/// One of `count` parts of the set. Two architectures that take the same paths through the source
+/// divide it between them.
 struct Share {
   int index = 0;
   int count = 1;
 
-  std::vector<cuda::KernelSource> take(std::vector<cuda::KernelSource> sources) {
-    int place = index++;
+  [[nodiscard]] std::vector<cuda::KernelSource> take(std::vector<cuda::KernelSource> sources,
+                                                     int architecture) const {
+    const int parts = count == 1 || architecture == 90 ? count : 2 * count;
+    int place = index + (architecture == 89 || architecture == 120 ? count : 0);
     std::vector<cuda::KernelSource> taken;
     for (cuda::KernelSource& source : sources) {
-      if (place++ % count == 0) taken.push_back(std::move(source));
+      if (place++ % parts == 0) taken.push_back(std::move(source));
     }
     return taken;
   }
@@ -70,7 +73,8 @@ int run(const std::vector<int>& architectures, Share share, const std::filesyste
   int all_failed = 0;
   for (const int number : architectures) {
     const cuda::Capabilities device = typical_device(number);
-    const std::vector<cuda::KernelSource> sources = share.take(gpu::covering_kernels(device));
+    const std::vector<cuda::KernelSource> sources =
+        share.take(gpu::covering_kernels(device), number);
     std::mutex mutex;
     int failed = 0;
     parallel_for(std::ssize(sources), [&](i64 index, int /*thread*/) {
