@@ -44,6 +44,16 @@ def test_run_fails_on_a_wrong_result(capsys, monkeypatch):
     assert "outside the tolerance" in capsys.readouterr().err
 
 
+@pytest.fixture
+def small_benchmarks(monkeypatch):
+    """Outgrowing the caches takes most of a benchmark's time, and only its figures need that."""
+    from turnout._bench import ceilings, problems
+
+    monkeypatch.setattr(problems, "cache_bytes", lambda _: 1 << 20)
+    monkeypatch.setattr(ceilings, "_READ_BYTES", 1 << 24)
+
+
+@pytest.mark.usefixtures("small_benchmarks")
 def test_bench_checks_times_and_draws(capsys, device, tmp_path):
     saved, chart = tmp_path / "results.json", tmp_path / "chart.svg"
     options = f"--device {device} --formats w8 --tokens 9 --peers torch --skew 0.25".split()
@@ -59,10 +69,8 @@ def test_bench_checks_times_and_draws(capsys, device, tmp_path):
 @pytest.mark.parametrize(
     ("words", "rows"), [("projections 1024x2048", 7), ("gather 256x128x8x2", 2)]
 )
-def test_bench_compares_a_suite(capsys, device, monkeypatch, words, rows):
-    from turnout._bench import problems
-
-    monkeypatch.setattr(problems, "cache_bytes", lambda _: 1)
+@pytest.mark.usefixtures("small_benchmarks")
+def test_bench_compares_a_suite(capsys, device, words, rows):
     assert (
         main(["bench", *words.split(), *f"--device {device} --formats w8 --tokens 3".split()]) == 0
     )
@@ -71,6 +79,7 @@ def test_bench_compares_a_suite(capsys, device, monkeypatch, words, rows):
     assert "failed" not in text
 
 
+@pytest.mark.usefixtures("small_benchmarks")
 def test_bench_never_times_a_wrong_result(capsys, monkeypatch):
     from turnout._bench import ceilings, command
 
