@@ -9,12 +9,15 @@ from pathlib import Path
 import turnout as tn
 from ranks import launch
 
-WHEEL = Path(find_spec("libucx").origin).with_name("lib") / "libucp.so.0"
 RANK = """
 import sys, turnout as tn
 uid, rank = bytes.fromhex(sys.argv[1]), int(sys.argv[2])
 tn.comm.Communicator(uid, 2, rank, node_id=str(rank)).device_communicator()
 """
+
+
+def wheels_library():
+    return Path(find_spec("libucx").origin).with_name("lib") / "libucp.so.0"
 
 
 def errors_of(*environments):
@@ -35,7 +38,7 @@ def errors_of(*environments):
 
 
 def test_two_nodes_agree_with_gloo_over_the_newest_ucx():
-    launch("torchrun", 3, "against_gloo.py", "cpu", "2", TURNOUT_UCX=str(WHEEL))
+    launch("torchrun", 3, "against_gloo.py", "cpu", "2", TURNOUT_UCX=str(wheels_library()))
 
 
 def test_too_old_a_system_library_says_how_to_use_the_wheels(tmp_path):
@@ -44,7 +47,7 @@ def test_too_old_a_system_library_says_how_to_use_the_wheels(tmp_path):
     subprocess.run(words, input=source, text=True, check=True)
     for error in errors_of({"LD_LIBRARY_PATH": str(tmp_path)}, {}):
         assert "1.12.1" in error
-        assert Path(error.partition("TURNOUT_UCX=")[2].strip()).samefile(WHEEL)
+        assert Path(error.partition("TURNOUT_UCX=")[2].strip()).samefile(wheels_library())
 
 
 def test_ranks_with_other_segment_sizes_are_refused():
