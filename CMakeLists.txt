@@ -48,11 +48,15 @@ add_library(turnout STATIC ${turnout_sources} ${lower_objects})
 add_library(turnout::turnout ALIAS turnout)
 target_link_libraries(turnout PRIVATE $<BUILD_INTERFACE:turnout_json> Threads::Threads ${CMAKE_DL_LIBS})
 
-if(CMAKE_CXX_FLAGS MATCHES sanitize=address)
-  # ASan checks the same accesses, and checking them twice doubles the inner loops' time.
-  file(GLOB vector_sources src/cpu/vector/*.cpp)
-  set_source_files_properties(${vector_sources} PROPERTIES
-    COMPILE_OPTIONS "-O1;-fno-sanitize=pointer-overflow,null,object-size")
+file(GLOB vector_sources src/cpu/vector/*.cpp)
+if(CMAKE_CXX_FLAGS MATCHES sanitize=thread)
+  # They see only weights and staged copies, and never what another rank writes.
+  set_source_files_properties(${vector_sources} PROPERTIES COMPILE_OPTIONS -fno-sanitize=thread)
+elseif(CMAKE_CXX_FLAGS MATCHES sanitize=address)
+  # ASan checks the same accesses, and checking them twice doubles the inner loops' time. So do sums
+  # that stay in memory, as they do unoptimized, or if their scope is watched.
+  set_source_files_properties(${vector_sources} PROPERTIES COMPILE_OPTIONS
+    "-O2;-fno-sanitize=pointer-overflow,null,object-size;-fno-sanitize-address-use-after-scope")
 endif()
 
 turnout_embed(turnout_comm_layer comm ${turnout_comm_headers})

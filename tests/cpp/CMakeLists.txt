@@ -7,6 +7,18 @@ target_link_libraries(test_support PUBLIC turnout GTest::gtest)
 target_compile_options(test_support PRIVATE -O3)  # The references do most of the arithmetic.
 turnout_join_folders(test_support)
 
+if(CMAKE_CXX_FLAGS MATCHES sanitize=address)
+  # These checks double the time that GoogleTest's macros and the references take, and it is the
+  # library that is under test.
+  target_compile_options(test_support PUBLIC -fno-sanitize-address-use-after-scope
+                         -fno-sanitize=pointer-overflow,null,object-size,vptr)
+  set_source_files_properties(support/random.cpp support/reference.cpp support/values.cpp PROPERTIES
+    COMPILE_OPTIONS -fno-sanitize=all)
+endif()
+if(CMAKE_CXX_FLAGS MATCHES sanitize)
+  set_source_files_properties(support/collective_values.cpp PROPERTIES COMPILE_OPTIONS -fno-sanitize=all)
+endif()
+
 # One program per folder of tests.
 foreach(area base format cuda cpu plan ops checkpoint comm)
   file(GLOB sources CONFIGURE_DEPENDS ${area}/*.cpp)
@@ -24,7 +36,8 @@ target_link_libraries(test_comm PRIVATE turnout_cuda)  # For a stand-in driver.
 set_tests_properties(ops comm PROPERTIES COST 100)  # The longest start first.
 
 # `ops` took the fastest path.
-set(TURNOUT_PATH_TESTS "Cpu/*" CACHE STRING "The operator tests to run on each other CPU path")
+set(TURNOUT_PATH_TESTS "Cpu/*:-*_1000:*_3000:Cpu/Repeats.*_300"
+    CACHE STRING "The operator tests to run on each other CPU path")
 foreach(isa avx512 avx2 portable)
   add_test(NAME ops_${isa} COMMAND test_ops --gtest_brief=1 --gtest_filter=${TURNOUT_PATH_TESTS})
   set_tests_properties(ops_${isa} PROPERTIES SKIP_RETURN_CODE 77

@@ -5,22 +5,12 @@
 #include <cstring>
 #include <random>
 
-#include "base/float_bits.hpp"
-#include "base/unaligned.hpp"
+#include "support/collective_values.hpp"
 
 namespace turnout::test {
 namespace {
 
 constexpr std::size_t kMargin = 64;
-
-void store_value(char* place, DType dtype, double value) {
-  const auto single = static_cast<float>(value);
-  if (dtype == DType::Float32) store(place, single);
-  if (dtype == DType::BFloat16) store(place, float_to_bf16(single));
-  if (dtype == DType::Float16) store(place, float_to_fp16(single));
-  if (dtype == DType::Int32) store(place, static_cast<u32>(static_cast<i64>(value)));
-  if (dtype == DType::UInt8) store(place, static_cast<u8>(static_cast<i64>(value)));
-}
 
 bool splits_input(Collective collective) {
   return collective == Collective::ReduceScatter || collective == Collective::AllToAll;
@@ -55,51 +45,25 @@ CollectiveTrial::CollectiveTrial(Rank& rank, const Case& given, void* memory)
   reseed(given.seed);
 }
 
-double CollectiveTrial::input(int sender, i64 at) const {
-  const Word bits = pattern(sender, case_.seed, at) * 0x2c1b3c6dU;
-  if (case_.dtype == DType::Int32) return static_cast<int>(bits);  // Their sums wrap.
-  if (case_.dtype == DType::UInt8) return bits >> 24;
-  // Exact in the type, and so far apart that the order of a sum shows.
-  const int digits = case_.dtype == DType::Float32 ? 20 : 8;
-  return (static_cast<int>(bits) >> (32 - digits)) / static_cast<double>(8 << (bits >> 4) % 12);
-}
-
-double CollectiveTrial::sum(i64 at) const {
-  const auto rounded = [&](double value) {
-    return case_.dtype == DType::Int32 ? value : static_cast<float>(value);
-  };
-  double total = -0.0;
-  int sender = 0;
-  for (const int ranks : rank_.nodes) {
-    double partial = -0.0;
-    for (int i = 0; i < ranks; ++i) partial = rounded(partial + input(sender++, at));
-    total = rounded(total + partial);
-  }
-  return total;
-}
-
-double CollectiveTrial::expected(i64 at) const {
-  const i64 own = rank_.index * case_.part;
-  switch (case_.collective) {
-    case Collective::AllReduce:
-      return sum(at);
-    case Collective::ReduceScatter:
-      return sum(own + at);
-    case Collective::AllGather:
-      return input(static_cast<int>(at / case_.part), at % case_.part);
-    case Collective::AllToAll:
-      return input(static_cast<int>(at / case_.part), own + at % case_.part);
-    default:
-      return input(case_.root, at);
+void CollectiveTrial::write_expected(char* place) const {
+  const CollectiveValues values = {case_.dtype, case_.seed};
+  const i64 first = splits_input(case_.collective) ? rank_.index * case_.part : 0;
+  if (joins_output(case_.collective)) {
+    for (int sender = 0; sender < rank_.size; ++sender)
+      values.write_input(place + sender * case_.part * size_of(case_.dtype), sender, first,
+                         case_.part);
+  } else if (case_.collective == Collective::Broadcast) {
+    values.write_input(place, case_.root, first, case_.part);
+  } else {
+    values.write_sum(place, rank_.nodes, first, case_.part);
   }
 }
 
 void CollectiveTrial::reseed(int seed) {
   case_.seed = seed;
   before_.assign(room(case_, rank_.size), 0x5a);
-  for (i64 at = 0; at < in_count_; ++at)
-    store_value(before_.data() + (in_ - memory_) + at * size_of(case_.dtype), case_.dtype,
-                input(rank_.index, at));
+  CollectiveValues{case_.dtype, seed}.write_input(before_.data() + (in_ - memory_), rank_.index, 0,
+                                                  in_count_);
   rank_.write(memory_, before_.data(), before_.size());
 }
 
@@ -118,9 +82,7 @@ void CollectiveTrial::expect_right() const {
   rank_.read(after.data(), memory_, after.size());
   rank_.comm.check();
   std::vector<char> wanted = before_;
-  for (i64 at = 0; at < out_count_; ++at)
-    store_value(wanted.data() + (out_ - memory_) + at * size_of(case_.dtype), case_.dtype,
-                expected(at));
+  write_expected(wanted.data() + (out_ - memory_));
   EXPECT_TRUE(after == wanted) << to_string(case_.collective) << " of " << case_.part << ' '
                                << to_string(case_.dtype) << " on rank " << rank_.index << " of "
                                << rank_.size << (case_.in_place ? ", in place," : "")

@@ -34,9 +34,7 @@ class CollectiveTrial {
   [[nodiscard]] bool is_spoilt() const;
 
  private:
-  [[nodiscard]] double input(int sender, i64 at) const;
-  [[nodiscard]] double sum(i64 at) const;
-  [[nodiscard]] double expected(i64 at) const;
+  void write_expected(char* place) const;
 
   Rank& rank_;
   Case case_;

@@ -103,9 +103,7 @@ void route_token(const double* logits, int64_t experts, const MoEOptions& option
 
 }  // namespace
 
-// Most of the tests' time goes here, and under the sanitizers several times as much would.
-__attribute__((no_sanitize("address", "undefined"))) Expected
-weighted_sum(std::span<const double> factors, const double* rows, int64_t width) {
+Expected weighted_sum(std::span<const double> factors, const double* rows, int64_t width) {
   Expected result{Values(width), Values(width)};
   double* __restrict sums = result.values.data();
   double* __restrict magnitudes = result.magnitudes.data();
@@ -113,7 +111,7 @@ weighted_sum(std::span<const double> factors, const double* rows, int64_t width)
     for (int64_t i = 0; i < width; ++i, ++rows) {
       const double term = factor * *rows;
       sums[i] += term;
-      magnitudes[i] += __builtin_fabs(term);
+      magnitudes[i] += std::abs(term);
     }
   }
   return result;
