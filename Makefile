@@ -28,18 +28,18 @@ PACKAGES ?= wheel sdist git cmake
 packages: $(BUILD)/tests/cpp
 	tools/check_install.sh $(BUILD) $(PACKAGES)
 
-sanitize: .venv/group-build
-	$(BIN)/cmake --preset sanitize
-	$(BIN)/cmake --build --preset sanitize
+build-%: .venv/group-build
+	$(BIN)/cmake --preset $*
+	$(BIN)/cmake --build --preset $*
+
+sanitize: build-sanitize
 	$(BIN)/ctest --preset sanitize -j $(JOBS)
 
 # The ranks that are threads, without UCX, whose own threads the sanitizer cannot follow. Some
 # kernels spread mappings more widely than it allows, unless that is turned off.
 RACES := *Shuffled:Cpu/Collectives*:Cpu/DeviceApi*:Cpu/Dispatch*:Cpu/Failure*:Cpu/LifeCycle*:Cpu/Parallel*:Proxy*:-Gpu*:*Processes*:*Cycles*:*Dies*:*Ucx*
 FIXED_LAYOUT = $(shell setarch -R true 2>/dev/null && echo setarch -R)
-races: .venv/group-build
-	$(BIN)/cmake --preset races
-	$(BIN)/cmake --build --preset races
+races: build-races
 	TSAN_OPTIONS=halt_on_error=1 $(FIXED_LAYOUT) build/races/tests/cpp/test_comm --gtest_brief=1 --gtest_filter='$(RACES)'
 	$(FIXED_LAYOUT) $(BIN)/ctest --test-dir build/races -R weakened --no-tests=error
 
