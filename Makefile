@@ -19,9 +19,11 @@ PACKAGE_FILES := CMakeLists.txt pyproject.toml $(call files,cmake include src py
 demo: .venv/installed
 	$(BIN)/turnout run
 
+# Programs take turns on a GPU: ranks wait for each other's kernels, and one test counts free memory.
+TEST_JOBS = $(shell nvidia-smi -L >/dev/null 2>&1 && echo 1 || echo $(JOBS))
 test: .venv/group-test $(BUILD)/tests/cpp
 	$(BIN)/cmake --build $(BUILD)
-	$(BIN)/ctest --test-dir $(BUILD) --output-on-failure --no-tests=error -j $(JOBS)
+	$(BIN)/ctest --test-dir $(BUILD) --output-on-failure --no-tests=error -j $(TEST_JOBS)
 	$(BIN)/pytest
 
 PACKAGES ?= wheel sdist git cmake
