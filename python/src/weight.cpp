@@ -108,10 +108,13 @@ void bind_weight(nb::module_& module) {
       .def("to_codes", to_codes, "The keyword arguments of from_codes, on the CPU.")
       .def("dequantize", dequantize, "The values as float32, on the weight's device.")
       .def("__repr__", weight_repr);
+  nb::list formats;
   nb::list quantized;
   for (const detail::FormatInfo& info : detail::kFormats) {
+    formats.append(info.name);
     if (info.is_quantized()) quantized.append(info.name);
   }
+  module.attr("formats") = nb::tuple(formats);
   module.attr("quantized_formats") = nb::tuple(quantized);
   module.def("quantize", call_quantize, "dense"_a.none(), "format"_a, nb::kw_only(),
              "group_size"_a = nb::none(), "zero_points"_a = false, "stream"_a = nb::none(),

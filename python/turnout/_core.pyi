@@ -340,6 +340,7 @@ class Checkpoint:
 
 # What follows is private to the package: it lets the command line use a GPU without a framework.
 
+formats: tuple[str, ...]
 quantized_formats: tuple[str, ...]
 
 def empty(shape: Sequence[int], dtype: _DType, device: _Device) -> StridedView:

@@ -96,7 +96,7 @@ def test_bench_never_times_a_wrong_result(capsys, monkeypatch):
         ("run /no/such/folder", "/no/such/folder"),
         ("run --layer 7", "layer 7"),
         ("run --tokens 0", "'0'"),
-        ("run --quantize int3", "int3"),
+        ("run /no/such/folder --quantize int3", "int3"),  # Before a model is fetched.
         ("run --device tpu", "tpu"),
         ("run --device cuda:99", "cuda:99|driver"),
         ("bench 12x", "12x"),

@@ -22,9 +22,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--quantize",
+        choices=_core.formats,
         metavar="FORMAT",
-        help=f"quantize unquantized weights at load: {', '.join(_core.quantized_formats)}, "
-        "bf16 or fp16 (default: as stored; nvfp4 for the generated checkpoint)",
+        help=f"quantize unquantized weights at load: {', '.join(_core.formats)} "
+        "(default: as stored; nvfp4 for the generated checkpoint)",
     )
     parser.add_argument(
         "--ranks",
