@@ -1,6 +1,9 @@
 #include "comm/capabilities.hpp"
 
+#include <algorithm>
+
 #include "base/environment.hpp"
+#include "base/fail.hpp"
 
 namespace turnout::comm {
 
@@ -8,6 +11,20 @@ Capabilities capabilities_from(cuda::SharingProbe& probe, int device) {
   const cuda::SharingFeatures& found = probe.features(device);
   return {found.virtual_memory, found.descriptor_handles, found.fabric_handles,
           found.multicast && environment("TURNOUT_DISABLE_NVLS") != "1", found.peers};
+}
+
+void require_peer_atomics(const Topology& topology, Device device, cuda::SharingProbe* probe) {
+  if (!device.is_cuda()) return;
+  if (probe == nullptr) probe = cuda::sharing_probe();
+  const std::vector<cuda::Uuid>& beyond = probe->features(device.index).beyond_atomics;
+  const Team local = topology.team(Team::Kind::Local);
+  for (int member = 0; member < local.size; ++member) {
+    const int peer = local.world_rank(member);
+    if (std::ranges::count(beyond, topology.card(peer).gpu) == 0) continue;
+    fail(ErrorCode::Unavailable, "the link from ", device, " to the GPU of rank ", peer,
+         " lacks the atomics that signals need; give each GPU a TURNOUT_NODE_ID of its own, so "
+         "that they use the network");
+  }
 }
 
 Capabilities capabilities(Device device) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "comm/topology.hpp"
 #include "cuda/sharing.hpp"
 #include "turnout/comm.hpp"
 
@@ -7,5 +8,10 @@ namespace turnout::comm {
 
 /// `capabilities`, from any driver's probe.
 [[nodiscard]] Capabilities capabilities_from(cuda::SharingProbe& probe, int device);
+
+/// Throws Unavailable unless this rank can signal the others of its node: a signal is an atomic add
+/// in the peer's memory. A GPU that is hidden from this process cannot be asked about, and passes.
+void require_peer_atomics(const Topology& topology, Device device,
+                          cuda::SharingProbe* probe = nullptr);
 
 }  // namespace turnout::comm

@@ -4,6 +4,7 @@
 
 #include "base/arena.hpp"
 #include "base/fail.hpp"
+#include "comm/capabilities.hpp"
 #include "comm/windows.hpp"
 #include "cuda/memory.hpp"
 
@@ -152,6 +153,11 @@ std::vector<int> DeviceCommunicator::endpoints() const {
 
 DeviceCommunicator Communicator::device_communicator(const Needs& needs) {
   const auto lock = member().enter("device_communicator");
+  // Not for all endpoints: those of the collectives signal only across the network.
+  member().agree("device_communicator", [&] {
+    if (needs.signals > 0) require_peer_atomics(member().topology, device());
+    return std::string();
+  });
   return detail::Access::wrap<DeviceCommunicator>(
       detail::Endpoints::create(member(), needs, "device_communicator"));
 }

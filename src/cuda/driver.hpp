@@ -23,6 +23,7 @@ inline constexpr int kDriverApiVersion = 12000;
   X(cuDeviceGetAttribute)           \
   X(cuDeviceGetCount)               \
   X(cuDeviceGetName)                \
+  X(cuDeviceGetP2PAttribute)        \
   X(cuDeviceGetUuid)                \
   X(cuDevicePrimaryCtxRetain)       \
   X(cuDeviceTotalMem)               \

@@ -9,6 +9,11 @@
 namespace turnout::cuda {
 namespace {
 
+Uuid uuid_of(const Driver& api, CUdevice handle) {
+  CUuuid uuid{};
+  return api.cuDeviceGetUuid(&uuid, handle) == CUDA_SUCCESS ? std::bit_cast<Uuid>(uuid) : Uuid{};
+}
+
 SharingFeatures ask_features(const Driver& api, int device) {
   SharingFeatures found;
   CUdevice handle = 0;
@@ -25,13 +30,16 @@ SharingFeatures ask_features(const Driver& api, int device) {
   found.multicast = has(CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED);
   for (int other = 0; other < api.device_count; ++other) {
     CUdevice peer = 0;
+    if (other == device || api.cuDeviceGet(&peer, other) != CUDA_SUCCESS) continue;
     int reaches = 0;
-    if (other != device && api.cuDeviceGet(&peer, other) == CUDA_SUCCESS &&
-        api.cuDeviceCanAccessPeer(&reaches, handle, peer) == CUDA_SUCCESS && reaches != 0)
+    if (api.cuDeviceCanAccessPeer(&reaches, handle, peer) == CUDA_SUCCESS && reaches != 0)
       found.peers.push_back(other);
+    int atomics = 0;
+    const CUresult asked = api.cuDeviceGetP2PAttribute(
+        &atomics, CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED, handle, peer);
+    if (asked != CUDA_SUCCESS || atomics == 0) found.beyond_atomics.push_back(uuid_of(api, peer));
   }
-  CUuuid uuid{};
-  if (api.cuDeviceGetUuid(&uuid, handle) == CUDA_SUCCESS) found.uuid = std::bit_cast<Uuid>(uuid);
+  found.uuid = uuid_of(api, handle);
   return found;
 }
 

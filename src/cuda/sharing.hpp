@@ -25,6 +25,8 @@ struct SharingFeatures {
   bool multicast = false;
   std::vector<int> peers;
   Uuid uuid{};
+  /// The other visible GPUs, on whose memory the driver does not promise this one's atomics.
+  std::vector<Uuid> beyond_atomics;
 };
 
 /// Asks a driver about each device once. What it cannot answer is false.

@@ -5,6 +5,7 @@
 #include <bit>
 
 #include "base/fail.hpp"
+#include "comm/capabilities.hpp"
 #include "comm/kernels/sources.hpp"
 #include "comm/kernels/token_steps.hpp"
 #include "comm/windows.hpp"
@@ -91,6 +92,7 @@ std::vector<cuda::KernelSource> token_sources() {
 TokenExchange::TokenExchange(detail::Membership& member, i64 row_bytes, int top_k, i64 max_tokens,
                              std::string_view operation) {
   member.agree(operation, [&] {
+    require_peer_atomics(member.topology, member.options.device);
     if (const Device device = member.options.device; device.is_cuda()) {
       cuda::preload(device.index, token_sources());
       for (const cuda::KernelSource& source : token_sources())

@@ -42,7 +42,7 @@ TEST(Ptx, EveryOrderedAccessHasSystemScope) {
   }
 }
 
-/// Two GPUs without multicast, whose driver refuses to be asked about it.
+/// Two GPUs with peer atomics but without multicast, whose driver refuses to be asked about it.
 struct OldDriver : cuda::Driver {
   static inline int questions = 0;
   static inline int retained = 0;
@@ -65,7 +65,15 @@ struct OldDriver : cuda::Driver {
       *reaches = 1;
       return CUDA_SUCCESS;
     };
-    cuDeviceGetUuid = [](CUuuid* /*uuid*/, CUdevice /*device*/) { return CUDA_SUCCESS; };
+    cuDeviceGetP2PAttribute = [](int* value, CUdevice_P2PAttribute /*which*/, CUdevice /*device*/,
+                                 CUdevice /*peer*/) {
+      *value = 1;
+      return CUDA_SUCCESS;
+    };
+    cuDeviceGetUuid = [](CUuuid* uuid, CUdevice device) {
+      uuid->bytes[0] = static_cast<char>(device + 1);
+      return CUDA_SUCCESS;
+    };
     cuMemRetainAllocationHandle = [](CUmemGenericAllocationHandle* /*handle*/, void* pointer) {
       retained += pointer == &heap ? 1 : 0;
       return pointer == &heap ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
@@ -107,6 +115,34 @@ TEST(Capabilities, MulticastCanBeTurnedOff) {
     setenv("TURNOUT_DISABLE_NVLS", disabled ? "1" : "0", 1);
     EXPECT_EQ(comm::capabilities_from(probe, 0).multicast, !disabled);
   }
+}
+
+/// As rank 0 sees them, which is on the first of OldDriver's GPUs.
+comm::Topology two_ranks(int second_gpu, u64 second_node) {
+  std::vector<comm::Card> cards(2, {.size = 2, .on_gpu = true, .gpu = {1}});
+  cards[1].rank = 1;
+  cards[1].gpu[0] = static_cast<u8>(second_gpu + 1);
+  cards[1].node[0] = second_node;
+  return {cards, 0};
+}
+
+TEST(Capabilities, SignalsNeedAtomicsBetweenTheGpusOfANode) {
+  const OldDriver with_atomics;
+  OldDriver without_atomics;
+  without_atomics.cuDeviceGetP2PAttribute = [](int* value, CUdevice_P2PAttribute which,
+                                               CUdevice /*device*/, CUdevice /*peer*/) {
+    *value = which == CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED ? 0 : 1;
+    return CUDA_SUCCESS;
+  };
+  const auto require = [](const OldDriver& driver, const comm::Topology& topology) {
+    cuda::SharingProbe probe(driver);
+    comm::require_peer_atomics(topology, Device::cuda(0), &probe);
+  };
+  expect_refusal(ErrorCode::Unavailable, "from cuda:0 to the GPU of rank 1 lacks the atomics",
+                 [&] { require(without_atomics, two_ranks(1, 0)); });
+  EXPECT_NO_THROW(require(with_atomics, two_ranks(1, 0)));
+  EXPECT_NO_THROW(require(without_atomics, two_ranks(0, 0)));  // They share a GPU.
+  EXPECT_NO_THROW(require(without_atomics, two_ranks(1, 1)));  // They use the network.
 }
 
 TEST(Ucx, OurDeclarationsMatchItsHeader) {
