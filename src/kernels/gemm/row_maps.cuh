@@ -13,6 +13,7 @@ struct DenseRows {
   static constexpr bool kKnownEarly = true;
   static constexpr bool kGathered = false;
   static constexpr bool kScattered = false;
+  static constexpr bool kUneven = false;
 
   __device__ static int tile_count(const GemmParams& params) { return params.cut.tiles; }
   __device__ static TokenTile tile(const GemmParams& params, int index) {
@@ -27,6 +28,7 @@ struct GroupedRows {
   static constexpr bool kKnownEarly = true;
   static constexpr bool kGathered = false;
   static constexpr bool kScattered = false;
+  static constexpr bool kUneven = true;
 
   // These read past L1, which may hold an older batch's table until the predecessor is awaited.
   __device__ static int tile_count(const GemmParams& params) {
@@ -81,11 +83,16 @@ class Agenda {
 
  private:
   __device__ void fetch() {
-    const u32 band_start = index_ / (kBandTiles * params_.row_blocks) * kBandTiles;
+    const u32 band = index_ / (kBandTiles * params_.row_blocks);
+    const u32 band_start = band * kBandTiles;
     const u32 band_tiles = min(kBandTiles, tiles_ - band_start);
     const u32 within = index_ - band_start * params_.row_blocks;
-    work_ = {RowMap::tile(params_, band_start + within % band_tiles),
-             static_cast<int>(within / band_tiles)};
+    const u32 row_block = within / band_tiles;
+    // Without a turn, a block keeps its place in the bands, and so gets every expert's short last
+    // tile or none. It then drifts from the blocks with which it shares operands in L2.
+    const u32 turn = RowMap::kUneven ? band + row_block : 0;
+    work_ = {RowMap::tile(params_, band_start + (within + turn) % band_tiles),
+             static_cast<int>(row_block)};
   }
 
   const GemmParams& params_;
