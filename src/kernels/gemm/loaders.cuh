@@ -8,6 +8,7 @@
 #include "kernels/gemm/ring.cuh"
 #include "kernels/gemm/row_maps.cuh"
 #include "kernels/ptx/copy.cuh"
+#include "kernels/ptx/pin.cuh"
 
 namespace turnout::kernels {
 
@@ -132,11 +133,15 @@ class ThreadLoader {
         }
         const u8* source = params.x + 2 * i64{column};
         if constexpr (!kGathered) source = ptx::strided(source, first_row, params.x_stride_bytes);
+        // The swizzle repeats every second pass. Pinned, two addresses serve them all.
+        u32 places[] = {destination + format::swizzled_offset(first_token_, piece_),
+                        destination + format::swizzled_offset(first_token_ + kPassTokens, piece_)};
+        for (u32& place : places) ptx::pin(place);
 #pragma unroll
         for (int pass = 0; pass < kPasses; ++pass) {
           const int token = pass * kPassTokens;
           ptx::copy_async(
-              destination + offset(pass),
+              places[pass % 2] + pass / 2 * 2 * kPassTokens * format::kTokenChunkBytes,
               ptx::strided(source, kGathered ? gathered[pass] : token, params.x_stride_bytes),
               token < tokens);
         }
@@ -150,6 +155,7 @@ class ThreadLoader {
   static constexpr int kPassTokens = kArrivals / 8;
   static constexpr int kPasses = ceil_div(Gemm::kTiling.tokens, kPassTokens);
   static constexpr bool kGathered = Gemm::RowMap::kGathered;
+  static_assert(2 * kPassTokens % 8 == 0);
 
   /// Puts zeros past K, since garbage times the weights' zero padding could be NaN.
   __device__ void copy_ragged(const GemmParams& params, const TokenTile& tile, int column,
@@ -162,13 +168,6 @@ class ThreadLoader {
                              ptx::strided(source, row, params.x_stride_bytes),
                              2 * max(0, params.columns - column));
     }
-  }
-
-  /// The swizzle repeats every second pass, so two registers hold all the offsets.
-  __device__ int offset(int pass) const {
-    static_assert(2 * kPassTokens % 8 == 0);
-    return format::swizzled_offset(first_token_ + pass % 2 * kPassTokens, piece_) +
-           pass / 2 * 2 * kPassTokens * format::kTokenChunkBytes;
   }
 
   typename Gemm::Ring& ring_;

@@ -28,9 +28,13 @@ __device__ __forceinline__ void copy_async_padded(u32 destination, const void* s
                : "memory");
 }
 
-/// base + index x stride in one instruction, which the compiler would otherwise take apart.
+/// base + index x stride in one instruction. ptxas fuses these two, but makes three of a mad.wide.
 __device__ __forceinline__ const u8* strided(const u8* base, u32 index, u32 stride) {
-  asm volatile("mad.wide.u32 %0, %1, %2, %0;" : "+l"(base) : "r"(index), "r"(stride));
+  asm volatile(
+      "{ .reg .u32 low, high; mov.b64 {low, high}, %0; mad.lo.cc.u32 low, %1, %2, low;"
+      "  madc.hi.u32 high, %1, %2, high; mov.b64 %0, {low, high}; }"
+      : "+l"(base)
+      : "r"(index), "r"(stride));
   return base;
 }
 
