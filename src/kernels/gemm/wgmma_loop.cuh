@@ -64,8 +64,9 @@ class WgmmaLoop {
   static_assert(format::kChunkSteps % (2 * kBatchSteps) == 0);
 
   /// The batch after which the next chunk is fetched. Short tiles have the registers to hold two
-  /// chunks, and need the time; a tall tile's last batch is long enough to hide the latency.
-  static constexpr int kFetchStep = kBatchSteps > 1 ? 0 : format::kChunkSteps - 1;
+  /// chunks, and need the time. A tall tile hides the wait and the loads behind its last two
+  /// batches.
+  static constexpr int kFetchStep = kBatchSteps > 1 ? 0 : format::kChunkSteps - 2;
 
   struct Decoders {
     typename Gemm::Decoder panels[kPanels];
