@@ -120,6 +120,19 @@ std::vector<GemmVariant> covering_gemms(const plan::Hardware& hardware) {
         {kind, kEncodings[0],
          std::ranges::max(tilings_of(kind, kEncodings[0], true, hardware), {}, accumulators)});
   }
+  if (!hardware.wgmma) return variants;
+  // Each kind with an 8-bit operand, whose store warps have the most to do, on each tiling in turn.
+  std::size_t turn = 0;
+  for (const GemmKind& kind : kKinds) {
+    plan::GemmProblem problem = problem_of(kind, {.columns = quant::kChunkColumns}, 0);
+    problem.operand = kernels::Operand::Fp8;
+    do {
+      problem.weight.encoding = kEncodings.at(turn++ % kEncodings.size());
+    } while (!kernels::has_fp8_operand(problem.weight.encoding));
+    if (kind.weights != Weights::Packed || !plan::has_fp8_tilings(problem, hardware)) continue;
+    const std::vector<kernels::Tiling> tilings = plan::tilings(problem, hardware);
+    variants.push_back({kind, problem.weight.encoding, tilings.at(3 * turn % tilings.size())});
+  }
   return variants;
 }
 
@@ -152,6 +165,11 @@ std::vector<cuda::KernelSource> covering_kernels(const cuda::Capabilities& devic
     sources.push_back(PostOpKernel{post_op, DType::Float16, true, kernels::kPostOpPiece}.source());
   }
   sources.push_back(PostOpKernel{backend::PostOp::CausalConv, DType::Float16, true, 1}.source());
+  if (device.wgmma) {
+    sources.push_back(QuantizeKernel(DType::BFloat16, 128).source());
+    sources.push_back(QuantizeKernel(DType::Float16, 32768).source());
+    sources.push_back(QuantizeKernel(DType::UInt8, 4096).source());
+  }
   sources.push_back(MaximaKernel().source());
   for (std::size_t turn = 0; turn < kEncodings.size(); ++turn) {
     const quant::Encoding& encoding = kEncodings.at(turn);

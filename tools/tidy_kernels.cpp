@@ -36,6 +36,9 @@ unsigned long __cvta_generic_to_shared(const void* pointer);
 float __expf(float value);
 float expf(float value);
 float __fdividef(float a, float b);
+float __fdiv_rn(float a, float b);
+float fabsf(float value);
+unsigned __vmaxu2(unsigned a, unsigned b);
 float fmaf(float a, float b, float c);
 void __syncwarp();
 void __threadfence();
@@ -52,3 +55,4 @@ void __threadfence();
 #include "backend/cuda/kernels/moe/routing.cuh"
 #include "backend/cuda/kernels/packing/packing.cuh"
 #include "backend/cuda/kernels/post_op/post_op.cuh"
+#include "backend/cuda/kernels/quantize/quantize.cuh"

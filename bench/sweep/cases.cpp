@@ -17,6 +17,12 @@ std::vector<i64> numbers(const std::string& text, char separator) {
 Shape parse_shape(const std::string& kind, Format format, const std::vector<i64>& sizes) {
   using gpu::Epilogue, gpu::RowMap;
   constexpr DType kType = DType::BFloat16;
+  if (kind.ends_with('8')) {
+    Shape shape = parse_shape(kind.substr(0, kind.size() - 1), format, sizes);
+    if (shape.kind.row_map == RowMap::Gathered) shape.kind.row_map = RowMap::Grouped;
+    shape.operand = kernels::Operand::Fp8;
+    return shape;
+  }
   if (kind == "linear" && sizes.size() == 2) {
     return {{kType, RowMap::Dense, Epilogue::Store}, format, sizes[0], sizes[1]};
   }
@@ -65,6 +71,7 @@ plan::GemmProblem problem_of(const Shape& shape, i64 tokens) {
   layout.columns = shape.columns;
   plan::GemmProblem problem = gpu::problem_of(shape.kind, layout, tokens * shape.top_k);
   problem.top_k = static_cast<int>(shape.top_k);
+  problem.operand = shape.operand;
   return problem;
 }
 

@@ -19,6 +19,7 @@ struct Shape {
   i64 columns;
   i64 experts = 1;
   i64 top_k = 1;
+  kernels::Operand operand = kernels::Operand::Half;
 };
 
 struct Case {

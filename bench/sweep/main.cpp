@@ -29,6 +29,7 @@ constexpr const char* kUsage =
     "       sweep --fit CSV...\n"
     "  CASE is KIND:FORMAT:SHAPE:TOKENS, such as linear:nvfp4:8192x8192:1,16,64\n"
     "  KIND is linear or swiglu with SHAPE NxK, or gate_up or down with SHAPE HxIxEXPERTSxTOP_K\n"
+    "  a KIND that ends in 8, such as down8, takes activations that are already in 8 bits\n"
     "  --within  time the candidates estimated within this ratio of the best (default 1.3)\n"
     "  --only    time the candidates whose description matches this regular expression\n"
     "  --turns   take the median of this many timings, the candidates taking turns (default 3)\n"
@@ -38,7 +39,9 @@ constexpr const char* kUsage =
     "It prints a line of CSV for each candidate, and each case's summary on stderr.\n";
 
 /// Above any rounding, and far below any misplaced tile.
-constexpr double kTolerance = 6e-3;
+double tolerance(const Shape& shape) {
+  return shape.operand == kernels::Operand::Fp8 ? 0.08 : 6e-3;
+}
 
 struct Options {
   double within = 1.3;
@@ -124,7 +127,7 @@ bool sweep(const std::string& name, const Shape& shape, Workload& workload, cons
     const gpu::Gemm gemm = {plan, &cuda::load(0, source_of(shape, problem, plan, options))};
     workload.prepare(plan.tiling);
     const double error = errors.emplace_back(workload.error(gemm));
-    if (std::isnan(error) || error > kTolerance) {
+    if (std::isnan(error) || error > tolerance(shape)) {
       if (right) std::cerr << name << ": WRONG by " << error << ": " << to_string(plan) << '\n';
       right = false;
     }

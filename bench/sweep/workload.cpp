@@ -6,6 +6,7 @@
 #include <random>
 
 #include "backend/cuda/moe_kernels.hpp"
+#include "backend/cuda/quantize.hpp"
 #include "backend/cuda/source.hpp"
 #include "base/arena.hpp"
 #include "base/float_bits.hpp"
@@ -88,10 +89,21 @@ Workload::Workload(const Shape& shape, const Weights& weights, i64 tokens, Strea
       out_(DType::BFloat16, {slots_, shape.rows / inputs_of(shape)}, kGpu),
       expected_(kPatternRows) {
   upload_repeated(x_.data(), x_.element_count() * 2, pattern_.data(), pattern_.element_count() * 2);
+  if (shape.operand == kernels::Operand::Fp8) quantize_input();
   const i64 call_bytes = weights.layout().bytes() / shape.experts * std::min(shape.experts, slots_);
   rotation_ = std::min<int>(64, std::ceil(rotation_bytes() / call_bytes));
   if (shape.kind.row_map == gpu::RowMap::Dense) return;
   for (int i = 0; i < std::max(rotation_, 4); ++i) routings_.push_back(random_routing(i));
+}
+
+void Workload::quantize_input() {
+  const Rows x = rows_of(x_);
+  Arena counter;
+  static_cast<void>(gpu::take_fp8_rows(counter, x.count, x.width));
+  Arena arena(codes_.emplace(DType::UInt8, Dims{static_cast<i64>(counter.used())}, kGpu).data());
+  quantized_ = gpu::take_fp8_rows(arena, x.count, x.width);
+  gpu::launch_quantize(cuda::load(0, gpu::QuantizeKernel(x.dtype, x.width).source()), x, x.width,
+                       {}, quantized_, stream_);
 }
 
 Workload::Routed Workload::random_routing(u64 seed) const {
@@ -139,7 +151,8 @@ void Workload::prepare(const kernels::Tiling& tiling) {
 void Workload::launch(const gpu::Gemm& gemm, int call) const {
   gpu::GemmOperands operands = {rows_of(x_), weights_.for_call(call), rows_of(out_)};
   if (!routings_.empty()) operands.sorted = routings_[call % routings_.size()].sorted;
-  gpu::launch(gemm, operands, hardware_, stream_);
+  operands.quantized = quantized_;
+  gpu::launch(gemm, operands, hardware_, {stream_, {}});
 }
 
 std::vector<float> Workload::expected(i64 input_row) const {

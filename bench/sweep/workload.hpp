@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -49,6 +50,7 @@ class Workload {
     int* positions;
   };
 
+  void quantize_input();
   [[nodiscard]] Routed random_routing(u64 seed) const;
   [[nodiscard]] std::vector<float> expected(i64 input_row) const;
 
@@ -60,6 +62,8 @@ class Workload {
   Array pattern_;
   Array x_;
   Array out_;
+  std::optional<Array> codes_;
+  kernels::Fp8Rows quantized_;
   int rotation_;
   std::vector<Routed> routings_;
   kernels::Tiling sorted_for_ = {.tokens = 0};

@@ -43,7 +43,8 @@ struct GatherSizes {
 [[nodiscard]] GatherSizes gather_mm_sizes(const Tensor& a, const Tensor& b,
                                           const GatherIndices& indices);
 [[nodiscard]] GatherSizes gather_qmm_sizes(const Tensor& x, const Weight& weight,
-                                           const GatherIndices& indices);
+                                           const GatherIndices& indices,
+                                           const Numerics& numerics = {});
 [[nodiscard]] GatherSizes segmented_mm_sizes(const Tensor& a, const Tensor& b,
                                              const Tensor& segments);
 

@@ -153,11 +153,12 @@ class Experts {
                   const Context& context) const;
 
   /// Enough workspace for a call with up to `max_tokens` rows and up to `top_k` ids for each.
-  [[nodiscard]] std::size_t workspace_bytes(std::int64_t max_tokens, int top_k) const;
+  [[nodiscard]] std::size_t workspace_bytes(std::int64_t max_tokens, int top_k,
+                                            const Numerics& numerics = {}) const;
   /// Compiles and loads, in parallel, the kernels for up to `max_tokens` rows of `top_k` ids.
   /// `global_experts` is the size of the calls' expert map, or 0 if they have none.
-  void prepare(DType dtype, std::int64_t max_tokens, int top_k,
-               std::int64_t global_experts = 0) const;
+  void prepare(DType dtype, std::int64_t max_tokens, int top_k, std::int64_t global_experts = 0,
+               const Numerics& numerics = {}) const;
 
   [[nodiscard]] Experts to(Device device) const;
 
@@ -198,9 +199,10 @@ class MoE {
                const Context& context) const;
 
   /// Enough workspace for any of the three calls with up to `max_tokens` rows.
-  [[nodiscard]] std::size_t workspace_bytes(std::int64_t max_tokens) const;
+  [[nodiscard]] std::size_t workspace_bytes(std::int64_t max_tokens,
+                                            const Numerics& numerics = {}) const;
   /// Compiles and loads, in parallel, the kernels for up to `max_tokens` rows.
-  void prepare(DType dtype, std::int64_t max_tokens) const;
+  void prepare(DType dtype, std::int64_t max_tokens, const Numerics& numerics = {}) const;
 
   [[nodiscard]] MoE to(Device device) const;
 

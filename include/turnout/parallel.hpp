@@ -106,9 +106,9 @@ class ParallelMoE {
                std::int64_t total_tokens, const Context& context) const;
 
   /// Enough workspace for any call.
-  [[nodiscard]] std::size_t workspace_bytes() const;
-  /// The first call with another dtype does this too.
-  void prepare(DType dtype) const;
+  [[nodiscard]] std::size_t workspace_bytes(const Numerics& numerics = {}) const;
+  /// The first call with another dtype or other numerics does this too. The ranks give the same.
+  void prepare(DType dtype, const Numerics& numerics = {}) const;
 
   /// For each of the layer's experts, the tokens that it has had on this rank. It waits for
   /// `stream`.

@@ -59,7 +59,8 @@ void linear_dynamic_grouped_conv_add(const Tensor& x, const Weight& weight, cons
 /// Enough workspace for any projection of this weight with up to `max_tokens` rows, whatever its
 /// strides. `linear_pair` needs the sum for its two weights. A state, slots or offsets that are not
 /// aligned to their elements each need their own size more, rounded up to 256 bytes.
-[[nodiscard]] std::size_t projection_workspace_bytes(const Weight& weight, std::int64_t max_tokens);
+[[nodiscard]] std::size_t projection_workspace_bytes(const Weight& weight, std::int64_t max_tokens,
+                                                     const Numerics& numerics = {});
 
 /// The same for `dynamic_grouped_conv`, with up to `max_tokens` rows of `width`.
 [[nodiscard]] std::size_t dynamic_grouped_conv_workspace_bytes(std::int64_t width,

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <compare>
 #include <cstddef>
 #include <cstdint>
 #include <initializer_list>
@@ -105,6 +106,15 @@ class Tensor {
 /// A `cudaStream_t` or `CUstream`. Null is the legacy default stream; the CPU ignores it.
 using Stream = void*;
 
+/// How an operator on packed weights may compute. Workspace sizes and prepared kernels depend on
+/// it.
+struct Numerics {
+  /// 16 or 8. With 8, it may round activations and weights to 8-bit floats where that is faster.
+  int activation_bits = 16;
+
+  friend auto operator<=>(const Numerics&, const Numerics&) = default;
+};
+
 /// The last argument of every operator.
 struct Context {
   Stream stream = nullptr;
@@ -112,6 +122,7 @@ struct Context {
   /// run at the same time each need their own.
   void* workspace = nullptr;
   std::size_t workspace_bytes = 0;
+  Numerics numerics = {};
 };
 
 }  // namespace turnout

@@ -7,10 +7,12 @@
 #include <string_view>
 #include <vector>
 
+#include "base/fail.hpp"
 #include "bindings.hpp"
 #include "exporter.hpp"
 #include "gil.hpp"
 #include "operands.hpp"
+#include "ops/operator.hpp"
 
 namespace turnout::python {
 
@@ -65,6 +67,16 @@ class Call {
     });
   }
 
+  /// The same for `op(request)`, which both sizes and computes.
+  template <class Operator>
+  void request(nb::handle workspace, const Numerics& numerics, const Operator& op) {
+    run(workspace, [&](const Context* context) {
+      ops::Request request{context != nullptr ? *context : Context{}, context != nullptr};
+      request.context.numerics = numerics;
+      return op(request);
+    });
+  }
+
   /// What the operator returns, once it has run.
   [[nodiscard]] nb::object finish(const Result& result) const;
   [[nodiscard]] nb::tuple finish(const std::vector<Result>& results) const;
@@ -82,19 +94,38 @@ class Call {
   void* stream_workspace_ = nullptr;
 };
 
-/// Binds an operator. Its last arguments are the keywords `out`, `stream` and `workspace`.
-template <class Scope, class Function, class... Arguments>
-void define_operator(Scope& scope, const char* name, Function function, const char* doc,
-                     const Arguments&... arguments) {
-  const std::string whole_doc = std::string(doc) + R"(
+inline constexpr const char* kOperatorKeywords = R"(
 
 out: where to write the result, or a tuple for several. By default, new memory,
     unless the operator works in place.
 stream: a cudaStream_t as an int, or an object such as torch.cuda.Stream. By
     default, the current stream of the first tensor's library.
 workspace: contiguous scratch memory. By default, the call allocates its own.)";
+
+inline constexpr const char* kNumericsKeywords = R"(
+activation_bits: 16 or 8. With 8, the call may round activations and weights to
+    8-bit floats where that is faster, for an error of about 3% in each product.)";
+
+inline auto activation_bits_keyword() {
+  return nb::arg("activation_bits") = Numerics().activation_bits;
+}
+
+/// Binds an operator. Its last arguments are the keywords `out`, `stream` and `workspace`.
+template <class Scope, class Function, class... Arguments>
+void define_operator(Scope& scope, const char* name, Function function, const char* doc,
+                     const Arguments&... arguments) {
   scope.def(name, function, arguments..., nb::kw_only(), nb::arg("out") = nb::none(),
-            nb::arg("stream") = nb::none(), nb::arg("workspace") = nb::none(), whole_doc.c_str());
+            nb::arg("stream") = nb::none(), nb::arg("workspace") = nb::none(),
+            concat(doc, kOperatorKeywords).c_str());
+}
+
+/// The same for one on packed weights, which then takes the fields of Numerics.
+template <class Scope, class Function, class... Arguments>
+void define_packed_operator(Scope& scope, const char* name, Function function, const char* doc,
+                            const Arguments&... arguments) {
+  scope.def(name, function, arguments..., nb::kw_only(), nb::arg("out") = nb::none(),
+            nb::arg("stream") = nb::none(), nb::arg("workspace") = nb::none(),
+            activation_bits_keyword(), concat(doc, kOperatorKeywords, kNumericsKeywords).c_str());
 }
 
 }  // namespace turnout::python

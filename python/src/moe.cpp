@@ -59,22 +59,24 @@ void make_layer(MoE* self, TensorArg router, WeightArg gate_up, WeightArg down, 
 }
 
 ReturnsLike forward(const MoE& layer, LikeArg x, TensorArg out, StreamArg stream,
-                    TensorArg workspace) {
+                    TensorArg workspace, int activation_bits) {
   Call call("MoE", x, stream);
   const Result y = call.output(out, call.x().dtype(), layer.hidden_size());
-  call.run(workspace,
-           [&](const Context* context) { return ops::moe(layer, call.x(), y.tensor, context); });
+  call.request(workspace, {activation_bits}, [&](const ops::Request& request) {
+    return ops::moe(layer, call.x(), y.tensor, request);
+  });
   return call.finish(y);
 }
 
 ReturnsLike routed_experts(const MoE& layer, LikeArg x, TensorArg ids, TensorArg weights,
-                           TensorArg out, StreamArg stream, TensorArg workspace) {
+                           TensorArg out, StreamArg stream, TensorArg workspace,
+                           int activation_bits) {
   Call call("MoE.experts", x, stream);
   const Tensor id_tensor = call.input("ids", ids);
   const Tensor weight_tensor = call.input("weights", weights);
   const Result y = call.output(out, call.x().dtype(), layer.hidden_size());
-  call.run(workspace, [&](const Context* context) {
-    return ops::experts(layer, call.x(), id_tensor, weight_tensor, y.tensor, context);
+  call.request(workspace, {activation_bits}, [&](const ops::Request& request) {
+    return ops::experts(layer, call.x(), id_tensor, weight_tensor, y.tensor, request);
   });
   return call.finish(y);
 }
@@ -98,12 +100,18 @@ nb::class_<Part> bind_part(nb::module_& module, const char* name, const char* do
           "Where its weights are, such as \"cpu\" or \"cuda:0\".");
 }
 
-template <class Part>
+/// `Options` are the types of the fields of Numerics, for a part that takes them.
+template <class Part, class... Options>
 auto preparer(const char* operation) {
-  return [operation](const Part& part, DTypeArg dtype, std::int64_t max_tokens) {
-    const DType type = parse_dtype(dtype, {operation, "dtype"});
-    interruptibly([&] { part.prepare(type, max_tokens); });
-  };
+  return
+      [operation](const Part& part, DTypeArg dtype, std::int64_t max_tokens, Options... options) {
+        const DType type = parse_dtype(dtype, {operation, "dtype"});
+        if constexpr (sizeof...(Options) == 0) {
+          interruptibly([&] { part.prepare(type, max_tokens); });
+        } else {
+          interruptibly([&] { part.prepare(type, max_tokens, {options...}); });
+        }
+      };
 }
 
 constexpr const char* kPrepareDoc =
@@ -168,15 +176,22 @@ weights_on_input, the routing weights multiply the experts' inputs, as in Llama 
       .def(
           "prepare",
           [](const Experts& self, DTypeArg dtype, std::int64_t max_tokens, int top_k,
-             std::int64_t global_experts) {
+             std::int64_t global_experts, int activation_bits) {
             const DType type = parse_dtype(dtype, {"Experts.prepare", "dtype"});
-            interruptibly([&] { self.prepare(type, max_tokens, top_k, global_experts); });
+            interruptibly(
+                [&] { self.prepare(type, max_tokens, top_k, global_experts, {activation_bits}); });
           },
-          "dtype"_a, "max_tokens"_a, "top_k"_a, "global_experts"_a = 0,
+          "dtype"_a, "max_tokens"_a, "top_k"_a, "global_experts"_a = 0, nb::kw_only(),
+          activation_bits_keyword(),
           "Compiles and loads the kernels for up to max_tokens tokens of a dtype, with top_k ids "
           "each.\n\nglobal_experts is the length of the calls' expert_map, or 0 if they have none.")
-      .def("workspace_bytes", &Experts::workspace_bytes, "max_tokens"_a, "top_k"_a,
-           "Enough bytes of workspace for up to max_tokens tokens, with up to top_k ids each.")
+      .def(
+          "workspace_bytes",
+          [](const Experts& self, std::int64_t max_tokens, int top_k, int activation_bits) {
+            return self.workspace_bytes(max_tokens, top_k, {activation_bits});
+          },
+          "max_tokens"_a, "top_k"_a, nb::kw_only(), activation_bits_keyword(),
+          "Enough bytes of workspace for up to max_tokens tokens, with up to top_k ids each.")
       .def_prop_ro("intermediate_size", &Experts::intermediate_size, "I, the width of an expert.")
       .def_prop_ro(
           "activation", [](const Experts& self) { return self.activation(); },
@@ -188,11 +203,12 @@ weights_on_input, the routing weights multiply the experts' inputs, as in Llama 
             .format(self.num_experts(), self.hidden_size(), self.intermediate_size(),
                     to_string(self.device()));
       });
-  define_operator(
+  define_packed_operator(
       experts, "__call__",
       [](const Experts& self, LikeArg x, TensorArg ids, TensorArg weights, TensorArg expert_map,
-         TensorArg out, StreamArg stream, TensorArg workspace) {
-        return call_experts(self, x, ids, weights, expert_map, out, stream, workspace, false);
+         TensorArg out, StreamArg stream, TensorArg workspace, int activation_bits) {
+        return call_experts(self, x, ids, weights, expert_map, out, stream, workspace,
+                            activation_bits, false);
       },
       R"(From x [..., H] to [..., H]: each token's weighted sum, plus any shared expert.
 
@@ -225,8 +241,14 @@ The keywords are as for Router and Experts. biases also takes the router's, as "
           "router"_a, "experts"_a,
           "On the experts' device. They have weights_on_input for \"sigmoid_input\" routing, and "
           "only then.")
-      .def("prepare", preparer<MoE>("MoE.prepare"), "dtype"_a, "max_tokens"_a, kPrepareDoc)
-      .def("workspace_bytes", &MoE::workspace_bytes, "max_tokens"_a, kWorkspaceDoc)
+      .def("prepare", preparer<MoE, int>("MoE.prepare"), "dtype"_a, "max_tokens"_a, nb::kw_only(),
+           activation_bits_keyword(), kPrepareDoc)
+      .def(
+          "workspace_bytes",
+          [](const MoE& self, std::int64_t max_tokens, int activation_bits) {
+            return self.workspace_bytes(max_tokens, {activation_bits});
+          },
+          "max_tokens"_a, nb::kw_only(), activation_bits_keyword(), kWorkspaceDoc)
       .def_prop_ro(
           "parts", [](const MoE& self) { return self.parts(); },
           "Its Router and its Experts, which share its memory. Those add any shared expert.")
@@ -246,15 +268,15 @@ The keywords are as for Router and Experts. biases also takes the router's, as "
             .format(self.num_experts(), self.hidden_size(), self.intermediate_size(),
                     self.options().top_k, to_string(self.device()));
       });
-  define_operator(layer, "__call__", forward, "The whole layer, from x [..., H] to [..., H].",
-                  "x"_a.none());
+  define_packed_operator(layer, "__call__", forward,
+                         "The whole layer, from x [..., H] to [..., H].", "x"_a.none());
   define_operator(
       layer, "route",
       [](const MoE& self, LikeArg x, TensorArg out, StreamArg stream, TensorArg workspace) {
         return route_with("MoE.route", self.parts().first, x, out, stream, workspace);
       },
       kRouteDoc, "x"_a.none());
-  define_operator(
+  define_packed_operator(
       layer, "experts", routed_experts,
       "The routed experts alone, from x [..., H] to [..., H].\n\nids is int32 or int64 and "
       "weights is float, both [..., top_k]. An id outside [0, E) adds nothing.",
@@ -268,23 +290,23 @@ Returns<"tuple[_T, _T]"> route_with(std::string_view operation, const Router& ro
   Call call(operation, x, stream);
   const Result ids = call.output(call.part_of(out, 0, 2), DType::Int32, router.top_k());
   const Result weights = call.output(call.part_of(out, 1, 2), DType::Float32, router.top_k());
-  call.run(workspace, [&](const Context* context) {
-    return ops::route(operation, router, call.x(), ids.tensor, weights.tensor, context);
+  call.request(workspace, {}, [&](const ops::Request& request) {
+    return ops::route(operation, router, call.x(), ids.tensor, weights.tensor, request);
   });
   return nb::make_tuple(call.finish(ids), call.finish(weights));
 }
 
 ReturnsLike call_experts(const Experts& experts, LikeArg x, TensorArg ids, TensorArg weights,
                          TensorArg expert_map, TensorArg out, StreamArg stream, TensorArg workspace,
-                         bool partial) {
+                         int activation_bits, bool partial) {
   Call call("Experts", x, stream);
   const Tensor id_tensor = call.input("ids", ids);
   const Tensor weight_tensor = call.input("weights", weights);
   const std::optional<Tensor> map = call.optional_input("expert_map", expert_map);
   const DType dtype = partial ? backend_of(experts.device()).partial_dtype() : call.x().dtype();
   const Result y = call.output(out, dtype, experts.hidden_size());
-  call.run(workspace, [&](const Context* context) {
-    return ops::experts(experts, call.x(), {id_tensor, weight_tensor, map}, y.tensor, context,
+  call.request(workspace, {activation_bits}, [&](const ops::Request& request) {
+    return ops::experts(experts, call.x(), {id_tensor, weight_tensor, map}, y.tensor, request,
                         partial);
   });
   return call.finish(y);

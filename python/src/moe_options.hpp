@@ -64,7 +64,8 @@ struct ExpertsParts {
 /// A call of `experts`. With `partial`, the result has the type of one rank's terms of a sum.
 [[nodiscard]] ReturnsLike call_experts(const Experts& experts, LikeArg x, TensorArg ids,
                                        TensorArg weights, TensorArg expert_map, TensorArg out,
-                                       StreamArg stream, TensorArg workspace, bool partial);
+                                       StreamArg stream, TensorArg workspace, int activation_bits,
+                                       bool partial);
 
 void bind_moe_options(nb::module_& module);
 

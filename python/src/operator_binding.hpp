@@ -122,25 +122,32 @@ nb::object produce(const Op& op, Fields& fields, const Run& run) {
   }
 }
 
-/// Keywords that every operator takes go here and in `define_operator`, and from here into the
-/// request's context.
-template <class Op, class... Kinds>
-void bind_with(nb::module_& module, operand::Input first, Kinds... kinds) {
+/// `Options` are the types of the fields of Numerics, for an operator that takes them.
+template <class Op, class... Options, class... Kinds>
+auto function_of(operand::Input first, Kinds... kinds) {
   using First = std::conditional_t<HasShape<Op> || HasWidths<Op>, LikeArg, TensorArg>;
   using Out = Arg<result_type<Op>()>;
-  const auto function = [=](First x, ArgOf<Kinds>... arguments, Out out, StreamArg stream,
-                            TensorArg workspace) -> Returns<result_type<Op>()> {
+  return [=](First x, ArgOf<Kinds>... arguments, Out out, StreamArg stream, TensorArg workspace,
+             Options... options) -> Returns<result_type<Op>()> {
     Call call(Op::kName, x, stream, first.name);
     Fields fields{Op::kName, call, out};
     const Op op{call.x(), fields(kinds, arguments)...};
+    const Numerics numerics{options...};
     return produce(op, fields, [&](const auto& outputs) {
-      call.run(workspace, [&](const Context* context) {
-        const ops::Request request{context != nullptr ? *context : Context{}, context != nullptr};
-        return op.run(outputs, request);
-      });
+      call.request(workspace, numerics,
+                   [&](const ops::Request& request) { return op.run(outputs, request); });
     });
   };
-  define_operator(module, Op::kName, function, Op::kDoc, keyword_of(first), keyword_of(kinds)...);
+}
+
+template <class Op, class... Kinds>
+void bind_with(nb::module_& module, Kinds... kinds) {
+  if constexpr (kIsAny<operand::Packed, Kinds...>) {
+    define_packed_operator(module, Op::kName, function_of<Op, int>(kinds...), Op::kDoc,
+                           keyword_of(kinds)...);
+  } else {
+    define_operator(module, Op::kName, function_of<Op>(kinds...), Op::kDoc, keyword_of(kinds)...);
+  }
 }
 
 /// Binds each operator of a tuple type.

@@ -37,12 +37,12 @@ void make_parallel_layer(
 }
 
 ReturnsLike call_parallel(const HeldLayer& self, LikeArg x, TensorArg out, StreamArg stream,
-                          TensorArg workspace, TokenCount total_tokens) {
+                          TensorArg workspace, TokenCount total_tokens, int activation_bits) {
   Call call("ParallelMoE", x, stream);
   const Result y = call.output(out, call.x().dtype(), self.layer->hidden_size());
   heeding_signals([&] {
-    call.run(workspace, [&](const Context* context) {
-      return ops::moe(*self.layer, call.x(), y.tensor, context, total_tokens.value_or(0));
+    call.request(workspace, {activation_bits}, [&](const ops::Request& request) {
+      return ops::moe(*self.layer, call.x(), y.tensor, request, total_tokens.value_or(0));
     });
   });
   return call.finish(y);
@@ -50,23 +50,25 @@ ReturnsLike call_parallel(const HeldLayer& self, LikeArg x, TensorArg out, Strea
 
 ReturnsLike call_parallel_experts(const HeldLayer& self, LikeArg x, TensorArg ids,
                                   TensorArg weights, TensorArg out, StreamArg stream,
-                                  TensorArg workspace, TokenCount total_tokens) {
+                                  TensorArg workspace, TokenCount total_tokens,
+                                  int activation_bits) {
   Call call("ParallelMoE.experts", x, stream);
   const Tensor id_tensor = call.input("ids", ids);
   const Tensor weight_tensor = call.input("weights", weights);
   const Result y = call.output(out, call.x().dtype(), self.layer->hidden_size());
   heeding_signals([&] {
-    call.run(workspace, [&](const Context* context) {
-      return ops::experts(*self.layer, call.x(), id_tensor, weight_tensor, y.tensor, context,
+    call.request(workspace, {activation_bits}, [&](const ops::Request& request) {
+      return ops::experts(*self.layer, call.x(), id_tensor, weight_tensor, y.tensor, request,
                           total_tokens.value_or(0));
     });
   });
   return call.finish(y);
 }
 
-ReturnsLike partial_sums(const Experts& experts, LikeArg x, TensorArg ids, TensorArg weights) {
+ReturnsLike partial_sums(const Experts& experts, LikeArg x, TensorArg ids, TensorArg weights,
+                         int activation_bits) {
   const nb::handle none = Py_None;
-  return call_experts(experts, x, ids, weights, none, none, none, none, true);
+  return call_experts(experts, x, ids, weights, none, none, none, none, activation_bits, true);
 }
 
 nb::str parallel_repr(const HeldLayer& self) {
@@ -96,6 +98,7 @@ void bind_parallel(nb::module_& module) {
   const auto stream = "stream"_a = nb::none();
   const auto workspace = "workspace"_a = nb::none();
   const auto total_tokens = "total_tokens"_a = nb::none();
+  const auto activation_bits = activation_bits_keyword();
   const auto property = [](auto member) {
     return [member](const HeldLayer& self) { return ((*self.layer).*member)(); };
   };
@@ -118,11 +121,12 @@ Every rank makes it and calls it, each with its own tokens.
 max_tokens is the most that one rank brings to a call. placement lists each expert's rank; by default
 the ranks take consecutive shares. dtype is that of the activations to prepare kernels for.)")
       .def("__call__", call_parallel, "x"_a.none(), nb::kw_only(), out, stream, workspace,
-           total_tokens,
+           total_tokens, activation_bits,
            "Collective. The whole layer, from this rank's x [..., H] to [..., H].\n\ntotal_tokens "
-           "is about how many all the ranks bring, and affects only speed and rounding.")
+           "is about how many all the ranks bring, and affects only speed and rounding. "
+           "activation_bits is as for MoE, and the same on every rank.")
       .def("experts", call_parallel_experts, "x"_a.none(), "ids"_a.none(), "weights"_a.none(),
-           nb::kw_only(), out, stream, workspace, total_tokens,
+           nb::kw_only(), out, stream, workspace, total_tokens, activation_bits,
            "Collective. The routed experts alone, for global ids and float weights [..., top_k].")
       .def(
           "route",
@@ -134,11 +138,12 @@ the ranks take consecutive shares. dtype is that of the activations to prepare k
           "As MoE's. It involves no other rank.")
       .def(
           "prepare",
-          [](const HeldLayer& self, DTypeArg dtype) {
+          [](const HeldLayer& self, DTypeArg dtype, int bits) {
             const DType type = parse_dtype(dtype, {"ParallelMoE.prepare", "dtype"});
-            interruptibly([&] { self.layer->prepare(type); });
+            interruptibly([&] { self.layer->prepare(type, {bits}); });
           },
-          "dtype"_a, "Collective. Compiles and loads the kernels for another dtype.")
+          "dtype"_a, nb::kw_only(), activation_bits,
+          "Collective. Compiles and loads the kernels for another dtype, or for 8 bits.")
       .def(
           "expert_counts",
           [](const HeldLayer& self, bool reset) {
@@ -146,8 +151,10 @@ the ranks take consecutive shares. dtype is that of the activations to prepare k
           },
           nb::kw_only(), "reset"_a = false,
           "For each of the layer's experts, the tokens that it has had on this rank.")
-      .def("workspace_bytes", property(&ParallelMoE::workspace_bytes),
-           "Enough workspace for any call.")
+      .def(
+          "workspace_bytes",
+          [](const HeldLayer& self, int bits) { return self.layer->workspace_bytes({bits}); },
+          nb::kw_only(), activation_bits, "Enough workspace for any call.")
       .def_prop_ro("local_experts", property(&ParallelMoE::local_experts),
                    "The ids of this rank's experts, in the order of its weights.")
       .def_prop_ro("num_experts", property(&ParallelMoE::num_experts), "E, over all ranks.")
@@ -174,7 +181,8 @@ the ranks take consecutive shares. dtype is that of the activations to prepare k
   mark_collective(module.attr("ParallelMoE"), {"__init__", "__call__", "experts", "prepare"});
   mark_collective(module.attr("Checkpoint"), {"moe"});
 
-  module.def("partial_sums", partial_sums, "experts"_a, "x"_a, "ids"_a, "weights"_a);
+  module.def("partial_sums", partial_sums, "experts"_a, "x"_a, "ids"_a, "weights"_a,
+             activation_bits);
   module.def(
       "experts_of",
       [](int rank, int size, std::int64_t experts, const Placement& placement) {

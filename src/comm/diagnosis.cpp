@@ -74,8 +74,9 @@ Diagnosis diagnose_mismatch(const std::vector<const FailureReport*>& mismatches)
   const auto& [cause, phase, peer, own, theirs] = report.failure;
   const bool by_odd = report.reporter == odd;
   if (phase == Phase::Dispatch) {
-    return {odd, concat("rank ", odd, " called another layer than rank ",
-                        by_odd ? peer : report.reporter, ", or gave another dtype")};
+    return {odd,
+            concat("rank ", odd, " called another layer than rank ",
+                   by_odd ? peer : report.reporter, ", or gave another dtype or activation_bits")};
   }
   return {odd,
           concat("rank ", odd, " called ", call_text(by_odd ? own : theirs), ", but rank ",

@@ -156,9 +156,9 @@ Experts ExpertsData::make(Contents contents, Device device) {
 
 std::size_t ops::run_experts(std::string_view operation, Device device, backend::ExpertsOp op,
                              const Tensor& x, const Choices* choices, const Tensor& out,
-                             const Context* context, bool partial) {
+                             const Request& request, bool partial) {
   const Checks check{operation, device};
-  const backend::Backend& backend = backend_of(device);
+  const backend::Backend& backend = check.backend(request.context.numerics);
   const i64 tokens = check.activations(x, op.experts.hidden(), op.token_slots());
   Invocation invocation(check);
   const Rows& x_rows = invocation.read("x", x, {backend.input_alignment()});
@@ -186,17 +186,17 @@ std::size_t ops::run_experts(std::string_view operation, Device device, backend:
   const Rows& out_rows = invocation.write("out", out);
   if (tokens == 0) return 0;
   return invocation.run(
-      backend.experts_scratch_bytes(op, tokens), context, [&](backend::Call call) {
+      backend.experts_scratch_bytes(op, tokens), request.launch_context(), [&](backend::Call call) {
         backend.experts(op, {x_rows, out_rows, *ids, *weights, static_cast<const int*>(map->data)},
                         call);
       });
 }
 
 std::size_t ops::experts(const Experts& experts, const Tensor& x, const Choices& choices,
-                         const Tensor& out, const Context* context, bool partial) {
+                         const Tensor& out, const Request& request, bool partial) {
   const i64 top_k = choices.ids.rank() == 0 ? 0 : choices.ids.shape()[-1];
   return run_experts("Experts", experts.device(), standalone("Experts", experts, top_k), x,
-                     &choices, out, context, partial);
+                     &choices, out, request, partial);
 }
 
 Experts::Experts(const Weight& first, const Weight& down, const ExpertsOptions& options,
@@ -214,32 +214,35 @@ void Experts::operator()(const Tensor& x, const Tensor& ids, const Tensor& weigh
 void Experts::operator()(const Tensor& x, const Tensor& ids, const Tensor& weights,
                          const std::optional<Tensor>& expert_map, const Tensor& out,
                          const Context& context) const {
-  ops::experts(*this, x, {ids, weights, expert_map}, out, &context);
+  ops::experts(*this, x, {ids, weights, expert_map}, out, {context});
 }
 
-std::size_t Experts::workspace_bytes(std::int64_t max_tokens, int top_k) const {
+std::size_t Experts::workspace_bytes(std::int64_t max_tokens, int top_k,
+                                     const Numerics& numerics) const {
   const ops::Checks check{"Experts.workspace_bytes", device()};
   const backend::ExpertsOp op = standalone(check.operation, *this, top_k);
   check.token_count(max_tokens, op.token_slots());
+  const backend::Backend& backend = check.backend(numerics);
   if (max_tokens == 0) return 0;
   return ops::with_alignment_slack(
       ops::layer_staging_bytes(device(), max_tokens, hidden_size(), top_k) +
       ops::staging_bytes(1, backend::kMaxExperts, DType::Int32) +
-      backend_of(device()).experts_scratch_bytes(op, max_tokens));
+      backend.experts_scratch_bytes(op, max_tokens));
 }
 
-void Experts::prepare(DType dtype, std::int64_t max_tokens, int top_k,
-                      std::int64_t global_experts) const {
+void Experts::prepare(DType dtype, std::int64_t max_tokens, int top_k, std::int64_t global_experts,
+                      const Numerics& numerics) const {
   const ops::Checks check{"Experts.prepare", device()};
   backend::ExpertsOp op = standalone(check.operation, *this, top_k);
   check.activation_dtype("dtype", dtype);
   check.token_count(max_tokens, op.token_slots());
+  const backend::Backend& backend = check.backend(numerics);
   if (global_experts < 0 || global_experts > backend::kMaxExperts) {
     fail(ErrorCode::InvalidArgument, check.operation, ": global_experts is ", global_experts,
          ", but must be from 0 to ", backend::kMaxExperts);
   }
   op.global_experts = global_experts;
-  if (max_tokens > 0) backend_of(device()).prepare_experts(op, dtype, dtype, max_tokens);
+  if (max_tokens > 0) backend.prepare_experts(op, dtype, dtype, max_tokens);
 }
 
 Experts Experts::to(Device device) const { return ExpertsData::make(data_->contents, device); }

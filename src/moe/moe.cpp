@@ -129,15 +129,15 @@ detail::LayerArguments detail::arguments_of(const MoE& layer) {
           experts.down.to(Device::cpu()), extras};
 }
 
-std::size_t ops::moe(const MoE& layer, const Tensor& x, const Tensor& out, const Context* context) {
-  return run_experts("MoE", layer.device(), detail::whole_layer(layer), x, nullptr, out, context);
+std::size_t ops::moe(const MoE& layer, const Tensor& x, const Tensor& out, const Request& request) {
+  return run_experts("MoE", layer.device(), detail::whole_layer(layer), x, nullptr, out, request);
 }
 
 std::size_t ops::experts(const MoE& layer, const Tensor& x, const Tensor& ids,
-                         const Tensor& weights, const Tensor& out, const Context* context) {
+                         const Tensor& weights, const Tensor& out, const Request& request) {
   const std::optional<Tensor> no_map;
   const Choices choices = {ids, weights, no_map};
-  return run_experts("MoE.experts", layer.device(), routed_alone(layer), x, &choices, out, context);
+  return run_experts("MoE.experts", layer.device(), routed_alone(layer), x, &choices, out, request);
 }
 
 MoE::MoE(const Tensor& router, const Weight& gate_up, const Weight& down, const MoEOptions& options,
@@ -150,37 +150,40 @@ MoE::MoE(const Router& router, const Experts& experts)
       options_{router.top_k(), router.routing(), experts.activation()} {}
 
 void MoE::operator()(const Tensor& x, const Tensor& out, const Context& context) const {
-  ops::moe(*this, x, out, &context);
+  ops::moe(*this, x, out, {context});
 }
 
 void MoE::route(const Tensor& x, const Tensor& ids, const Tensor& weights,
                 const Context& context) const {
-  ops::route("MoE.route", parts_.first, x, ids, weights, &context);
+  ops::route("MoE.route", parts_.first, x, ids, weights, {context});
 }
 
 void MoE::experts(const Tensor& x, const Tensor& ids, const Tensor& weights, const Tensor& out,
                   const Context& context) const {
-  ops::experts(*this, x, ids, weights, out, &context);
+  ops::experts(*this, x, ids, weights, out, {context});
 }
 
-std::size_t MoE::workspace_bytes(std::int64_t max_tokens) const {
+std::size_t MoE::workspace_bytes(std::int64_t max_tokens, const Numerics& numerics) const {
   // The whole layer's scratch includes that of `route` and of `experts`.
   const backend::ExpertsOp op = detail::whole_layer(*this);
-  ops::Checks{"MoE.workspace_bytes", device()}.token_count(max_tokens, op.token_slots());
+  const ops::Checks check{"MoE.workspace_bytes", device()};
+  check.token_count(max_tokens, op.token_slots());
+  const backend::Backend& backend = check.backend(numerics);
   if (max_tokens == 0) return 0;
   return ops::with_alignment_slack(
       ops::layer_staging_bytes(device(), max_tokens, hidden_size(), op.top_k) +
-      backend_of(device()).experts_scratch_bytes(op, max_tokens));
+      backend.experts_scratch_bytes(op, max_tokens));
 }
 
-void MoE::prepare(DType dtype, std::int64_t max_tokens) const {
+void MoE::prepare(DType dtype, std::int64_t max_tokens, const Numerics& numerics) const {
   const backend::ExpertsOp whole = detail::whole_layer(*this);
   const ops::Checks check{"MoE.prepare", device()};
   check.activation_dtype("dtype", dtype);
   check.token_count(max_tokens, whole.token_slots());
+  const backend::Backend& backend = check.backend(numerics);
   if (max_tokens == 0) return;
   for (const backend::ExpertsOp& op : {whole, routed_alone(*this)})
-    backend_of(device()).prepare_experts(op, dtype, dtype, max_tokens);
+    backend.prepare_experts(op, dtype, dtype, max_tokens);
   parts_.first.prepare(dtype, max_tokens);
 }
 

@@ -103,7 +103,7 @@ Router RouterData::make(Contents contents, Device device) {
 }
 
 std::size_t ops::route(std::string_view operation, const Router& router, const Tensor& x,
-                       const Tensor& ids, const Tensor& weights, const Context* context) {
+                       const Tensor& ids, const Tensor& weights, const Request& request) {
   const backend::PackedRouter& packed = RouterData::of(router).packed;
   const Checks check{operation, router.device()};
   const backend::Backend& backend = backend_of(check.device);
@@ -117,7 +117,7 @@ std::size_t ops::route(std::string_view operation, const Router& router, const T
   const Rows& weight_rows = invocation.write("weights", weights, kGapless);
   if (tokens == 0) return 0;
   return invocation.run(
-      backend.route_scratch_bytes(packed, tokens), context,
+      backend.route_scratch_bytes(packed, tokens), request.launch_context(),
       [&](backend::Call call) { backend.route(x_rows, packed, id_rows, weight_rows, call); });
 }
 
@@ -132,7 +132,7 @@ Router::Router(std::shared_ptr<const RouterData> data) : data_(std::move(data)) 
 
 void Router::operator()(const Tensor& x, const Tensor& ids, const Tensor& weights,
                         const Context& context) const {
-  ops::route("Router", *this, x, ids, weights, &context);
+  ops::route("Router", *this, x, ids, weights, {context});
 }
 
 std::size_t Router::workspace_bytes(std::int64_t max_tokens) const {

@@ -4,10 +4,19 @@
 #include <limits>
 #include <string>
 
+#include "backend/dispatch.hpp"
 #include "base/fail.hpp"
 #include "weight/weight_data.hpp"
 
 namespace turnout::ops {
+
+const backend::Backend& Checks::backend(const Numerics& numerics, int sms) const {
+  if (numerics.activation_bits != 16 && numerics.activation_bits != 8) {
+    fail(ErrorCode::InvalidArgument, operation, ": activation_bits is ", numerics.activation_bits,
+         ", but must be 16 or 8");
+  }
+  return backend_of(device, numerics, sms);
+}
 
 quant::PackedWeight Checks::matrix(const Weight& weight) const {
   const detail::WeightData& data = detail::WeightData::of(weight);

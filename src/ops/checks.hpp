@@ -3,6 +3,7 @@
 #include <initializer_list>
 #include <string_view>
 
+#include "backend/common/backend.hpp"
 #include "base/integers.hpp"
 #include "quant/layout.hpp"
 #include "turnout/tensor.hpp"
@@ -16,6 +17,9 @@ struct Checks {
   Device device;
   /// How an error message names the operand that fixed the device.
   std::string_view anchor = "the weights are";
+
+  /// The device's back end for these.
+  [[nodiscard]] const backend::Backend& backend(const Numerics& numerics, int sms = 0) const;
 
   /// A weight [N, K].
   [[nodiscard]] quant::PackedWeight matrix(const Weight& weight) const;

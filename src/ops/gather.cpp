@@ -187,13 +187,13 @@ struct CheckedSegmentedMm {
 };
 
 struct CheckedGatherQmm {
-  explicit CheckedGatherQmm(const ops::GatherQmm& op)
+  CheckedGatherQmm(const ops::GatherQmm& op, const Numerics& numerics)
       : check{ops::GatherQmm::kName, op.w.device()},
         packed(detail::WeightData::of(op.w).packed()),
         indices(check, op.lhs, op.rhs, without_last(op.x.shape(), 2),
                 without_last(op.w.shape(), 2)),
         output(check, indices.entries(), checked(op.x), {{}, {packed.layout.rows}}),
-        backend(backend_of(check.device)) {}
+        backend(check.backend(numerics)) {}
 
   [[nodiscard]] Operand checked(const Tensor& x) const {
     check.activation_dtype("x", x.dtype());
@@ -254,10 +254,10 @@ std::size_t ops::SegmentedMm::run(const Tensor& out, const Request& request) con
   });
 }
 
-Dims ops::GatherQmm::shape() const { return CheckedGatherQmm(*this).output.shape; }
+Dims ops::GatherQmm::shape() const { return CheckedGatherQmm(*this, {}).output.shape; }
 
 std::size_t ops::GatherQmm::run(const Tensor& out, const Request& request) const {
-  CheckedGatherQmm op(*this);
+  CheckedGatherQmm op(*this, request.context.numerics);
   const Tensor out_view = op.output.rows_of(op.check, out, x.dtype());
   Invocation invocation(op.check);
   op.indices.read_in(invocation);
@@ -293,8 +293,9 @@ GatherSizes segmented_mm_sizes(const Tensor& a, const Tensor& b, const Tensor& s
   return CheckedSegmentedMm({a, b, segments}).call.sizes(realignment_bytes(segments));
 }
 
-GatherSizes gather_qmm_sizes(const Tensor& x, const Weight& weight, const GatherIndices& indices) {
-  const CheckedGatherQmm op({x, weight, indices.lhs, indices.rhs});
+GatherSizes gather_qmm_sizes(const Tensor& x, const Weight& weight, const GatherIndices& indices,
+                             const Numerics& numerics) {
+  const CheckedGatherQmm op({x, weight, indices.lhs, indices.rhs}, numerics);
   if (op.output.empty()) return {op.output.shape};
   return {op.output.shape,
           ops::with_alignment_slack(

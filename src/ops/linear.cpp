@@ -27,7 +27,7 @@ std::size_t ops::Linear::run(const Tensor& out, const Request& request) const {
   if (bias) check_bias(*bias, matrix.layout.rows, check);
 
   static constexpr Rows kNoBias;
-  const backend::Backend& backend = backend_of(check.device);
+  const backend::Backend& backend = check.backend(request.context.numerics);
   Invocation invocation(check);
   const Rows& x_rows = invocation.read("x", x, {backend.input_alignment()});
   const Rows& bias_row = bias ? invocation.read("bias", *bias) : kNoBias;
@@ -43,24 +43,28 @@ void linear(const Tensor& x, const Weight& weight, const std::optional<Tensor>& 
   ops::launch(ops::Linear{x, weight, bias}, out, context);
 }
 
-std::size_t linear_workspace_bytes(const Weight& weight, std::int64_t max_tokens) {
+std::size_t linear_workspace_bytes(const Weight& weight, std::int64_t max_tokens,
+                                   const Numerics& numerics) {
   const ops::Checks check{"linear_workspace_bytes", weight.device()};
   const quant::Layout layout = check.matrix(weight).layout;
   check.token_count(max_tokens);
+  const backend::Backend& backend = check.backend(numerics);
   if (max_tokens == 0 || layout.rows == 0) return 0;
   return ops::with_alignment_slack(
       ops::activation_staging_bytes(check.device, max_tokens, layout.columns, layout.rows) +
       ops::staging_bytes(1, layout.rows, DType::Float32) +
-      backend_of(check.device).linear_scratch_bytes(layout, max_tokens));
+      backend.linear_scratch_bytes(layout, max_tokens));
 }
 
-void prepare_linear(const Weight& weight, DType dtype, std::int64_t max_tokens) {
+void prepare_linear(const Weight& weight, DType dtype, std::int64_t max_tokens,
+                    const Numerics& numerics) {
   const ops::Checks check{"prepare_linear", weight.device()};
   const quant::Layout layout = check.matrix(weight).layout;
   check.activation_dtype("dtype", dtype);
   check.token_count(max_tokens);
+  const backend::Backend& backend = check.backend(numerics);
   if (max_tokens == 0 || layout.rows == 0) return;
-  backend_of(check.device).prepare_linear(layout, dtype, max_tokens);
+  backend.prepare_linear(layout, dtype, max_tokens);
 }
 
 }  // namespace turnout

@@ -22,7 +22,7 @@ ProjectionCall::ProjectionCall(std::string_view operation, const Tensor& x, cons
       matrix(check.matrix(weight)),
       tokens(check.activations(x, matrix.layout.columns)),
       request_(request),
-      backend_(backend_of(check.device)),
+      backend_(check.backend(request.context.numerics)),
       x_(x),
       x_rows_(invocation.read("x", x, {backend_.input_alignment()})) {}
 

@@ -46,10 +46,12 @@ void linear_dynamic_grouped_conv_add(const Tensor& x, const Weight& weight, cons
               context);
 }
 
-std::size_t projection_workspace_bytes(const Weight& weight, std::int64_t max_tokens) {
+std::size_t projection_workspace_bytes(const Weight& weight, std::int64_t max_tokens,
+                                       const Numerics& numerics) {
   const ops::Checks check{"projection_workspace_bytes", weight.device()};
   const quant::Layout layout = check.matrix(weight).layout;
   check.token_count(max_tokens);
+  const backend::Backend& backend = check.backend(numerics);
   if (max_tokens == 0 || layout.rows == 0) return 0;
   Arena post_op_input;
   backend::take_post_op_input(post_op_input, DType::Float32, max_tokens, layout.rows);
@@ -58,7 +60,7 @@ std::size_t projection_workspace_bytes(const Weight& weight, std::int64_t max_to
       ops::activation_staging_bytes(check.device, max_tokens, layout.columns, layout.rows) +
       backend::kMaxTargets * Arena::kAlignment +
       ops::coefficient_staging_bytes(max_tokens, layout.rows) + post_op_input.used() +
-      backend_of(check.device).linear_scratch_bytes(layout, max_tokens));
+      backend.linear_scratch_bytes(layout, max_tokens));
 }
 
 std::size_t dynamic_grouped_conv_workspace_bytes(std::int64_t width, std::int64_t max_tokens) {

@@ -59,9 +59,11 @@ struct TensorMap {
   u32 box[3];
 };
 
-/// A lane's part in one product of 16 rows, 16 columns of K and `tokens` tokens.
+enum class Number : u8 { Float16, BFloat16, E4M3, E5M2 };
+
+/// A lane's part in one product of 16 rows, 32 bytes of K and `tokens` tokens.
 struct Product {
-  bool bfloat16;
+  Number type;  ///< Of A. Beside 8-bit types, B is E4M3.
   int tokens;
   float* sums;
   const u32* a;

@@ -49,6 +49,12 @@ class Backend {
   /// gives the same bits as with the ids and weights that `route` writes.
   virtual void experts(const ExpertsOp& op, const ExpertsOperands& operands, Call call) const = 0;
 
+  /// The bytes of a token that `quantize` has prepared for these experts on another rank, or 0 if
+  /// they take none. It is the same for every share of a layer.
+  [[nodiscard]] virtual i64 quantized_bytes(const PackedExperts& /*experts*/) const { return 0; }
+  /// `out` is uint8 rows of that width, which `experts` then takes as rows that are not local.
+  virtual void quantize(const Rows& /*x*/, const Rows& /*out*/, Call /*call*/) const {}
+
   /// The type of one rank's terms of a layer's sum, which can be far larger than the whole.
   [[nodiscard]] virtual DType partial_dtype() const = 0;
   /// Whether the sort of so many slots may start early and wait, and still leave half the device to

@@ -1,6 +1,7 @@
 #include "backend/cuda/backend.hpp"
 
 #include <array>
+#include <tuple>
 #include <vector>
 
 #include "backend/cuda/copy.hpp"
@@ -8,6 +9,7 @@
 #include "backend/cuda/gather.hpp"
 #include "backend/cuda/kernel_store.hpp"
 #include "backend/cuda/moe_kernels.hpp"
+#include "backend/cuda/plan/candidates.hpp"
 #include "backend/cuda/plan/planner.hpp"
 #include "backend/cuda/projection.hpp"
 #include "backend/cuda/router.hpp"
@@ -32,7 +34,9 @@ void preload_buckets(int device, i64 max_tokens, const Sources& sources) {
 
 class GpuBackend final : public backend::Backend {
  public:
-  GpuBackend(int device, int sms) : store_(device, sms, false), router_store_(device, sms) {}
+  GpuBackend(int device, const Numerics& numerics, int sms)
+      : store_(device, share_of(device, sms, false), numerics),
+        router_store_(device, share_of(device, sms)) {}
 
   [[nodiscard]] std::size_t input_alignment() const override { return 16; }
 
@@ -41,7 +45,7 @@ class GpuBackend final : public backend::Backend {
     const Layout& layout = weight.layout;
     if (layout.rows == 0) return;
     launch(store_.gemm(linear_kind(x.dtype), layout, x.count), {x, weight, out, bias},
-           store_.hardware(), call.stream);
+           store_.hardware(), call);
   }
 
   void project(const Rows& x, const backend::Projection& projection, Call call) const override {
@@ -72,10 +76,20 @@ class GpuBackend final : public backend::Backend {
                Call call) const override {
     const i64 tokens = op.local() ? operands.x.count : operands.arrivals.expected_tokens;
     const BatchKind batch = {operands.x.dtype, operands.out.dtype, plan::bucket(tokens)};
-    const auto load = [&] {
-      return ExpertKernels::load(store_.device(), store_.hardware(), op, batch);
-    };
+    const auto load = [&] { return ExpertKernels::load(store_, op, batch); };
     experts_.get({op, batch}, load).run(op, operands, call);
+  }
+
+  [[nodiscard]] i64 quantized_bytes(const backend::PackedExperts& experts) const override {
+    const i64 bytes = fp8_record_bytes(experts.hidden());
+    const bool takes = store_.numerics().activation_bits == 8 && bytes < 2 * experts.hidden() &&
+                       plan::has_fp8_tilings({experts.first.layout}, store_.hardware());
+    return takes ? bytes : 0;
+  }
+
+  void quantize(const Rows& x, const Rows& out, Call call) const override {
+    launch_quantize(store_.kernel(QuantizeKernel(x.dtype, x.width)), x, x.width, {},
+                    fp8_records(out), call.stream);
   }
 
   [[nodiscard]] DType partial_dtype() const override { return kIntermediateType; }
@@ -85,14 +99,14 @@ class GpuBackend final : public backend::Backend {
     return 2 * (sort_blocks(slots, store_.hardware()) + 1) <= store_.hardware().sms;
   }
 
-  [[nodiscard]] std::size_t linear_scratch_bytes(const Layout& /*weight*/,
-                                                 i64 /*tokens*/) const override {
-    return 0;
+  [[nodiscard]] std::size_t linear_scratch_bytes(const Layout& weight, i64 tokens) const override {
+    return gemm_scratch_bytes(store_.numerics(), tokens, weight.columns);
   }
 
   [[nodiscard]] std::size_t gather_scratch_bytes(i64 slots, i64 matrices,
-                                                 i64 /*packed_columns*/) const override {
-    return gpu::gather_scratch_bytes(slots, matrices);
+                                                 i64 packed_columns) const override {
+    return gpu::gather_scratch_bytes(slots, matrices) +
+           gemm_scratch_bytes(store_.numerics(), slots, packed_columns);
   }
 
   [[nodiscard]] std::size_t route_scratch_bytes(const PackedRouter& router,
@@ -103,15 +117,16 @@ class GpuBackend final : public backend::Backend {
   }
 
   [[nodiscard]] std::size_t experts_scratch_bytes(const ExpertsOp& op, i64 tokens) const override {
-    return gpu::experts_scratch_bytes(op, tokens);
+    return gpu::experts_scratch_bytes(op, tokens, store_.numerics());
   }
 
   void prepare_linear(const Layout& weight, DType dtype, i64 max_tokens) const override {
     if (weight.rows == 0) return;
     preload_buckets(store_.device(), max_tokens, [&](i64 tokens) {
       const GemmKind kind = linear_kind(dtype);
-      return std::array{
-          gemm_source(kind, weight.encoding, store_.plan_for(kind, weight, tokens).tiling)};
+      std::vector<cuda::KernelSource> sources;
+      make_gemm(kind, weight, store_.plan_for(kind, weight, tokens), listing(sources));
+      return sources;
     });
   }
 
@@ -124,10 +139,14 @@ class GpuBackend final : public backend::Backend {
   void prepare_experts(const ExpertsOp& op, DType dtype, DType out_dtype,
                        i64 max_tokens) const override {
     preload_buckets(store_.device(), max_tokens, [&](i64 tokens) {
-      return ExpertKernels::sources(store_.hardware(), op, {dtype, out_dtype, tokens});
+      return ExpertKernels::sources(store_, op, {dtype, out_dtype, tokens});
     });
-    // Loading waits for running kernels, so a rank must not load this one to stage a tensor.
-    if (!op.local()) cuda::preload(store_.device(), std::array{copy_source()});
+    if (op.local()) return;
+    // Loading waits for running kernels, so a rank must not load one to stage or quantize a tensor.
+    cuda::preload(store_.device(), std::array{copy_source()});
+    if (dtype == DType::UInt8 || quantized_bytes(op.experts) == 0) return;
+    cuda::preload(store_.device(), std::array{QuantizeKernel(dtype, op.experts.hidden()).source()});
+    prepare_experts(op, DType::UInt8, out_dtype, max_tokens);
   }
 
  private:
@@ -140,10 +159,11 @@ class GpuBackend final : public backend::Backend {
 
 }  // namespace
 
-const backend::Backend& backend(int device, int sms) {
+const backend::Backend& backend(int device, const Numerics& numerics, int sms) {
   // Never destroyed: other threads may still be calling while the process exits.
-  static auto* const backends = new Memo<std::pair<int, int>, const GpuBackend*>;
-  return *backends->get({device, sms}, [&] { return new GpuBackend(device, sms); });
+  static auto* const backends = new Memo<std::tuple<int, Numerics, int>, const GpuBackend*>;
+  return *backends->get({device, numerics, sms},
+                        [&] { return new GpuBackend(device, numerics, sms); });
 }
 
 }  // namespace turnout::gpu

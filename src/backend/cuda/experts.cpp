@@ -79,7 +79,8 @@ class ExpertKernels::Run {
         operands_(operands),
         x_(operands.x),
         stream_(call.stream),
-        scratch_(call.scratch, op, x_.count) {}
+        scratch_(call.scratch, op, x_.count),
+        gemm_scratch_(call.scratch) {}
 
   void logits(const backend::LogitWeights& weights) const {
     gemm(kernels_.logits_, {x_, weights.weight, scratch_.logits, floats_at(weights.bias)});
@@ -124,7 +125,8 @@ class ExpertKernels::Run {
                            .bias = floats_at(experts_.first_bias),
                            .sorted = scratch_.sorted,
                            .clamp = experts_.clamp,
-                           .shared = folds ? &experts_.shared->first : nullptr});
+                           .shared = folds ? &experts_.shared->first : nullptr,
+                           .order = input_order()});
     Rows results = op_.source == RowSource::Windows ? operands_.out : scratch_.results;
     results.count = scratch_.hidden.count;
     const kernels::SecondTiles second = down_tiles();
@@ -136,7 +138,8 @@ class ExpertKernels::Run {
           .sorted = second.tokens == 0 ? scratch_.sorted
                                        : kernels::SortedSlots{second.count, second.tiles, nullptr,
                                                               scratch_.sorted.slots},
-          .shared = folds ? &experts_.shared->down : nullptr});
+          .shared = folds ? &experts_.shared->down : nullptr,
+          .order = {{scratch_.sorted.tile_count, scratch_.sorted.tiles}}});
   }
 
   void shared_gemms(const backend::SharedExpert& shared) const {
@@ -167,7 +170,7 @@ class ExpertKernels::Run {
 
  private:
   void gemm(const Gemm& gemm, const GemmOperands& operands) const {
-    launch(gemm, operands, kernels_.gemm_hardware_, stream_);
+    launch(gemm, operands, kernels_.gemm_hardware_, {stream_, gemm_scratch_});
   }
 
   [[nodiscard]] int factored_slots() const { return experts_.weights_on_input ? op_.top_k : 0; }
@@ -181,6 +184,12 @@ class ExpertKernels::Run {
     const kernels::Tiling& down = kernels_.down_.plan.tiling;
     return {down.tokens == kernels_.first_.plan.tiling.tokens ? 0 : down.tokens, down.token_step,
             scratch_.down_tiles.count, scratch_.down_tiles.tiles};
+  }
+
+  /// A local token is read once, and written to each of its slots' rows.
+  [[nodiscard]] RowOrder input_order() const {
+    if (!op_.local()) return {scratch_.sorted};
+    return {{.factors = scratch_.sorted.factors}, scratch_.positions, op_.token_slots()};
   }
 
   /// The sorted rows borrow the memory of the experts' results, which come later.
@@ -221,12 +230,21 @@ class ExpertKernels::Run {
   const Rows& x_;
   Stream stream_;
   Scratch scratch_;
+  Arena gemm_scratch_;
 };
 
-std::size_t experts_scratch_bytes(const ExpertsOp& op, i64 tokens) {
+std::size_t experts_scratch_bytes(const ExpertsOp& op, i64 tokens, const Numerics& numerics) {
   Arena counter;
   const Scratch scratch(counter, op, tokens);
-  return counter.used();
+  // A plan is for the tokens' bucket, whose slots may be enough for 8 bits where these are not.
+  // Rows from other ranks may be in 8 bits however few they are.
+  const i64 planned = std::max(plan::bucket(tokens), op.local() ? 0 : plan::kFewestQuantizedRows);
+  const PackedExperts& experts = op.experts;
+  const i64 shared_width = runs_shared_apart(op) ? experts.shared->down.layout.columns : 0;
+  return counter.used() +
+         std::max(gemm_scratch_bytes(numerics, planned * op.token_slots(),
+                                     std::max(experts.hidden(), experts.intermediate())),
+                  gemm_scratch_bytes(numerics, planned, shared_width));
 }
 
 ExpertsKey::ExpertsKey(const ExpertsOp& op, const BatchKind& batch)
@@ -249,76 +267,67 @@ ExpertsKey::ExpertsKey(const ExpertsOp& op, const BatchKind& batch)
   if (op.router != nullptr) scoring = op.router->gating.scoring;
 }
 
-template <class Use>
-ExpertKernels::ExpertKernels(const plan::Hardware& hardware, const ExpertsOp& op,
-                             const BatchKind& batch, const Use& use)
-    : hardware_(hardware), gemm_hardware_(hardware) {
+ExpertKernels::ExpertKernels(const KernelStore& store, const ExpertsOp& op, const BatchKind& batch,
+                             const KernelOf& kernel_of)
+    : hardware_(store.hardware()), gemm_hardware_(hardware_) {
   const PackedExperts& experts = op.experts;
-  const auto planned = [&](Gemm& gemm, const GemmKind& kind, const quant::PackedWeight& weight,
-                           const plan::GemmPlan& plan) {
-    gemm.plan = plan;
-    use(gemm.kernel, gemm_source(kind, weight.layout.encoding, plan.tiling));
-  };
-  const auto dense = [&](Gemm& gemm, const GemmKind& kind, const quant::PackedWeight& weight) {
-    planned(gemm, kind, weight,
-            plan::plan_gemm(problem_of(kind, weight.layout, batch.tokens), hardware));
+  const auto dense = [&](const GemmKind& kind, const quant::PackedWeight& weight) {
+    return make_gemm(kind, weight.layout, store.plan_for(kind, weight.layout, batch.tokens),
+                     kernel_of);
   };
   GemmKind first = {batch.dtype, RowMap::Dense, experts.activation, Weights::Packed, {}, true};
   GemmKind down = {kIntermediateType, RowMap::Dense, Epilogue::Store};
-  if (op.logits() != nullptr) dense(logits_, logits_kind(batch.dtype), op.logits()->weight);
+  if (op.logits() != nullptr) logits_ = dense(logits_kind(batch.dtype), op.logits()->weight);
   if (runs_shared_apart(op)) {
-    dense(shared_first_, first, experts.shared->first);
-    dense(shared_down_, down, experts.shared->down);
+    shared_first_ = dense(first, experts.shared->first);
+    shared_down_ = dense(down, experts.shared->down);
   }
 
-  const plan::ExpertPlans plans =
-      plan::plan_experts(plan::expert_problems(op, batch.tokens), hardware);
+  plan::ExpertProblems problems = plan::expert_problems(op, batch.tokens, store.numerics());
+  if (batch.dtype == DType::UInt8) problems.first.operand = kernels::Operand::Fp8;
+  const plan::ExpertPlans plans = plan::plan_experts(problems, hardware_);
   const bool in_windows = op.source == RowSource::Windows;
   first.row_map = plans.permutes ? RowMap::Grouped : RowMap::Gathered;
   first.experts = {experts.first_bias != nullptr, experts.weights_on_input, experts.folds_shared()};
   down.row_map = in_windows ? RowMap::Returned : RowMap::Grouped;
   down.experts = {experts.down_bias != nullptr, false, experts.folds_shared()};
-  planned(first_, first, experts.first, plans.first);
-  planned(down_, down, experts.down, plans.down);
+  first_ = make_gemm(first, experts.first.layout, plans.first, kernel_of);
+  down_ = make_gemm(down, experts.down.layout, plans.down, kernel_of);
 
   if (op.router != nullptr) {
     const SelectKernel select = {experts.count(), op.router->gating.scoring};
-    if (selects_in_sort(experts.count(), batch.tokens, hardware)) {
-      use(select_and_sort_, SelectAndSortKernel{select, experts.grouped()}.source());
+    if (selects_in_sort(experts.count(), batch.tokens, hardware_)) {
+      select_and_sort_ = kernel_of(SelectAndSortKernel{select, experts.grouped()}.source());
     } else {
-      use(select_, select.source());
+      select_ = kernel_of(select.source());
     }
   }
-  if (op.router == nullptr || !selects_in_sort(experts.count(), batch.tokens, hardware))
-    use(sort_, sort_kernel(op).source());
-  if (plans.permutes) use(permute_, PermuteKernel::source());
+  if (op.router == nullptr || !selects_in_sort(experts.count(), batch.tokens, hardware_))
+    sort_ = kernel_of(sort_kernel(op).source());
+  if (plans.permutes) permute_ = kernel_of(PermuteKernel::source());
   if (!in_windows)
-    use(combine_, CombineKernel{batch.out_dtype, op.token_slots(), !op.local()}.source());
+    combine_ = kernel_of(CombineKernel{batch.out_dtype, op.token_slots(), !op.local()}.source());
 }
 
-std::vector<cuda::KernelSource> ExpertKernels::sources(const plan::Hardware& hardware,
+std::vector<cuda::KernelSource> ExpertKernels::sources(const KernelStore& store,
                                                        const ExpertsOp& op,
                                                        const BatchKind& batch) {
   std::vector<cuda::KernelSource> sources;
-  const ExpertKernels unloaded(
-      hardware, op, batch, [&](const cuda::Kernel*& /*kernel*/, const cuda::KernelSource& source) {
-        sources.push_back(source);
-      });
+  const ExpertKernels unloaded(store, op, batch, listing(sources));
   return sources;
 }
 
-ExpertKernels ExpertKernels::load(int device, const plan::Hardware& hardware, const ExpertsOp& op,
+ExpertKernels ExpertKernels::load(const KernelStore& store, const ExpertsOp& op,
                                   const BatchKind& batch) {
+  const int device = store.device();
   // Kernels for received rows are already loaded. Loading now could stall a waiting rank.
-  if (op.local()) cuda::preload(device, sources(hardware, op, batch));
-  ExpertKernels loaded(hardware, op, batch,
-                       [&](const cuda::Kernel*& kernel, const cuda::KernelSource& source) {
-                         kernel = &cuda::load(device, source);
-                       });
+  if (op.local()) cuda::preload(device, sources(store, op, batch));
+  ExpertKernels loaded(store, op, batch, loading(device));
   // These blocks wait for no other rank, so they may exceed a share of the GPU. With twice as many,
   // the SMs of a rank that has little to do help one that has much.
   if (!op.local())
-    loaded.gemm_hardware_.sms = std::min(2 * hardware.sms, cuda::capabilities(device).sm_count);
+    loaded.gemm_hardware_.sms =
+        std::min(2 * store.hardware().sms, cuda::capabilities(device).sm_count);
   return loaded;
 }
 

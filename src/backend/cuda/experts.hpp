@@ -10,7 +10,8 @@
 
 namespace turnout::gpu {
 
-[[nodiscard]] std::size_t experts_scratch_bytes(const backend::ExpertsOp& op, i64 tokens);
+[[nodiscard]] std::size_t experts_scratch_bytes(const backend::ExpertsOp& op, i64 tokens,
+                                                const Numerics& numerics);
 
 /// The types and the bucket of token counts that a set of kernels is for.
 struct BatchKind {
@@ -48,9 +49,9 @@ struct ExpertsKey {
 /// The plans and kernels for one ExpertsKey.
 class ExpertKernels {
  public:
-  [[nodiscard]] static ExpertKernels load(int device, const plan::Hardware& hardware,
-                                          const backend::ExpertsOp& op, const BatchKind& batch);
-  [[nodiscard]] static std::vector<cuda::KernelSource> sources(const plan::Hardware& hardware,
+  [[nodiscard]] static ExpertKernels load(const KernelStore& store, const backend::ExpertsOp& op,
+                                          const BatchKind& batch);
+  [[nodiscard]] static std::vector<cuda::KernelSource> sources(const KernelStore& store,
                                                                const backend::ExpertsOp& op,
                                                                const BatchKind& batch);
 
@@ -60,10 +61,8 @@ class ExpertKernels {
  private:
   class Run;
 
-  /// Plans the GEMMs, and calls `use(kernel, source)` for each kernel that the call needs.
-  template <class Use>
-  ExpertKernels(const plan::Hardware& hardware, const backend::ExpertsOp& op,
-                const BatchKind& batch, const Use& use);
+  ExpertKernels(const KernelStore& store, const backend::ExpertsOp& op, const BatchKind& batch,
+                const KernelOf& kernel_of);
 
   plan::Hardware hardware_;
   plan::Hardware gemm_hardware_;  ///< What sizes the GEMMs' grids.

@@ -42,10 +42,11 @@ bool is_plain(const Gathering& gathering) {
          rhs.axes.strides[0] == 1 && rhs.limit == window_of(rhs.limit);
 }
 
-/// Calls `multiply(sorted, first_matrix)` after the sort of each window of matrices.
+/// Calls `multiply(sorted, first_matrix)` after the sort of each window of matrices. It takes its
+/// own scratch from `call` first.
 template <class Multiply>
 void sort_and(const KernelStore& store, const Gathering& gathering, const Axes& sources,
-              const kernels::Tiling& tiling, const Rows& out, backend::Call call,
+              const kernels::Tiling& tiling, const Rows& out, backend::Call& call,
               const Multiply& multiply) {
   const int matrices = gathering.rhs.limit;
   const auto element_bytes = static_cast<i64>(size_of(out.dtype));
@@ -80,9 +81,9 @@ void sort_and_gemm(const KernelStore& store, Weights weights, GemmOperands opera
                                 window, operands.out.count);
   sort_and(store, gathering, sources, gemm.plan.tiling, operands.out, call,
            [&](const kernels::SortedSlots& sorted, int first_matrix) {
-             operands.sorted = sorted;
+             operands.sorted = operands.order.sorted = sorted;
              operands.first_expert = first_matrix;
-             launch(gemm, operands, store.hardware(), call.stream);
+             launch(gemm, operands, store.hardware(), call);
            });
 }
 

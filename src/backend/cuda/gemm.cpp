@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "backend/common/layer.hpp"
+#include "backend/cuda/plan/planner.hpp"
 #include "backend/cuda/source.hpp"
 
 namespace turnout::gpu {
@@ -51,12 +52,25 @@ void set_targets(kernels::GemmParams& params, const GemmOperands& operands,
   }
 }
 
+/// TMA moves 8-bit activations as pairs.
 cuda::BoxedTensor boxed(const Rows& x, const quant::Layout& weight, const kernels::Tiling& tiling) {
   return {x.data,
-          {quant::kChunkColumns, static_cast<u64>(x.count), static_cast<u64>(weight.chunks())},
-          {static_cast<u64>(x.stride * 2), kernels::kTokenChunkBytes},
+          {quant::kChunkColumns, static_cast<u64>(x.count),
+           static_cast<u64>(ceil_div(weight.chunks(), tiling.operand_steps()))},
+          {static_cast<u64>(x.stride) * size_of(x.dtype), kernels::kTokenChunkBytes},
           {quant::kChunkColumns, static_cast<u32>(tiling.tokens),
-           static_cast<u32>(tiling.stage_chunks())}};
+           static_cast<u32>(tiling.stage_tiles())}};
+}
+
+kernels::Fp8Rows quantized_rows(const Gemm& gemm, const GemmOperands& operands,
+                                backend::Call call) {
+  if (gemm.quantize == nullptr) return operands.quantized;
+  const i64 columns = operands.weight.layout.columns;
+  const kernels::Fp8Rows rows = take_fp8_rows(call.scratch, operands.out.count, columns);
+  Rows x = operands.x;
+  if (operands.order.positions == nullptr) x.count = operands.out.count;
+  launch_quantize(*gemm.quantize, x, columns, operands.order, rows, call.stream);
+  return rows;
 }
 
 cuda::BoxedTensor boxed_weights(const GemmOperands& operands, const WeightStrides& strides,
@@ -92,8 +106,34 @@ plan::GemmProblem problem_of(const GemmKind& kind, const quant::Layout& weight, 
           traits_of(kind.epilogue).float32};
 }
 
+KernelOf loading(int device) {
+  return [device](const cuda::KernelSource& source) { return &cuda::load(device, source); };
+}
+
+KernelOf listing(std::vector<cuda::KernelSource>& sources) {
+  return [&sources](const cuda::KernelSource& source) -> const cuda::Kernel* {
+    sources.push_back(source);
+    return nullptr;
+  };
+}
+
+Gemm make_gemm(const GemmKind& kind, const quant::Layout& weight, const plan::GemmPlan& plan,
+               const KernelOf& kernel_of) {
+  Gemm gemm = {plan, kernel_of(gemm_source(kind, weight.encoding, plan.tiling))};
+  if (plan.tiling.operand == kernels::Operand::Fp8)
+    gemm.quantize = kernel_of(QuantizeKernel(kind.dtype, weight.columns).source());
+  return gemm;
+}
+
+std::size_t gemm_scratch_bytes(const Numerics& numerics, i64 rows, i64 columns) {
+  Arena counter;
+  if (plan::may_quantize(numerics.activation_bits, rows))
+    static_cast<void>(take_fp8_rows(counter, rows, columns));
+  return counter.used();
+}
+
 void launch(const Gemm& gemm, const GemmOperands& operands, const plan::Hardware& hardware,
-            Stream stream) {
+            backend::Call call) {
   const quant::Layout& layout = operands.weight.layout;
   const kernels::Tiling& tiling = gemm.plan.tiling;
   kernels::GemmParams params = {
@@ -105,7 +145,6 @@ void launch(const Gemm& gemm, const GemmOperands& operands, const plan::Hardware
           operands.weight.borrowed ||
           std::ranges::any_of(operands.further,
                               [](const backend::Target& target) { return target.weight.borrowed; }),
-      .splits_k = gemm.plan.splits_k(),
       .x = static_cast<const u8*>(operands.x.data),
       .x_stride_bytes = static_cast<u32>(operands.x.stride * 2),
       .columns = narrow(layout.columns, "input columns"),
@@ -127,20 +166,27 @@ void launch(const Gemm& gemm, const GemmOperands& operands, const plan::Hardware
   if (!problem.grouped) params.cut = plan::cut_rows(problem, gemm.plan, hardware);
   const i64 tiles = problem.grouped ? plan::max_tiles(problem, tiling.tokens) : params.cut.tiles;
   narrow(tiles * params.row_blocks * gemm.plan.cluster, "tiles");
-  if (tiling.feed != kernels::Feed::Threads) {
-    cuda::encode_tensor_map(*gemm.kernel, boxed(operands.x, layout, tiling), params.x_map);
+  Rows x = operands.x;
+  if (tiling.operand == kernels::Operand::Fp8) {
+    const kernels::Fp8Rows rows = quantized_rows(gemm, operands, call);
+    x = {rows.codes, DType::UInt8, operands.out.count, layout.columns, rows.stride};
+    params.token_scales = rows.scales;
   }
+  if (tiling.feed != kernels::Feed::Threads)
+    cuda::encode_tensor_map(*gemm.kernel, boxed(x, layout, tiling), params.x_map);
   if (operands.strides && hardware.tma) {
     cuda::encode_tensor_map(*gemm.kernel,
                             boxed_weights(operands, *operands.strides, params.targets[0].weight),
                             params.weight_map);
   }
+  const auto blocks = static_cast<unsigned>(plan::grid_blocks(problem, gemm.plan, hardware));
+  params.tile_stride = gemm.plan.splits_k() ? 1U << 31 : blocks;
   cuda::launch(*gemm.kernel,
-               {.blocks = static_cast<unsigned>(plan::grid_blocks(problem, gemm.plan, hardware)),
+               {.blocks = blocks,
                 .threads = static_cast<unsigned>(tiling.threads()),
                 .cluster = static_cast<unsigned>(gemm.plan.cluster),
                 .pdl = true},
-               &params, stream);
+               &params, call.stream);
 }
 
 }  // namespace turnout::gpu

@@ -1,11 +1,14 @@
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <span>
+#include <vector>
 
-#include "backend/common/projection.hpp"
+#include "backend/common/backend.hpp"
 #include "backend/cuda/kernels/gemm/params.cuh"
 #include "backend/cuda/plan/problem.hpp"
+#include "backend/cuda/quantize.hpp"
 #include "base/rows.hpp"
 #include "quant/layout.hpp"
 #include "runtime/capabilities.hpp"
@@ -47,11 +50,23 @@ struct GemmKind {
 [[nodiscard]] cuda::KernelSource gemm_source(const GemmKind& kind, const quant::Encoding& encoding,
                                              const kernels::Tiling& tiling);
 
-/// A plan with its loaded kernel.
+/// A plan with its loaded kernels.
 struct Gemm {
   plan::GemmPlan plan;
   const cuda::Kernel* kernel = nullptr;
+  const cuda::Kernel* quantize = nullptr;  ///< It runs first, if the plan is in 8 bits.
 };
+
+/// Gives the kernel for a source, or null if it only lists them.
+using KernelOf = std::function<const cuda::Kernel*(const cuda::KernelSource&)>;
+[[nodiscard]] KernelOf loading(int device);
+[[nodiscard]] KernelOf listing(std::vector<cuda::KernelSource>& sources);
+
+Gemm make_gemm(const GemmKind& kind, const quant::Layout& weight, const plan::GemmPlan& plan,
+               const KernelOf& kernel_of);
+
+/// Enough for any plan.
+[[nodiscard]] std::size_t gemm_scratch_bytes(const Numerics& numerics, i64 rows, i64 columns);
 
 /// Both are positive multiples of 16.
 struct WeightStrides {
@@ -72,9 +87,11 @@ struct GemmOperands {
   std::span<const backend::Target> further = {};  ///< For an epilogue that splits.
   backend::Clamp clamp = {};
   const quant::PackedWeight* shared = nullptr;  ///< The expert after the weight's own.
+  RowOrder order = {};  ///< How an 8-bit plan takes the rows of `x` as it quantizes them.
+  kernels::Fp8Rows quantized = {};  ///< Its rows instead, if the Gemm has no `quantize`.
 };
 
 void launch(const Gemm& gemm, const GemmOperands& operands, const plan::Hardware& hardware,
-            Stream stream);
+            backend::Call call);
 
 }  // namespace turnout::gpu

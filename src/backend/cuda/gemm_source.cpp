@@ -25,6 +25,20 @@ std::string decoder_name(const GemmKind& kind) {
   return "PackedDecoder<Half, kEncoding>";
 }
 
+const char* row_map_name(RowMap map, const kernels::Tiling& tiling) {
+  // Rows are gathered as they are quantized.
+  if (tiling.operand == kernels::Operand::Fp8) {
+    if (map == RowMap::Gathered) map = RowMap::Grouped;
+    if (map == RowMap::Scattered) map = RowMap::Returned;
+  }
+  return kRowMaps.at(number(map));
+}
+
+const char* operand_name(const quant::Encoding& encoding, const kernels::Tiling& tiling) {
+  if (tiling.operand == kernels::Operand::Half) return "HalfOperand";
+  return kernels::is_fp8_operand(encoding) ? "DirectOperand" : "NarrowedOperand";
+}
+
 std::string epilogue_name(const GemmKind& kind) {
   std::string name = concat("Finish<backend::Epilogue(", number(kind.epilogue), ")>");
   const auto [bias, row_factors, shared] = kind.experts;
@@ -48,15 +62,19 @@ cuda::KernelSource gemm_source(const GemmKind& kind, const quant::Encoding& enco
         tiling.group_chunks, tiling.batch_steps, tiling.stages, tiling.blocks_per_sm}) {
     text << ", " << field;
   }
-  text << ", kernels::Feed(" << number(tiling.feed) << "), " << tiling.staged << "};\n"
+  text << ", kernels::Feed(" << number(tiling.feed) << "), " << tiling.staged
+       << ", kernels::Operand(" << number(tiling.operand) << ")};\n"
        << "  static constexpr auto kEncoding = " << encoding_name(encoding) << ";\n"
-       << "  using Half = " << half_name(kind.dtype) << ";\n"
+       << "  using Half = "
+       << half_name(tiling.operand == kernels::Operand::Half ? kind.dtype : DType::Float16) << ";\n"
        << "  using Output = " << half_name(kind.bfloat16_output ? DType::BFloat16 : kind.dtype)
        << ";\n"
        << "  using Decoder = kernels::" << decoder_name(kind) << ";\n"
        << "  template <class Gemm> using WeightProducer = kernels::"
        << (kind.weights == Weights::Packed ? "Packed" : "Strided") << "Producer<Gemm>;\n"
-       << "  using RowMap = kernels::" << kRowMaps.at(number(kind.row_map)) << ";\n"
+       << "  template <class Gemm> using OperandOf = kernels::" << operand_name(encoding, tiling)
+       << "<Gemm>;\n"
+       << "  using RowMap = kernels::" << row_map_name(kind.row_map, tiling) << ";\n"
        << "  using Epilogue = kernels::" << epilogue_name(kind) << ";\n"
        << "};\n"
        << "extern \"C\" __global__ void __launch_bounds__(" << tiling.threads() << ", "

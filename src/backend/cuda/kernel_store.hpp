@@ -29,13 +29,17 @@ struct WeightKey {
   bool operator==(const WeightKey&) const = default;
 };
 
+/// `sms` of a device's SMs with their share of its bandwidth, or with 0 the whole device.
+[[nodiscard]] plan::Hardware share_of(int device, int sms = 0, bool clusters = true);
+
 /// One device's plans and loaded kernels, found without building their source again.
 class KernelStore {
  public:
-  /// It plans for `sms` of the device's SMs and their share of its bandwidth, or with 0 for all.
-  explicit KernelStore(int device, int sms = 0, bool clusters = true);
+  KernelStore(int device, const plan::Hardware& hardware, const Numerics& numerics = {})
+      : device_(device), numerics_(numerics), hardware_(hardware) {}
 
   [[nodiscard]] int device() const { return device_; }
+  [[nodiscard]] const Numerics& numerics() const { return numerics_; }
   [[nodiscard]] const plan::Hardware& hardware() const { return hardware_; }
 
   /// For the bucket that holds `rows`.
@@ -63,6 +67,7 @@ class KernelStore {
   };
 
   int device_;
+  Numerics numerics_;
   plan::Hardware hardware_;
   mutable Memo<GemmKey, Gemm> gemms_;
 };

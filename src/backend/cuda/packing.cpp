@@ -73,7 +73,7 @@ quant::Findings& next_findings(int device) {
 
 class GpuPacking final : public backend::Packing {
  public:
-  explicit GpuPacking(int device) : store_(device) {}
+  explicit GpuPacking(int device) : store_(device, share_of(device)) {}
 
   [[nodiscard]] quant::Findings survey(std::span<const RowRun> runs, const Layout& layout,
                                        Stream stream) const override {

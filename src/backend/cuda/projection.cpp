@@ -25,7 +25,7 @@ Epilogue epilogue_of(const backend::ProjectionSteps& steps, std::span<const Targ
 
 /// One launch, for targets of one encoding and output type.
 void multiply(const KernelStore& store, const Rows& x, const backend::ProjectionSteps& steps,
-              std::span<const Target> targets, Stream stream) {
+              std::span<const Target> targets, backend::Call call) {
   quant::Layout joined = targets[0].weight.layout;
   plan::TargetPanels panels = {};
   std::optional<i64> first_row;
@@ -43,7 +43,7 @@ void multiply(const KernelStore& store, const Rows& x, const backend::Projection
           .out = targets[0].out,
           .first_row = first_row,
           .further = targets.subspan(1)},
-         store.hardware(), stream);
+         store.hardware(), call);
 }
 
 /// Whether every row that the post-op reads or writes is whole, aligned 16-byte pieces.
@@ -95,9 +95,9 @@ void project(const KernelStore& store, const Rows& x, const Projection& projecti
   };
   if (std::ranges::count(targets, kind(targets[0]), kind) < std::ssize(targets)) {
     // A kernel has one decoder and one output type.
-    for (const Target& target : targets) multiply(store, x, steps, {&target, 1}, call.stream);
+    for (const Target& target : targets) multiply(store, x, steps, {&target, 1}, call);
   } else {
-    multiply(store, x, steps, targets, call.stream);
+    multiply(store, x, steps, targets, call);
   }
   if (steps.post_op != PostOp::None)
     run_post_op(store, steps.post_op, x.dtype, steps.step, call.stream, true);

@@ -37,8 +37,7 @@ void route(const KernelStore& store, const Rows& x, const backend::PackedRouter&
            const Rows& ids, const Rows& weights, backend::Call call) {
   const Rows logits = take_logits(call.scratch, router.logits, x.count);
   launch(store.gemm(logits_kind(x.dtype), router.logits.weight.layout, x.count),
-         {x, router.logits.weight, logits, floats_at(router.logits.bias)}, store.hardware(),
-         call.stream);
+         {x, router.logits.weight, logits, floats_at(router.logits.bias)}, store.hardware(), call);
   launch(store.kernel(SelectKernel{router.experts, router.gating.scoring}),
          select_params(router, logits, ids, weights), call.stream);
 }

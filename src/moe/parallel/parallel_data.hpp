@@ -3,6 +3,7 @@
 #include <functional>
 #include <optional>
 #include <set>
+#include <utility>
 
 #include "backend/common/backend.hpp"
 #include "moe/parallel/share.hpp"
@@ -29,11 +30,12 @@ class ParallelData {
     Rows weights = {};
     bool whole = true;
     i64 total_tokens = 0;
+    Numerics numerics = {};
   };
 
-  [[nodiscard]] std::size_t scratch_bytes(i64 tokens, DType dtype) const;
+  [[nodiscard]] std::size_t scratch_bytes(i64 tokens, DType dtype, const Numerics& numerics) const;
   void run(std::string_view operation, const Batch& batch, backend::Call call);
-  void prepare(DType dtype);
+  void prepare(DType dtype, const Numerics& numerics);
 
   [[nodiscard]] std::vector<std::int64_t> expert_counts(bool reset, Stream stream) const;
 
@@ -50,24 +52,28 @@ class ParallelData {
   [[nodiscard]] const backend::PackedRouter& router() const {
     return RouterData::of(share().router()).packed;
   }
+  /// For this rank's share of its device.
+  [[nodiscard]] const backend::Backend& backend(const Numerics& numerics = {}) const;
   /// This rank's experts, on the rows that it receives.
   [[nodiscard]] backend::ExpertsOp own_experts() const;
   /// Their scratch, for the most rows that can arrive.
-  [[nodiscard]] std::size_t experts_bytes(DType dtype) const;
+  [[nodiscard]] std::size_t experts_bytes(DType dtype, const Numerics& numerics) const;
+  /// The bytes of a token as it travels in 8 bits, or 0 if it keeps its type.
+  [[nodiscard]] i64 quantized_bytes(const Batch& batch) const;
   void steps(const Batch& batch, backend::Call call) const;
-  void run_in_windows(const comm::TokenParams& params, DType dtype, backend::Arrivals arrivals,
-                      backend::Call call) const;
-  void run_on_copies(const comm::TokenParams& params, DType dtype, backend::Arrivals arrivals,
-                     backend::Call call) const;
+  void run_in_windows(const comm::TokenParams& params, const Batch& batch,
+                      backend::Arrivals arrivals, backend::Call call) const;
+  void run_on_copies(const comm::TokenParams& params, const Batch& batch,
+                     backend::Arrivals arrivals, backend::Call call) const;
 
   std::optional<ops::Share> share_;
   std::optional<Array> counts_;  ///< uint64, for each local expert.
   ops::TokenTraffic traffic_;
-  const backend::Backend& backend_;  ///< For this rank's share of its device.
+  int sms_;
   /// CPU ranks have no kernels to load, and keep their experts' scratch between calls.
   bool on_host_;
   bool fused_;  ///< Whether the experts read and write the windows themselves.
-  std::set<DType> prepared_;
+  std::set<std::pair<DType, Numerics>> prepared_;
 };
 
 }  // namespace turnout::detail

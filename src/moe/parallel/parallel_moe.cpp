@@ -12,7 +12,7 @@ using detail::ParallelData;
 /// The whole layer if there are no `ids`.
 std::size_t check_and_run(std::string_view operation, const ParallelMoE& layer, const Tensor& x,
                           const Tensor* ids, const Tensor* weights, const Tensor& out,
-                          i64 total_tokens, const Context* context) {
+                          i64 total_tokens, const ops::Request& request) {
   ParallelData& data = ParallelData::of(layer);
   const ops::Checks check{operation, layer.device()};
   const int top_k = layer.options().top_k;
@@ -22,8 +22,9 @@ std::size_t check_and_run(std::string_view operation, const ParallelMoE& layer, 
   if (total_tokens < 0)
     fail(ErrorCode::InvalidArgument, operation, ": total_tokens is ", total_tokens,
          ", which is negative");
+  const Numerics& numerics = request.context.numerics;
   ops::Invocation invocation(check);
-  const Rows& x_rows = invocation.read("x", x, {backend_of(layer.device()).input_alignment()});
+  const Rows& x_rows = invocation.read("x", x, {check.backend(numerics).input_alignment()});
   const Rows& out_rows = invocation.write("out", out);
   const Rows none;
   if (ids != nullptr) check.routing(*ids, *weights, x, top_k);
@@ -31,10 +32,13 @@ std::size_t check_and_run(std::string_view operation, const ParallelMoE& layer, 
   const Rows& weight_rows =
       ids != nullptr ? invocation.read("weights", *weights, ops::kGapless) : none;
   data.traffic().refuse_too_many(operation, tokens);
-  return invocation.run(data.scratch_bytes(tokens, x.dtype()), context, [&](backend::Call call) {
-    data.run(operation, {x_rows, out_rows, id_rows, weight_rows, ids == nullptr, total_tokens},
-             call);
-  });
+  return invocation.run(
+      data.scratch_bytes(tokens, x.dtype(), numerics), request.launch_context(),
+      [&](backend::Call call) {
+        data.run(operation,
+                 {x_rows, out_rows, id_rows, weight_rows, ids == nullptr, total_tokens, numerics},
+                 call);
+      });
 }
 
 template <class... Arguments>
@@ -47,14 +51,14 @@ std::size_t call_layer(std::string_view operation, const ParallelMoE& layer,
 }  // namespace
 
 std::size_t ops::moe(const ParallelMoE& layer, const Tensor& x, const Tensor& out,
-                     const Context* context, std::int64_t total_tokens) {
-  return call_layer("ParallelMoE", layer, x, nullptr, nullptr, out, total_tokens, context);
+                     const ops::Request& request, std::int64_t total_tokens) {
+  return call_layer("ParallelMoE", layer, x, nullptr, nullptr, out, total_tokens, request);
 }
 
 std::size_t ops::experts(const ParallelMoE& layer, const Tensor& x, const Tensor& ids,
-                         const Tensor& weights, const Tensor& out, const Context* context,
+                         const Tensor& weights, const Tensor& out, const ops::Request& request,
                          std::int64_t total_tokens) {
-  return call_layer("ParallelMoE.experts", layer, x, &ids, &weights, out, total_tokens, context);
+  return call_layer("ParallelMoE.experts", layer, x, &ids, &weights, out, total_tokens, request);
 }
 
 ParallelMoE::ParallelMoE(const Tensor& router, const Weight& gate_up, const Weight& down,
@@ -72,12 +76,12 @@ void ParallelMoE::operator()(const Tensor& x, const Tensor& out, const Context& 
 
 void ParallelMoE::operator()(const Tensor& x, const Tensor& out, std::int64_t total_tokens,
                              const Context& context) const {
-  ops::moe(*this, x, out, &context, total_tokens);
+  ops::moe(*this, x, out, {context}, total_tokens);
 }
 
 void ParallelMoE::route(const Tensor& x, const Tensor& ids, const Tensor& weights,
                         const Context& context) const {
-  ops::route("ParallelMoE.route", data_->share().router(), x, ids, weights, &context);
+  ops::route("ParallelMoE.route", data_->share().router(), x, ids, weights, {context});
 }
 
 void ParallelMoE::experts(const Tensor& x, const Tensor& ids, const Tensor& weights,
@@ -88,19 +92,19 @@ void ParallelMoE::experts(const Tensor& x, const Tensor& ids, const Tensor& weig
 void ParallelMoE::experts(const Tensor& x, const Tensor& ids, const Tensor& weights,
                           const Tensor& out, std::int64_t total_tokens,
                           const Context& context) const {
-  ops::experts(*this, x, ids, weights, out, &context, total_tokens);
+  ops::experts(*this, x, ids, weights, out, {context}, total_tokens);
 }
 
-std::size_t ParallelMoE::workspace_bytes() const {
+std::size_t ParallelMoE::workspace_bytes(const Numerics& numerics) const {
   const i64 tokens = max_tokens();
   const DType widest = device().is_cuda() ? DType::BFloat16 : DType::Float32;
   return ops::with_alignment_slack(
       ops::layer_staging_bytes(device(), tokens, hidden_size(), options().top_k) +
-      data_->scratch_bytes(tokens, widest));
+      data_->scratch_bytes(tokens, widest, numerics));
 }
 
-void ParallelMoE::prepare(DType dtype) const {
-  data_->traffic().comm_state().refusing([&] { data_->prepare(dtype); });
+void ParallelMoE::prepare(DType dtype, const Numerics& numerics) const {
+  data_->traffic().comm_state().refusing([&] { data_->prepare(dtype, numerics); });
 }
 
 std::vector<std::int64_t> ParallelMoE::expert_counts(bool reset, Stream stream) const {

@@ -92,10 +92,12 @@ void TokenTraffic::enqueue(std::string_view operation, Stream stream,
   });
 }
 
-comm::TokenParams TokenTraffic::params(DType dtype, i64 tokens, bool by_slot) const {
+comm::TokenParams TokenTraffic::params(DType dtype, i64 tokens, bool by_slot,
+                                       bool quantized) const {
   comm::TokenParams result = exchange_->params();
-  result.signature = ((signature_ * 4 + static_cast<u64>(dtype)) * 2 + (by_slot ? 1 : 0))
-                     << comm::TokenParams::kCountBits;
+  result.signature =
+      ((signature_ * 4 + static_cast<u64>(dtype)) * 4 + (quantized ? 2 : 0) + (by_slot ? 1 : 0))
+      << comm::TokenParams::kCountBits;
   result.row_bytes = terms_.hidden * size_of(dtype);
   result.tokens = static_cast<int>(tokens);
   result.by_slot = by_slot;
@@ -105,6 +107,7 @@ comm::TokenParams TokenTraffic::params(DType dtype, i64 tokens, bool by_slot) co
 void TokenTraffic::send(comm::TokenParams params, const Rows& x, const Rows& ids,
                         const Rows& weights, Stream stream) const {
   params.rows = matrix_of(x);
+  params.row_bytes = x.width * size_of(x.dtype);
   params.locations = static_cast<const comm::ExpertLocation*>(locations_->data());
   params.experts = static_cast<int>(terms_.experts);
   params.ids = {ids.data, static_cast<int>(size_of(ids.dtype))};
@@ -115,6 +118,7 @@ void TokenTraffic::send(comm::TokenParams params, const Rows& x, const Rows& ids
 void TokenTraffic::receive(comm::TokenParams params, const Rows& rows, int* ids, float* weights,
                            int* count, Stream stream) const {
   params.rows = matrix_of(rows);
+  params.row_bytes = rows.width * size_of(rows.dtype);
   params.received_ids = ids;
   params.received_weights = weights;
   params.received_count = count;

@@ -47,7 +47,8 @@ class TokenTraffic {
   void enqueue(std::string_view operation, Stream stream, const std::function<void(Stream)>& steps,
                int calls = 1) const;
 
-  [[nodiscard]] comm::TokenParams params(DType dtype, i64 tokens, bool by_slot = false) const;
+  [[nodiscard]] comm::TokenParams params(DType dtype, i64 tokens, bool by_slot = false,
+                                         bool quantized = false) const;
   void send(comm::TokenParams params, const Rows& x, const Rows& ids, const Rows& weights,
             Stream stream) const;
   void receive(comm::TokenParams params, const Rows& rows, int* ids, float* weights, int* count,

@@ -27,6 +27,7 @@ struct Model {
   WeightKind kind = kNvfp4;
   DType dtype = DType::BFloat16;
   u64 seed = 1;
+  Numerics numerics = {};
 };
 
 /// A layer's weights, from which any rank can take its share.
@@ -134,11 +135,11 @@ struct Batch {
   Expected expected;
 };
 
-Context context_for(Rank& rank, const ParallelMoE& layer) {
-  const std::vector<char> garbage(layer.workspace_bytes(), -1);
+Context context_for(Rank& rank, const ParallelMoE& layer, const Numerics& numerics = {}) {
+  const std::vector<char> garbage(layer.workspace_bytes(numerics), -1);
   void* const memory = rank.allocate(garbage.size());
   rank.write(memory, garbage.data(), garbage.size());
-  return {rank.stream(), memory, garbage.size()};
+  return {rank.stream(), memory, garbage.size(), numerics};
 }
 
 Array fetched(const Rank& rank, const Tensor& tensor) {
@@ -171,7 +172,7 @@ void expect_like_one_rank(const World& world, const Model& model, const Parallel
   }
   run_ranks(world, [&](Rank& rank) {
     const ParallelMoE layer = weights.share(rank, parallel);
-    const Context context = context_for(rank, layer);
+    const Context context = context_for(rank, layer, model.numerics);
     void* const memory = rank.allocate(most * model.hidden * sizeof(float));
     rank.comm.barrier();
     for (const Batch& batch : batches[rank.index]) {
@@ -181,7 +182,8 @@ void expect_like_one_rank(const World& world, const Model& model, const Parallel
       batch.run(layer, out, context);
       EXPECT_TRUE(same_bits(fetched(rank, out), first));
       rank.comm.check();
-      EXPECT_TRUE(matches_moe(first, batch.expected))
+      EXPECT_TRUE(model.numerics.activation_bits == 8 ? matches_within(first, batch.expected, 0.08)
+                                                      : matches_moe(first, batch.expected))
           << "rank " << rank.index << " of " << rank.size << ", " << to_string(out.shape());
     }
     rank.comm.barrier();
@@ -228,6 +230,16 @@ TEST_P(Parallel, AcrossNodes) {
   expect_like_one_rank({device(), {1, 2}, 120}, {.shared = true, .dtype = DType::Float16}, {35});
   expect_like_one_rank({device(), {3, 1, 2}, 120},
                        {12, 75, 40, {2, {Routing::Kind::SigmoidInput}}, false, false, kBf16}, {35});
+}
+
+// There may be enough tokens for them to travel in 8 bits, whatever a call brings.
+TEST_P(Parallel, InEightBits) {
+  const ShuffledNetwork network;
+  const Model model = {.experts = 4, .hidden = 272, .shared = true, .numerics = {8}};
+  Model weighted = model;
+  weighted.options = {3, {Routing::Kind::SigmoidInput}};
+  expect_like_one_rank({device(), {3}, 120}, model, {.max_tokens = 70});
+  expect_like_one_rank({device(), {2, 1}, 120}, weighted, {.max_tokens = 70});
 }
 
 TEST_P(Parallel, OverUcx) {

@@ -60,7 +60,7 @@ void check_plain_weights(const plan::Hardware& hardware, i64 columns, bool small
               .sorted = {words + 4, static_cast<kernels::TokenTile*>(sorted.data()), words + 5,
                          words + 5},
               .strides = WeightStrides{2 * matrix, static_cast<u32>(2 * line), along_k}},
-             hardware, nullptr);
+             hardware, {});
       EXPECT_TRUE(
           test::matches_linear(out, test::reference_linear(x, {Format::BFloat16, {values}})))
           << to_string(gemm.plan);
@@ -84,7 +84,7 @@ class GpuSmallPlugIns : public ::testing::Test {
             [&](const GemmKind& kind, const GemmOperands& operands) {
               const cuda::Kernel& kernel =
                   cuda::load(0, source_for(hardware, kind, weight.encoding, plan));
-              launch({plan, &kernel}, operands, hardware, nullptr);
+              launch({plan, &kernel}, operands, hardware, {});
             },
             plan);
       }
@@ -149,7 +149,7 @@ TEST(GpuPlugIns, ABlockServesSeveralTargets) {
             .weight = packed,
             .out = targets[0].out,
             .further = std::span(targets).subspan(1)},
-           small_budget(), nullptr);
+           small_budget(), {});
     EXPECT_TRUE(test::matches_linear(out, expected)) << to_string(gemm.plan);
     EXPECT_TRUE(out.fence_intact()) << to_string(gemm.plan);
   }
@@ -182,7 +182,7 @@ TEST_F(GpuSmallPlugIns, PermutedRowsWithFactorsAndASharedExpert) {
                     {.shared = {{weight({2 * width, kColumns}), weight({kColumns, width})}}});
     const backend::ExpertsOp op = detail::whole_layer(layer);
     const BatchKind batch = {kType, kType, kMany};
-    ASSERT_EQ(std::ranges::count(ExpertKernels::sources(slow, op, batch), "turnout_permute",
+    ASSERT_EQ(std::ranges::count(ExpertKernels::sources({0, slow}, op, batch), "turnout_permute",
                                  &cuda::KernelSource::name),
               1);
     const plan::ExpertPlans plans = plan::plan_experts(plan::expert_problems(op, kMany), slow);
@@ -191,7 +191,7 @@ TEST_F(GpuSmallPlugIns, PermutedRowsWithFactorsAndASharedExpert) {
     const test::Fenced gathered(kType, x.shape(), kGpu);
     const test::Fenced permute(kType, x.shape(), kGpu);
     layer(x, gathered, {nullptr, workspace.data(), layer.workspace_bytes(kMany)});
-    ExpertKernels::load(0, slow, op, batch)
+    ExpertKernels::load({0, slow}, op, batch)
         .run(op, {rows_of(x), rows_of(permute)}, {nullptr, Arena(workspace.data())});
     EXPECT_TRUE(test::matches_moe(permute, {test::read(gathered), test::Values(kMany * kColumns)}));
   }

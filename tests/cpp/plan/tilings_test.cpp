@@ -36,7 +36,7 @@ void check_candidates(const plan::Hardware& hardware, const test::WeightKind& ki
   for (const Gemm& gemm : load_all(hardware, dense, packed.layout.encoding, plans)) {
     const test::Fenced out(dtype, {tokens, rows}, kGpu);
     synchronize(kGpu);
-    launch(gemm, {rows_of(x), packed, rows_of(out)}, hardware, nullptr);
+    launch(gemm, {rows_of(x), packed, rows_of(out)}, hardware, {});
     EXPECT_TRUE(test::matches_linear(out, expected)) << to_string(gemm.plan);
     EXPECT_TRUE(out.fence_intact()) << to_string(gemm.plan);
   }

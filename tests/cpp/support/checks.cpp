@@ -114,6 +114,10 @@ AssertionResult matches_linear(const Tensor& actual, const Expected& expected) {
                                                   : Tolerance{0x1p-8, 0x1p-6, 0x1p-6, true});
 }
 
+AssertionResult matches_within(const Tensor& actual, const Expected& expected, double relative_l2) {
+  return matches(actual, expected, {relative_l2, 2 * relative_l2, 2 * relative_l2, false});
+}
+
 AssertionResult matches_fused(const Tensor& actual, const Expected& expected) {
   return matches(actual, expected,
                  actual.dtype() == DType::Float32 ? Tolerance{1e-5, 1e-4, 1e-5, true}

@@ -22,6 +22,10 @@ namespace turnout::test {
 /// Within the tolerance of the MoE layer, for the same routing.
 ::testing::AssertionResult matches_moe(const Tensor& actual, const Expected& expected);
 
+/// Within a relative L2 error, for 8-bit activations.
+::testing::AssertionResult matches_within(const Tensor& actual, const Expected& expected,
+                                          double relative_l2);
+
 /// The same experts in the same order with the same weights, but for near ties.
 ::testing::AssertionResult matches_routing(const Tensor& ids, const Tensor& weights,
                                            const ExpectedRouting& expected);

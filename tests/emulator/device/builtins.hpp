@@ -38,6 +38,12 @@ inline float __expf(float value) { return __builtin_expf(value); }
 inline float __fdividef(float a, float b) { return a / b; }
 inline float fmaf(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 
+inline float fabsf(float value) { return __builtin_fabsf(value); }
+inline float __fdiv_rn(float a, float b) { return a / b; }
+
+inline unsigned __vmaxu2(unsigned a, unsigned b) {
+  return max(a >> 16, b >> 16) << 16 | max(a & 0xffffU, b & 0xffffU);
+}
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 
 inline unsigned __byte_perm(unsigned a, unsigned b, unsigned selector) {

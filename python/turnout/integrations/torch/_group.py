@@ -23,6 +23,7 @@ class _Slots(NamedTuple):
     sent: list[int]
     rows: Tensor
     routing: Tensor
+    activation_bits: int
 
 
 def _blame(rank: int, cause: str) -> _core.CommError:
@@ -84,7 +85,7 @@ class GroupMoE:
         self._counts = self._homes.new_zeros(max(len(self.local_experts), 1))
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Tensor:
-        """(x, *, total_tokens=None)"""
+        """(x, *, total_tokens=None, activation_bits=16)"""
         with self._refusing():
             slots, shared = self._start_whole(*arguments, **keywords)
         return self._finish(slots, shared)
@@ -93,7 +94,7 @@ class GroupMoE:
         return self._router(x)
 
     def experts(self, *arguments: Any, **keywords: Any) -> Tensor:
-        """(x, ids, weights, *, total_tokens=None)"""
+        """(x, ids, weights, *, total_tokens=None, activation_bits=16)"""
         with self._refusing():
             slots = self._sort(*arguments, **keywords)
         return self._finish(slots, None)
@@ -114,18 +115,25 @@ class GroupMoE:
             raise
 
     def _start_whole(
-        self, x: Tensor, *, total_tokens: int | None = None
+        self, x: Tensor, *, total_tokens: int | None = None, activation_bits: int = 16
     ) -> tuple[_Slots, Tensor | None]:
-        slots = self._sort(x, *self.route(x))
+        slots = self._sort(x, *self.route(x), activation_bits=activation_bits)
         if self._shared is None:
             return slots, None
         gate, shared = self._shared.parts
-        return slots, _core.partial_sums(shared, x, *gate(x))
+        return slots, _core.partial_sums(shared, x, *gate(x), activation_bits)
 
     def _sort(
-        self, x: Tensor, ids: Tensor, weights: Tensor, *, total_tokens: int | None = None
+        self,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        *,
+        total_tokens: int | None = None,
+        activation_bits: int = 16,
     ) -> _Slots:
         """All that a call can be refused for happens here, before it involves another rank."""
+        _core.check_numerics("experts", activation_bits)
         wanted = (*x.shape[:-1], self.top_k)
         if x.shape[-1:] != (self.hidden_size,) or not ids.shape == weights.shape == wanted:
             raise ValueError(
@@ -139,7 +147,7 @@ class GroupMoE:
         sent = ranks.bincount(minlength=self._group.size() + 1)[:-1].tolist()
         order = ranks.argsort(stable=True)[: sum(sent)]
         routing = torch.stack([local_ids.float(), weights.flatten().float()], 1)
-        return _Slots(x, order, sent, rows[order // self.top_k], routing[order])
+        return _Slots(x, order, sent, rows[order // self.top_k], routing[order], activation_bits)
 
     def _finish(self, slots: _Slots, shared: Tensor | None) -> Tensor:
         x, sent = slots.x, slots.sent
@@ -148,7 +156,9 @@ class GroupMoE:
         their_ids, their_weights = self._exchange(slots.routing, sent, received).T[:, :, None]
         theirs = self._exchange(slots.rows, sent, received)
         self._counts = self._counts + their_ids[:, 0].long().bincount(minlength=len(self._counts))
-        results = _core.partial_sums(self._experts, theirs, their_ids.int(), their_weights)
+        results = _core.partial_sums(
+            self._experts, theirs, their_ids.int(), their_weights, slots.activation_bits
+        )
         # bfloat16 has the range that a term needs, so it travels as it is.
         results = results.bfloat16() if x.dtype == torch.bfloat16 else results
         returned = results.new_zeros(tokens * self.top_k, self.hidden_size)

@@ -16,6 +16,7 @@ class Linear(PackedModule[_core.Weight]):
         weight: A `turnout.Weight` [N, K], from `turnout.quantize` or `Checkpoint.weight`. The
             module starts on its device, and shares its memory.
         bias: A float tensor [N], or None. The module keeps a copy, as the parameter `bias`.
+        activation_bits: 16 or 8, as for `turnout.linear`.
 
     `in_features` is K and `out_features` is N. `.to(dtype)` changes only the bias. `state_dict()`
     has `bias`, and the weight as `weight.FORMAT.codes`, `weight.FORMAT.scales` and so on.
@@ -28,8 +29,10 @@ class Linear(PackedModule[_core.Weight]):
     bias: torch.nn.Parameter | None
     _STATE_NAMES = ("weight",)
 
-    def __init__(self, weight: _core.Weight, bias: Tensor | None = None) -> None:
-        super().__init__()
+    def __init__(
+        self, weight: _core.Weight, bias: Tensor | None = None, *, activation_bits: int = 16
+    ) -> None:
+        super().__init__(activation_bits)
         if not isinstance(weight, _core.Weight):
             raise TypeError(
                 f"turnout.torch.Linear: weight is a {type(weight).__name__}, but must be a "
@@ -59,11 +62,11 @@ class Linear(PackedModule[_core.Weight]):
 
         x is bfloat16 or float16, or on the CPU float32.
         """
-        bias = self.bias
+        bias, bits = self.bias, self.activation_bits
         if _operators.needs_dispatch(x, bias):
-            result: Tensor = _operators.linear(x, self._packed(), self._descriptor, bias)
+            result: Tensor = _operators.linear(x, self._packed(), self._descriptor, bias, bits)
             return result
-        return _core.linear(x, self._borrowed(), bias)
+        return _core.linear(x, self._borrowed(), bias, activation_bits=bits)
 
     def extra_repr(self) -> str:
         """The sizes and the format, as `print(module)` shows them."""

@@ -87,29 +87,33 @@ def _result_shape(x: Tensor, descriptor: str) -> tuple[int, ...]:
 
 
 linear = _register(
-    "linear(Tensor x, Tensor[] packed, str descriptor, Tensor? bias) -> Tensor",
-    lambda x, packed, descriptor, bias: _core.linear(
-        x, _core.weight_over(packed, descriptor), bias
+    "linear(Tensor x, Tensor[] packed, str descriptor, Tensor? bias, int bits=16) -> Tensor",
+    lambda x, packed, descriptor, bias, bits=16: _core.linear(
+        x, _core.weight_over(packed, descriptor), bias, activation_bits=bits
     ),
-    lambda x, packed, descriptor, bias: x.new_empty(_result_shape(x, descriptor)),
+    lambda x, packed, descriptor, bias, bits=16: x.new_empty(_result_shape(x, descriptor)),
 )
 linear_three = _register(
-    "linear_three(Tensor x, Tensor[] packed, str q, str k, str v) -> (Tensor, Tensor, Tensor)",
-    lambda x, packed, *descriptors: _core.linear_three(
+    "linear_three(Tensor x, Tensor[] packed, str q, str k, str v, int bits=16)"
+    " -> (Tensor, Tensor, Tensor)",
+    lambda x, packed, q, k, v, bits=16: _core.linear_three(
         x,
         *(
             _core.weight_over([one], descriptor)
-            for one, descriptor in zip(packed, descriptors, strict=True)
+            for one, descriptor in zip(packed, (q, k, v), strict=True)
         ),
+        activation_bits=bits,
     ),
-    lambda x, packed, *descriptors: tuple(
-        x.new_empty(_result_shape(x, one)) for one in descriptors
+    lambda x, packed, q, k, v, bits=16: tuple(
+        x.new_empty(_result_shape(x, one)) for one in (q, k, v)
     ),
 )
 moe = _register(
-    "moe(Tensor x, Tensor[] packed, str descriptor) -> Tensor",
-    lambda x, packed, descriptor: _core.layer_over(packed, descriptor)(x),
-    lambda x, packed, descriptor: x.new_empty(x.shape),
+    "moe(Tensor x, Tensor[] packed, str descriptor, int bits=16) -> Tensor",
+    lambda x, packed, descriptor, bits=16: _core.layer_over(packed, descriptor)(
+        x, activation_bits=bits
+    ),
+    lambda x, *_: x.new_empty(x.shape),
 )
 route = _register(
     "route(Tensor x, Tensor[] packed, str descriptor) -> (Tensor, Tensor)",
@@ -120,17 +124,18 @@ route = _register(
     ),
 )
 experts = _register(
-    "experts(Tensor x, Tensor ids, Tensor weights, Tensor[] packed, str descriptor) -> Tensor",
-    lambda x, ids, weights, packed, descriptor: _core.layer_over(packed, descriptor).experts(
-        x, ids, weights
-    ),
-    lambda x, ids, weights, packed, descriptor: x.new_empty(x.shape),
+    "experts(Tensor x, Tensor ids, Tensor weights, Tensor[] packed, str descriptor, int bits=16)"
+    " -> Tensor",
+    lambda x, ids, weights, packed, descriptor, bits=16: _core.layer_over(
+        packed, descriptor
+    ).experts(x, ids, weights, activation_bits=bits),
+    lambda x, *_: x.new_empty(x.shape),
 )
 experts_alone = _register(
-    "experts_alone(Tensor x, Tensor ids, Tensor weights, Tensor[] packed, str descriptor)"
-    " -> Tensor",
-    lambda x, ids, weights, packed, descriptor: _core.experts_over(packed, descriptor)(
-        x, ids, weights
+    "experts_alone(Tensor x, Tensor ids, Tensor weights, Tensor[] packed, str descriptor,"
+    " int bits=16) -> Tensor",
+    lambda x, ids, weights, packed, descriptor, bits=16: _core.experts_over(packed, descriptor)(
+        x, ids, weights, activation_bits=bits
     ),
-    lambda x, ids, weights, packed, descriptor: x.new_empty(x.shape),
+    lambda x, *_: x.new_empty(x.shape),
 )

@@ -18,12 +18,30 @@ enum class Feed : u8 {
   Tma,      ///< TMA: consecutive rows, and K in whole chunks.
 };
 
+/// The type that the tensor cores take.
+enum class Operand : u8 {
+  Half,  ///< That of the activations.
+  /// Activations are E4M3 with a scale for each token. It needs wgmma, TMA and store warps.
+  Fp8,
+};
+
+/// Whether a weight can be rounded to an 8-bit operand.
+constexpr bool has_fp8_operand(const quant::Encoding& encoding) {
+  return traits_of(encoding.element).is_quantized();
+}
+
+/// Whether a weight's codes are an 8-bit operand as they are.
+constexpr bool is_fp8_operand(const quant::Encoding& encoding) {
+  return encoding.element == quant::Element::E4M3 && encoding.has_float_scales();
+}
+
 inline constexpr int kWarpThreads = 32;
 /// A warpgroup has a warp for each tile of a panel.
 inline constexpr int kGroupThreads = quant::kPanelTiles * kWarpThreads;
 /// The tokens in one accumulator fragment.
 inline constexpr int kFragmentTokens = 8;
-/// One token's 16-bit activations for one chunk, which is the width of the 128-byte swizzle.
+/// One token's 16-bit activations for one chunk, which is the width of the 128-byte swizzle. An
+/// 8-bit operand has two chunks in it.
 inline constexpr int kTokenChunkBytes = quant::kChunkColumns * 2;
 inline constexpr int kSwizzleAlignment = 8 * kTokenChunkBytes;
 
@@ -48,9 +66,13 @@ struct Tiling {
   /// Whether store warps write 16-bit results, through shared memory. They are the producer warps
   /// that a TMA feed leaves idle beside wgmma.
   bool staged = false;
+  Operand operand = Operand::Half;
 
+  /// The steps in one tensor-core instruction, and the chunks in one row of the swizzle.
+  [[nodiscard]] constexpr int operand_steps() const { return operand == Operand::Fp8 ? 2 : 1; }
   [[nodiscard]] constexpr int panels() const { return row_groups * group_panels; }
   [[nodiscard]] constexpr int stage_chunks() const { return k_groups * group_chunks; }
+  [[nodiscard]] constexpr int stage_tiles() const { return stage_chunks() / operand_steps(); }
   /// The next tile N below `tile_n` that has its own main loop, or 0. ptxas reserves
   /// registers for each wgmma loop, so only the three largest sizes and the half size have one.
   [[nodiscard]] constexpr int tile_below(int tile_n) const {
@@ -85,7 +107,8 @@ struct Tiling {
   }
   [[nodiscard]] constexpr int consumer_registers() const {
     if (!hands_over_registers()) return launch_registers();
-    const int producers_need = tokens > 160 && feed == Feed::Threads ? 56 : 40;
+    const int producers_need =
+        operand == Operand::Fp8 || (tokens > 160 && feed == Feed::Threads) ? 56 : 40;
     return (block_registers() - producers_need * producer_threads()) / consumer_threads() / 8 * 8;
   }
   [[nodiscard]] constexpr int producer_registers() const {
@@ -94,7 +117,8 @@ struct Tiling {
   }
 
   [[nodiscard]] constexpr int stage_bytes(const quant::Encoding& encoding) const {
-    return stage_chunks() * (tokens * kTokenChunkBytes + panels() * encoding.chunk_bytes());
+    return stage_tiles() * tokens * kTokenChunkBytes +
+           stage_chunks() * panels() * encoding.chunk_bytes();
   }
   [[nodiscard]] constexpr int staged_panels() const { return staged ? panels() : 0; }
   [[nodiscard]] constexpr int shared_bytes(const quant::Encoding& encoding) const {

@@ -36,6 +36,11 @@ constexpr auto kShapes = std::to_array<BlockShape>({
     {Loop::Wgmma, 2, 2, 1, 1, 32, 160},
     {Loop::Wgmma, 3, 2, 1, 1, 32, 48},
 });
+constexpr auto kFp8Shapes = std::to_array<BlockShape>({
+    {Loop::Wgmma, 2, 1, 1, 1, 64, 256},
+    {Loop::Wgmma, 3, 1, 1, 1, 64, 192},
+    {Loop::Wgmma, 2, 2, 1, 1, 64, 144},
+});
 /// It stands in for all the wgmma shapes, and fits where shared memory is too small for the others.
 constexpr BlockShape without_wgmma(const quant::Encoding& encoding) {
   return {Loop::Mma, encoding.code_bits() > 16 ? 1 : 2, 2, 1, 1, 8, 64};
@@ -61,7 +66,8 @@ bool fits_registers(const Tiling& tiling, const quant::Encoding& encoding) {
                        (encoding.element == quant::Element::Int4 ? int4_scales : 0);
   // ptxas is seen to need more for bytes without group scales.
   const int ahead = encoding.code_bits() == 8 && encoding.chunk_scales == 0 ? 4 : 0;
-  const int per_panel = tiling.tokens / 2 + tiling.batch_steps * per_step + ahead;
+  const int per_panel =
+      tiling.tokens / 2 + tiling.batch_steps / tiling.operand_steps() * per_step + ahead;
   return tiling.group_panels * per_panel + kAddresses <= tiling.consumer_registers();
 }
 
@@ -72,11 +78,12 @@ std::optional<Tiling> with_ring(Tiling tiling, const quant::Encoding& encoding,
   const bool wgmma = tiling.loop == Loop::Wgmma;
   for (const int group_chunks : {4, 2, 1}) {
     tiling.group_chunks = group_chunks;
-    if (wgmma && tiling.stage_chunks() > 4) continue;
+    if ((wgmma && tiling.stage_chunks() > 4) || group_chunks < tiling.operand_steps()) continue;
     tiling.stages = kMaxStages;
     while (tiling.stages > 0 && tiling.shared_bytes(encoding) > budget) --tiling.stages;
     // wgmma holds a stage until it has started on the next.
-    if (tiling.stages >= (group_chunks == 1 ? 2 : 3) + (wgmma ? 1 : 0)) return tiling;
+    if (tiling.stages >= (group_chunks == tiling.operand_steps() ? 2 : 3) + (wgmma ? 1 : 0))
+      return tiling;
   }
   return std::nullopt;
 }
@@ -94,6 +101,15 @@ void add_tilings(const BlockShape& shape, int tokens, int token_step, const Gemm
                    .k_groups = shape.k_groups,
                    .blocks_per_sm = shape.blocks_per_sm,
                    .feed = uses_tma ? Feed::Tma : Feed::Threads};
+  if (problem.operand == kernels::Operand::Fp8) {
+    tiling.batch_steps = 2;
+    tiling.feed = Feed::Tma;
+    tiling.staged = true;
+    tiling.operand = problem.operand;
+    const auto ringed = with_ring(tiling, weight.encoding, hardware);
+    if (ringed && fits_registers(*ringed, weight.encoding)) result.push_back(*ringed);
+    return;
+  }
   if (shape.loop == Loop::Wgmma) {
     if (!fits_registers(tiling, weight.encoding)) return;
     // In a large tile, one step is long enough to hide the decoding of the next.
@@ -126,19 +142,30 @@ void add_splits(const Tiling& tiling, const GemmProblem& problem, const Hardware
 
 }  // namespace
 
+bool has_fp8_tilings(const GemmProblem& problem, const Hardware& hardware) {
+  const quant::Layout& weight = problem.weight;
+  return hardware.wgmma && kernels::has_fp8_operand(weight.encoding) && !problem.float32_output &&
+         weight.columns > 0 && weight.columns % quant::kStepColumns == 0;
+}
+
 std::vector<Tiling> tilings(const GemmProblem& problem, const Hardware& hardware) {
   std::vector<BlockShape> shapes(kShapes.begin(), kShapes.end());
-  if (!hardware.wgmma) {
+  const bool fp8 = problem.operand == kernels::Operand::Fp8;
+  if (fp8) {
+    shapes.assign(kFp8Shapes.begin(), kFp8Shapes.end());
+  } else if (!hardware.wgmma) {
     std::erase_if(shapes, [](const BlockShape& shape) { return shape.loop == Loop::Wgmma; });
     shapes.push_back(without_wgmma(problem.weight.encoding));
   }
   using Sizes = std::span<const int>;
   std::vector<Tiling> result;
   for (const BlockShape& shape : shapes) {
-    if (shape.group_panels % problem.inputs != 0) continue;
+    if (shape.group_panels * (fp8 ? shape.row_groups : 1) % problem.inputs != 0) continue;
     for (const int tokens : problem.grouped ? Sizes(kGroupedTileSizes) : Sizes(kDenseTileSizes)) {
       if (tokens < shape.min_tokens || tokens > shape.max_tokens) continue;
-      const int step = tokens <= 16 && shape.loop == Loop::Mma ? kernels::kFragmentTokens : 16;
+      int step = tokens <= 16 && shape.loop == Loop::Mma ? kernels::kFragmentTokens : 16;
+      // An expert's rows that just miss two large tiles make three of two thirds the size.
+      if (fp8 && problem.grouped && tokens >= 192) step = 32;
       if (!problem.grouped) add_tilings(shape, tokens, tokens, problem, hardware, result);
       // Small dense tile sizes lie close together, so more loops would only cost compile time.
       if (problem.grouped || tokens >= 192)

@@ -15,4 +15,7 @@ namespace turnout::plan {
 [[nodiscard]] std::vector<GemmPlan> candidates(const GemmProblem& problem,
                                                const Hardware& hardware);
 
+/// Whether the problem could take the 8-bit operand.
+[[nodiscard]] bool has_fp8_tilings(const GemmProblem& problem, const Hardware& hardware);
+
 }  // namespace turnout::plan

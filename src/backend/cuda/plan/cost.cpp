@@ -9,6 +9,9 @@ namespace {
 using kernels::Loop;
 using kernels::Tiling;
 
+/// A launch before a GEMM. It counts the host's time too, so that small batches do without.
+constexpr double kLaunchSeconds = 8e-6;
+
 /// Between the larger of two times and their sum, for work that overlaps in part.
 double joined(double a, double b, double norm) {
   return std::pow(std::pow(a, norm) + std::pow(b, norm), 1 / norm);
@@ -24,7 +27,12 @@ double usable_sms(const GemmPlan& plan, const Hardware& hardware) {
   return hardware.sms * blocks / (132.0 * plan.tiling.blocks_per_sm);
 }
 
-double decode_cycles(const quant::Encoding& encoding, const CostConstants& constants) {
+double decode_cycles(const quant::Encoding& encoding, kernels::Operand operand,
+                     const CostConstants& constants) {
+  if (operand == kernels::Operand::Fp8) {
+    if (kernels::is_fp8_operand(encoding)) return constants.fp8_direct;
+    return encoding.code_bits() < 8 ? constants.fp8_narrow_4bit : constants.fp8_narrow_8bit;
+  }
   if (encoding.code_bits() == 4) return constants.decode_4bit;
   return encoding.code_bits() == 8 ? constants.decode_int8 : constants.decode_plain;
 }
@@ -72,14 +80,25 @@ class Model {
   [[nodiscard]] double chunk_bytes() const {
     const double box_tokens = std::min<i64>(tiling_.tokens, problem_.rows);
     return tiling_.panels() * problem_.weight.encoding.chunk_bytes() +
-           (fed_by_threads() ? tile_tokens() : box_tokens) * kernels::kTokenChunkBytes;
+           (fed_by_threads() ? tile_tokens() : box_tokens) * kernels::kTokenChunkBytes /
+               tiling_.operand_steps();
+  }
+
+  [[nodiscard]] bool fp8() const { return tiling_.operand == kernels::Operand::Fp8; }
+
+  [[nodiscard]] double token_cycles() const {
+    if (!fp8()) return tiling_.loop == Loop::Wgmma ? k_.wgmma_token : k_.mma_token;
+    const quant::Encoding& encoding = problem_.weight.encoding;
+    const bool rescales = kernels::is_fp8_operand(encoding) && encoding.chunk_scales > 0;
+    return k_.fp8_token + (rescales ? k_.fp8_rescale_token : 0);
   }
 
   [[nodiscard]] double chunk_cycles(double resident) const {
     const bool wgmma = tiling_.loop == Loop::Wgmma;
-    const double tensor = tiles_.tile_n * (wgmma ? k_.wgmma_token : k_.mma_token);
+    const double tensor = tiles_.tile_n * token_cycles();
     const double feed = fed_by_threads() ? k_.thread_feed_token * tiling_.tokens : 0;
-    const double decode = decode_cycles(problem_.weight.encoding, k_) + feed / tiling_.panels();
+    const double decode =
+        decode_cycles(problem_.weight.encoding, tiling_.operand, k_) + feed / tiling_.panels();
     const double unit = joined(tensor, decode, k_.overlap);
     const double alone = tiling_.group_panels * unit * (wgmma ? k_.wgmma_latency : k_.mma_latency) +
                          k_.stage / tiling_.group_chunks +
@@ -89,6 +108,7 @@ class Model {
 
   [[nodiscard]] double work_tile_cycles(int resident) const {
     const double rows = tiles_.tile_n * tiling_.panels();
+    if (fp8()) return k_.work_tile + rows * k_.fp8_row;
     if (!plan_.splits_k())
       return k_.work_tile + rows * (tiling_.staged ? k_.staged_row : k_.direct_row);
     const double parts = rows * tiling_.k_groups;
@@ -137,10 +157,15 @@ double estimate(const GemmProblem& problem, const GemmPlan& plan, const Hardware
 }
 
 double permute_seconds(const GemmProblem& problem, const Hardware& hardware) {
-  // It counts the host's time for a launch too, so that small batches do without.
-  constexpr double kLaunchSeconds = 8e-6;
   const double bytes = 2.0 * problem.weight.columns * problem.rows * (1.5 + 1.0 / problem.top_k);
   return kLaunchSeconds + bytes / hardware.memory_bytes_per_second;
+}
+
+double quantize_seconds(const GemmProblem& problem, const Hardware& hardware) {
+  constexpr double kShareOfBandwidth = 0.75;
+  const double reads = problem.gathered ? 1.0 / problem.top_k : 1;
+  const double bytes = (1 + 2 * reads) * problem.weight.columns * problem.rows;
+  return kLaunchSeconds + bytes / (kShareOfBandwidth * hardware.memory_bytes_per_second);
 }
 
 }  // namespace turnout::plan

@@ -55,6 +55,14 @@ struct CostConstants {
   double latency_norm = 2.32;
   double feed_norm = 5.49;
   double memory_norm = 2.35;
+
+  // The 8-bit operand, as its counterparts above.
+  double fp8_token = 1.1;
+  double fp8_narrow_4bit = 180;
+  double fp8_narrow_8bit = 190;
+  double fp8_direct = 60;
+  double fp8_rescale_token = 0.2;  ///< For block scales.
+  double fp8_row = 3;
 };
 
 /// The time that a plan should take, in seconds.
@@ -63,6 +71,9 @@ struct CostConstants {
 
 /// What it costs to copy a GEMM's rows into sorted order first, and to read them from there.
 [[nodiscard]] double permute_seconds(const GemmProblem& problem, const Hardware& hardware);
+
+/// What it costs to quantize a GEMM's rows first, into sorted order if they are gathered.
+[[nodiscard]] double quantize_seconds(const GemmProblem& problem, const Hardware& hardware);
 
 /// `estimate`, for fitting: `tiles` is `expected_tiles` of the plan.
 [[nodiscard]] double estimate(const GemmProblem& problem, const GemmPlan& plan,

@@ -18,10 +18,21 @@ struct Choice {
 
 std::map<int, Choice> best_by_tile(const GemmProblem& problem, const Hardware& hardware) {
   std::map<int, Choice> choices;
-  for (const GemmPlan& plan : candidates(problem, hardware)) {
-    const double seconds = estimate(problem, plan, hardware);
-    Choice& choice = choices[plan.tiling.tokens];
-    if (seconds < choice.seconds) choice = {plan, seconds};
+  const auto consider = [&](const GemmProblem& form, double factor, double before) {
+    for (const GemmPlan& plan : candidates(form, hardware)) {
+      const double seconds = factor * (before + estimate(form, plan, hardware));
+      Choice& choice = choices[plan.tiling.tokens];
+      if (seconds < choice.seconds) choice = {plan, seconds};
+    }
+  };
+  consider(problem, 1, 0);
+  if (may_quantize(problem.activation_bits, problem.rows) && has_fp8_tilings(problem, hardware)) {
+    // Precision is given up only for a gain beyond the estimates' error.
+    constexpr double kLeastGain = 1.06;
+    GemmProblem quantized = problem;
+    quantized.operand = kernels::Operand::Fp8;
+    quantized.gathered = false;
+    consider(quantized, kLeastGain, quantize_seconds(problem, hardware));
   }
   return choices;
 }
@@ -52,7 +63,7 @@ GemmPlan plan_gemm(const GemmProblem& problem, const Hardware& hardware) {
   return best_of(best_by_tile(problem, hardware)).plan;
 }
 
-ExpertProblems expert_problems(const backend::ExpertsOp& op, i64 tokens) {
+ExpertProblems expert_problems(const backend::ExpertsOp& op, i64 tokens, const Numerics& numerics) {
   const backend::PackedExperts& experts = op.experts;
   const int folded = experts.folds_shared() ? 1 : 0;
   const i64 all = std::max(op.global_experts, experts.count());
@@ -64,7 +75,8 @@ ExpertProblems expert_problems(const backend::ExpertsOp& op, i64 tokens) {
                        .rows = ceil_div(tokens * op.top_k * experts.count(), all) + tokens * folded,
                        .grouped = true,
                        .top_k = distinct ? op.top_k + folded : 1,
-                       .rows_are_a_guess = !op.local()};
+                       .rows_are_a_guess = !op.local(),
+                       .activation_bits = numerics.activation_bits};
   };
   ExpertProblems problems = {problem(experts.first.layout), problem(experts.down.layout)};
   problems.first.inputs = traits_of(experts.activation).inputs;
@@ -83,6 +95,7 @@ ExpertPlans plan_experts(const ExpertProblems& problems, const Hardware& hardwar
   for (const bool permutes : {false, true}) {
     GemmProblem input = problems.first;
     input.gathered = !permutes;
+    if (permutes) input.activation_bits = 16;  // Quantizing permutes the rows by itself.
     const double before = permutes ? permute_seconds(input, hardware) : 0;
     for (const auto& [tile_n, first] : best_by_tile(input, hardware)) {
       // Smaller tiles are bound by their weights' loads, so permuting gains nothing.

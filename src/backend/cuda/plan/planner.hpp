@@ -15,6 +15,14 @@ namespace turnout::plan {
 /// The buckets of every count from 1 to `max_tokens`.
 [[nodiscard]] std::vector<i64> buckets(i64 max_tokens);
 
+/// It follows a bucket, so a count and its bucket are on the same side of it.
+inline constexpr i64 kFewestQuantizedRows = 65;
+
+/// Whether a GEMM of so many rows may be planned in 8 bits, so that it needs scratch for them.
+[[nodiscard]] constexpr bool may_quantize(int activation_bits, i64 rows) {
+  return activation_bits == 8 && rows >= kFewestQuantizedRows;
+}
+
 /// The candidate with the lowest estimate.
 [[nodiscard]] GemmPlan plan_gemm(const GemmProblem& problem, const Hardware& hardware);
 
@@ -23,7 +31,8 @@ struct ExpertProblems {
   GemmProblem down;
 };
 
-[[nodiscard]] ExpertProblems expert_problems(const backend::ExpertsOp& op, i64 tokens);
+[[nodiscard]] ExpertProblems expert_problems(const backend::ExpertsOp& op, i64 tokens,
+                                             const Numerics& numerics = {});
 
 /// If the two differ in tile N, the sort cuts the rows twice.
 struct ExpertPlans {

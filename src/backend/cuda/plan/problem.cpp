@@ -16,7 +16,8 @@ std::string to_string(const GemmPlan& plan) {
        << " batch=" << tiling.batch_steps << " stages=" << tiling.stages
        << " resident=" << tiling.blocks_per_sm << " cluster=" << plan.cluster
        << " feed=" << kFeeds.at(static_cast<std::size_t>(tiling.feed))
-       << (tiling.staged ? " staged" : "");
+       << (tiling.staged ? " staged" : "")
+       << (tiling.operand == kernels::Operand::Fp8 ? " fp8" : "");
   return text.str();
 }
 

@@ -42,6 +42,9 @@ struct GemmProblem {
   TargetPanels targets = {};
   /// Whether there may be far more rows, so that only a persistent kernel will do.
   bool rows_are_a_guess = false;
+  int activation_bits = 16;  ///< With 8, the planner may choose to quantize the rows first.
+  /// With Fp8, the rows have been quantized into consecutive memory.
+  kernels::Operand operand = kernels::Operand::Half;
 };
 
 struct GemmPlan {

@@ -1,6 +1,6 @@
 // Weight decoders. One loads a lane's share of a chunk from shared memory, and gives the A
 // operand of each step in the activations' type. Accumulators of such weights lack a factor
-// `kAccumulatorScale`.
+// `kAccumulatorScale`, and in float16 no quantized weight comes out above `kLargest`.
 #pragma once
 
 #include "backend/cuda/kernels/ptx/half.cuh"
@@ -62,6 +62,7 @@ template <class Half, quant::Encoding kEncoding>
 struct E2M1Decoder : LaneChunk<kEncoding> {
   static constexpr bool kExponents = kEncoding.scale == quant::ScaleType::E8M0;
   static constexpr float kAccumulatorScale = kExponents ? 0x1p6F : 0x1p7F;
+  static constexpr float kLargest = kExponents ? 12 : 21;
 
   __device__ void decode(int step, u32 (&a)[4]) const {
     const u32 scales = kExponents ? powers(step / 2) : step_scales(step);
@@ -124,7 +125,6 @@ struct FloatScaled : LaneChunk<kEncoding> {
     }
   }
 
- private:
   static constexpr quant::ScaleType kScale = kEncoding.scale;
   static constexpr quant::ScaleType kNativeScale =
       Half::kIsBFloat16 ? quant::ScaleType::BFloat16 : quant::ScaleType::Float16;
@@ -156,6 +156,9 @@ struct IntegerDecoder : FloatScaled<Half, kEncoding> {
       Half::kIsBFloat16 && !kEncoding.zero_points && kEncoding.scale == quant::ScaleType::BFloat16;
   static constexpr float kAccumulatorScale =
       kFused ? 0x1p21F : FloatScaled<Half, kEncoding>::kAccumulatorScale;
+  static constexpr float kLargest = (kEncoding.zero_points ? 2 : 1) * 0x1p-10F *
+                                    (1 << kEncoding.code_bits()) *
+                                    (kEncoding.chunk_scales > 0 ? 65504 : 1);
 
   __device__ void decode(int step, u32 (&a)[4]) const {
     u32 factors = row_factors(Half::kIsBFloat16 ? (kFused ? 112 : 124) : 15);
@@ -198,6 +201,15 @@ struct IntegerDecoder : FloatScaled<Half, kEncoding> {
 /// and 2^-8 in fp16, subnormals included. The scale makes up for that.
 template <class Half, quant::Encoding kEncoding>
 struct Fp8Decoder : FloatScaled<Half, kEncoding> {
+  static constexpr float kLargest = quant::kMaxE4M3 * 0x1p6F;
+
+  using FloatScaled<Half, kEncoding>::wide_scales;
+  /// This lane's four codes of one row.
+  __device__ u32 row_codes(int step, int row) const {
+    return __byte_perm(this->code_word(step * 2), this->code_word(step * 2 + 1),
+                       row == 0 ? 0x6420 : 0x7531);
+  }
+
   __device__ void decode(int step, u32 (&a)[4]) const {
     constexpr int kShift = Half::kIsBFloat16 ? 4 : 7;
 #pragma unroll

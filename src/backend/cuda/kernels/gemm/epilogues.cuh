@@ -32,6 +32,7 @@ struct Finish {
   static constexpr bool kTakesBias = kTraits.takes_bias;
   static constexpr bool kAdds = kTraits.adds;
   static constexpr bool kSplits = kTraits.splits;
+  static constexpr bool kActivates = kEpilogue != backend::Epilogue::Store && !kAdds && !kSplits;
   static constexpr bool kExpertBias = false;
   static constexpr bool kRowFactors = false;
   static constexpr bool kSharedExpert = false;
@@ -50,6 +51,20 @@ struct ForExperts : Base {
   static constexpr bool kRowFactors = kFactors;
   static constexpr bool kSharedExpert = kShared;
 };
+
+/// The bias on one input of an output column.
+template <class Epilogue>
+__device__ __forceinline__ float bias_at(const GemmParams& params, const GemmTarget& target,
+                                         int expert, int input, int column) {
+  if constexpr (Epilogue::kExpertBias) {
+    const int run = target.panels / Epilogue::kInputs * quant::kPanelRows;
+    return static_cast<const float*>(
+        params.bias.data)[(i64{expert} * Epilogue::kInputs + input) * run + min(column, run - 1)];
+  }
+  if constexpr (!Epilogue::kTakesBias) return 0;
+  if (params.bias.data == nullptr || column >= target.out_width) return 0;
+  return params.bias[input * target.out_width + column];
+}
 
 /// A product can be twice float16's largest value while its sum with the residual is in range, so
 /// such a kernel rounds half of it.

@@ -8,8 +8,10 @@
 #include "backend/cuda/kernels/gemm/decoders.cuh"
 #include "backend/cuda/kernels/gemm/epilogues.cuh"
 #include "backend/cuda/kernels/gemm/mma_loop.cuh"
+#include "backend/cuda/kernels/gemm/operands.cuh"
 #include "backend/cuda/kernels/gemm/params.cuh"
 #include "backend/cuda/kernels/gemm/producers.cuh"
+#include "backend/cuda/kernels/gemm/promotion.cuh"
 #include "backend/cuda/kernels/gemm/ring.cuh"
 #include "backend/cuda/kernels/gemm/row_maps.cuh"
 #include "backend/cuda/kernels/gemm/split_k.cuh"
@@ -24,13 +26,17 @@
 
 namespace turnout::kernels {
 
-/// `Spec` names the parts: kTiling, kEncoding, Half, Output, Decoder, WeightProducer, RowMap and
-/// Epilogue.
+/// `Spec` names the parts: kTiling, kEncoding, Half, Output, Decoder, WeightProducer, OperandOf,
+/// RowMap and Epilogue.
 template <class Spec, template <class> class MainLoop>
 struct Gemm : Spec {
   using Spec::kEncoding;
   using Spec::kTiling;
   using Ring = kernels::Ring<kTiling, kEncoding>;
+  using Operand = typename Spec::template OperandOf<Gemm>;
+  /// Whether accumulators lack their tokens' scales. Consumers then stage them as bfloat16, and the
+  /// store warps apply those scales and the epilogue.
+  static constexpr bool kScaledTokens = kTiling.operand == kernels::Operand::Fp8;
   using Accumulators = float[kTiling.group_panels][kTiling.tokens / 2];
   static_assert(sizeof(Ring) == kTiling.shared_bytes(kEncoding));
 
@@ -119,15 +125,32 @@ struct Gemm : Spec {
   __device__ static void consume(const GemmParams& params, Ring& ring, const WarpCoord& coord) {
     MainLoop<Gemm> loop(ring, coord);
     u32 stored_parity = 1;
+#ifdef STAGGER
+    ptx::wait_for_predecessor();
+    if (coord.row_group > 0) {
+      ring.barriers[0].full.wait(0);
+      long long t = clock64();
+      while (clock64() - t < STAGGER * coord.row_group) {
+      }
+    }
+#endif
     if (Spec::RowMap::kMayBeFirst && params.borrowed_weights) ptx::wait_for_predecessor();
     for (TileScheduler scheduler(params); scheduler.open();) {
       const WorkTile work = scheduler.work();
       const Writer<Gemm> writer(params, work, coord);
+      Operand operand(params, work, coord);
       Accumulators acc;
       const int tokens = __shfl_sync(~0U, work.tile.tokens, 0);
       ptx::wait_for_predecessor();
       if (const int chunks = chunk_range(params).count; chunks > coord.k_group * kGroupChunks) {
-        run_smallest<kTiling.tokens>(loop, tokens, chunks, acc);
+        with_smallest_tile<kTiling.tokens>(tokens, acc, [&]<int kTokens>() {
+          if constexpr (kScaledTokens) {
+            run_segments<kTokens>(loop, chunks, operand, ring, stored_parity, coord, acc);
+          } else {
+            clear<0, kTokens / 2>(acc);
+            loop.template run<kTokens>(chunks, operand, acc);
+          }
+        });
       } else {
         clear<0, kTiling.tokens / 2>(acc);
       }
@@ -156,18 +179,32 @@ struct Gemm : Spec {
     ptx::wait_for_predecessor();
   }
 
-  /// Runs the main loop of the smallest tile N that holds the tile.
-  template <int kTokens>
-  __device__ static void run_smallest(MainLoop<Gemm>& loop, int tokens, int chunks,
-                                      Accumulators& acc) {
+  /// Calls `run` for the smallest tile N that holds the tile.
+  template <int kTokens, class Run>
+  __device__ static void with_smallest_tile(int tokens, Accumulators& acc, const Run& run) {
     if constexpr (constexpr int kSmaller = kTiling.tile_below(kTokens); kSmaller > 0) {
-      if (tokens <= kSmaller) return run_smallest<kSmaller>(loop, tokens, chunks, acc);
+      if (tokens <= kSmaller) return with_smallest_tile<kSmaller>(tokens, acc, run);
     }
     // Each loop clears its own accumulators, and the unused ones afterwards. Otherwise ptxas gives
     // them registers twice.
-    clear<0, kTokens / 2>(acc);
-    loop.template run<kTokens>(chunks, acc);
+    run.template operator()<kTokens>();
     clear<kTokens / 2, kTiling.tokens / 2>(acc);
+  }
+
+  template <int kTokens>
+  __device__ static void run_segments(MainLoop<Gemm>& loop, int chunks, Operand& operand,
+                                      Ring& ring, u32 stored_parity, const WarpCoord& coord,
+                                      Accumulators& acc) {
+    const SegmentSums<Gemm, kTokens> sums(ring, coord);
+#pragma unroll 1
+    for (int left = chunks;; left -= kSegmentChunks) {
+      clear<0, kTokens / 2>(acc);
+      loop.template run<kTokens>(min(left, kSegmentChunks), operand, acc);
+      if (left <= kSegmentChunks) break;
+      ring.staging_barriers.empty.wait(stored_parity);
+      sums.add(acc, left == chunks);
+    }
+    if (chunks > kSegmentChunks) sums.add_to(acc);
   }
 
   template <int kBegin, int kEnd>

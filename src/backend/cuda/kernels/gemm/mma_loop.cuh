@@ -16,7 +16,8 @@ class MmaLoop {
 
   /// Adds `chunks` chunks to the accumulators of the first `kTokens` tokens.
   template <int kTokens>
-  __device__ void run(int chunks, typename Gemm::Accumulators& acc) {
+  __device__ void run(int chunks, const typename Gemm::Operand& /*operand*/,
+                      typename Gemm::Accumulators& acc) {
     const int first = coord_.k_group * kGroupChunks;
     for (int left = chunks - first; left > -first; left -= kStageChunks) {
       reader_.wait();

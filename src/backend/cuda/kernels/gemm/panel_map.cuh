@@ -8,7 +8,8 @@
 namespace turnout::kernels {
 
 /// The panel that each of a block's slots holds. The inputs of one output take neighbouring slots,
-/// so they meet in one thread's registers. All of a warpgroup's slots serve one target.
+/// so they meet in one thread's registers, or else in the staging buffer. All of a warpgroup's
+/// slots serve one target.
 template <class Gemm>
 class PanelMap {
  public:
@@ -44,7 +45,8 @@ class PanelMap {
   static constexpr bool kSplits = Gemm::Epilogue::kSplits;
   static constexpr int kInputs = Gemm::Epilogue::kInputs;
   static constexpr int kGroupPanels = Gemm::kTiling.group_panels;
-  static_assert(kGroupPanels % kInputs == 0 && (kInputs == 1 || !kSplits));
+  static_assert((Gemm::kScaledTokens ? Gemm::kTiling.panels() : kGroupPanels) % kInputs == 0);
+  static_assert(kInputs == 1 || !kSplits);
 
   __device__ int run_panels(int slot) const { return target(slot).panels / kInputs; }
   __device__ int output_panel(int slot) const {

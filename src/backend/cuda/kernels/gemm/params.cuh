@@ -51,8 +51,10 @@ struct GemmParams {
   /// Whether the previous kernel may be writing the weights. Only dense rows can follow a kernel of
   /// the caller's.
   bool borrowed_weights = false;
-  /// It is no constant, because ptxas schedules the main loop worse outside a loop over work tiles.
-  bool splits_k = false;
+  /// From a block's work tile to its next. A split-K block reuses its ring for partial
+  /// accumulators, so its stride passes any last tile. Without the loop, ptxas schedules the main
+  /// loop worse.
+  u32 tile_stride = 0;
 
   const u8* x = nullptr;
   u32 x_stride_bytes = 0;
@@ -70,6 +72,8 @@ struct GemmParams {
   // For weights that are not packed: the bytes between matrices, and between their lines.
   i64 matrix_stride_bytes = 0;
   u32 line_stride_bytes = 0;
+
+  const float* token_scales = nullptr;  ///< For each row of 8-bit activations.
 };
 
 }  // namespace turnout::kernels

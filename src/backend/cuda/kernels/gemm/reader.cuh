@@ -37,7 +37,11 @@ class Reader {
     }
   }
 
-  __device__ u32 activations(int chunk) const { return activations_ + chunk * kTileBytes; }
+  __device__ u32 activations(int chunk) const {
+    constexpr int kTileChunks = Gemm::kTiling.operand_steps();
+    return activations_ + chunk / kTileChunks * kTileBytes +
+           chunk % kTileChunks * (kTokenChunkBytes / kTileChunks);
+  }
 
   /// Moves to the next stage, and returns the empty barrier of the one that it leaves, for
   /// `release`.
@@ -50,7 +54,7 @@ class Reader {
     codes_ += step * kWeightStride;
     scales_ += step * kWeightStride;
     zeros_ += step * kWeightStride;
-    activations_ += step * kStageChunks * kTileBytes;
+    activations_ += step * Gemm::Ring::kTiles * kTileBytes;
     gate_ += step * sizeof(StageBarriers);
     return empty;
   }

@@ -16,16 +16,17 @@ template <Tiling kTiling, quant::Encoding kEncoding>
 struct alignas(kSwizzleAlignment) Ring {
   static constexpr int kStages = kTiling.stages;
   static constexpr int kChunks = kTiling.stage_chunks();
+  static constexpr int kTiles = kTiling.stage_tiles();
 
   /// The store warps' staging buffer follows the stages. A panel of results is laid out like a
   /// chunk.
-  u8 tiles[kStages * kChunks + kTiling.staged_panels()][kTiling.tokens * kTokenChunkBytes];
+  u8 tiles[kStages * kTiles + kTiling.staged_panels()][kTiling.tokens * kTokenChunkBytes];
   u8 weights[kStages][kTiling.panels()][kChunks][kEncoding.chunk_bytes()];
   StageBarriers barriers[kStages];
   StageBarriers staging_barriers;
   ptx::Barrier partials_arrived;
 
-  __device__ u8* activations(int stage, int chunk = 0) { return tiles[stage * kChunks + chunk]; }
+  __device__ u8* activations(int stage, int tile = 0) { return tiles[stage * kTiles + tile]; }
   __device__ u8* staging(int output) { return activations(kStages, output); }
 
   /// The stages' memory, once consumers have finished with all of them.

@@ -83,8 +83,7 @@ class TileScheduler {
 
   /// It may load from global memory, so call it well before the next `work()`.
   __device__ void advance() {
-    // A split-K block reuses its ring for partial accumulators, so it takes only one work tile.
-    index_ = params_.splits_k ? ~0U : index_ + gridDim.x;
+    index_ += params_.tile_stride;
     if (open()) fetch();
   }
 

@@ -7,10 +7,80 @@
 #include "backend/cuda/kernels/gemm/panel_map.cuh"
 #include "backend/cuda/kernels/gemm/ring.cuh"
 #include "backend/cuda/kernels/gemm/row_maps.cuh"
+#include "backend/cuda/kernels/ptx/copy.cuh"
 #include "backend/cuda/kernels/tiling.hpp"
 #include "base/integers.hpp"
 
 namespace turnout::kernels {
+
+/// Reads eight neighbouring results of a token, which the consumers have finished.
+template <class Gemm, bool kScaledTokens>
+struct StagedResults {
+  static constexpr int kInFlight = 4;
+
+  __device__ StagedResults(const GemmParams& /*params*/, const TokenTile& /*tile*/,
+                           const GemmTarget& /*target*/, int /*first_column*/) {}
+
+  __device__ uint4 piece(const u8* place, int /*token*/) const {
+    return *reinterpret_cast<const uint4*>(place);
+  }
+};
+
+/// The same from bfloat16 sums, which lack the token's scale, the bias and the epilogue. Two warps
+/// must keep up with the tensor cores, so the first two are one packed instruction.
+template <class Gemm>
+class StagedResults<Gemm, true> {
+  using Epilogue = typename Gemm::Epilogue;
+  static constexpr int kInputs = Epilogue::kInputs;
+
+ public:
+  static constexpr int kInFlight = 4 / kInputs;
+
+  /// For a whole warp.
+  __device__ StagedResults(const GemmParams& params, const TokenTile& tile,
+                           const GemmTarget& target, int first_column)
+      : params_(params), scales_(params.token_scales + tile.first) {
+    const int lane = threadIdx.x % kWarpThreads;
+#pragma unroll
+    for (int input = 0; input < kInputs; ++input) {
+      const auto bias = [&](int i) {
+        return bias_at<Epilogue>(params, target, tile.expert, input, first_column + 2 * lane + i);
+      };
+      const u32 own = ptx::BFloat16::pack(bias(0), bias(1));
+#pragma unroll
+      for (int pair = 0; pair < 4; ++pair)
+        biases_[input][pair] = __shfl_sync(~0U, own, lane % 8 * 4 + pair);
+    }
+  }
+
+  __device__ uint4 piece(const u8* place, int token) const {
+    const u32 scale = ptx::broadcast(__float_as_uint(__ldg(scales_ + token)), 1);
+    uint4 sums[kInputs];
+#pragma unroll
+    for (int input = 0; input < kInputs; ++input) {
+      sums[input] =
+          *reinterpret_cast<const uint4*>(place + input * Gemm::kTiling.tokens * kTokenChunkBytes);
+    }
+    const auto finish = [&](int pair, u32 uint4::* word) {
+      float even[kInputs];
+      float odd[kInputs];
+#pragma unroll
+      for (int input = 0; input < kInputs; ++input) {
+        const u32 scaled = ptx::BFloat16::fma(sums[input].*word, scale, biases_[input][pair]);
+        if constexpr (!Epilogue::kActivates && Gemm::Output::kIsBFloat16) return scaled;
+        even[input] = ptx::BFloat16::unpack(scaled).x;
+        odd[input] = ptx::BFloat16::unpack(scaled).y;
+      }
+      return pack_results<Gemm>(Epilogue::apply(params_, even), Epilogue::apply(params_, odd));
+    };
+    return {finish(0, &uint4::x), finish(1, &uint4::y), finish(2, &uint4::z), finish(3, &uint4::w)};
+  }
+
+ private:
+  const GemmParams& params_;
+  const float* scales_;
+  u32 biases_[kInputs][4];
+};
 
 template <class Gemm>
 class StoreWarps {
@@ -23,6 +93,11 @@ class StoreWarps {
   __device__ void run(const GemmParams& params, const WorkTile& work, ChunkRange /*range*/) {
     const PanelMap<Gemm> map(params, work);
     constexpr bool kScattered = Gemm::RowMap::kScattered;
+    if constexpr (Gemm::kScaledTokens) {
+      ptx::wait_for_predecessor();
+      ptx::prefetch(params.token_scales + work.tile.first +
+                    min((first_token_ * 8 + piece_) * 4, work.tile.tokens - 1));
+    }
     ring_.staging_barriers.full.wait(parity_);
 #pragma unroll 1
     for (int output = 0; output < Gemm::kTiling.panels() / kInputs; ++output) {
@@ -34,25 +109,28 @@ class StoreWarps {
       const int column = map.first_column(output * kInputs) + piece_ * 8;
       const int room = target.out_width - column;
       const int skipped = Gemm::Epilogue::kSplits ? max(0, -column) : 0;
-      const u8* source = ring_.staging(output) + swizzled_offset(first_token_, piece_);
+      const u8* source = ring_.staging(output * (Gemm::kScaledTokens ? kInputs : 1)) +
+                         swizzled_offset(first_token_, piece_);
+      const Results results(params, work.tile, target, map.first_column(output * kInputs));
       u16* destination = static_cast<u16*>(target.out) + column +
                          (kScattered ? 0 : work.tile.first + first_token_) * stride;
       const bool aligned = (reinterpret_cast<u64>(destination) | stride * 2) % 16 == 0;
       if (aligned && room >= 8 && skipped == 0) {
-#pragma unroll 4
+#pragma unroll(Results::kInFlight)
         for (int token = first_token_; token < work.tile.tokens; token += kPassTokens) {
           deliver<Gemm>(reinterpret_cast<uint4*>(destination + scatter(token)),
-                        *reinterpret_cast<const uint4*>(source));
+                        results.piece(source, token));
           source += kSwizzleAlignment;
           if constexpr (!kScattered) destination += kPassTokens * stride;
         }
       } else {
 #pragma unroll 1
         for (int token = first_token_; token < work.tile.tokens; token += kPassTokens) {
+          const uint4 piece = results.piece(source, token);
 #pragma unroll 1
           for (int i = skipped; i < min(8, room); ++i) {
-            deliver<Gemm>(destination + scatter(token) + i,
-                          reinterpret_cast<const u16*>(source)[i]);
+            const u32 pair = i < 4 ? (i < 2 ? piece.x : piece.y) : (i < 6 ? piece.z : piece.w);
+            deliver<Gemm>(destination + scatter(token) + i, static_cast<u16>(pair >> i % 2 * 16));
           }
           source += kSwizzleAlignment;
           if constexpr (!kScattered) destination += kPassTokens * stride;
@@ -64,6 +142,7 @@ class StoreWarps {
   }
 
  private:
+  using Results = StagedResults<Gemm, Gemm::kScaledTokens>;
   static constexpr int kInputs = Gemm::Epilogue::kInputs;
   static constexpr int kPassTokens = kThreads / 8;
   static_assert(kPassTokens * kTokenChunkBytes == kSwizzleAlignment);

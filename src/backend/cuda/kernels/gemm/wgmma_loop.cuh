@@ -20,7 +20,8 @@ class WgmmaLoop {
   /// Adds `chunks` chunks to the accumulators of the first `kTokens` tokens. At least one of the
   /// chunks is this warpgroup's.
   template <int kTokens>
-  __device__ void run(int chunks, typename Gemm::Accumulators& acc) {
+  __device__ void run(int chunks, typename Gemm::Operand& operand,
+                      typename Gemm::Accumulators& acc) {
     int left = chunks - first_chunk_;
     Decoders next;
     wait();
@@ -33,9 +34,16 @@ class WgmmaLoop {
         const Decoders current = next;
         const u64 activations = ptx::swizzled_operand(reader_.activations(i));
         const bool ends_stage = i + 1 == kGroupChunks;
+        if constexpr (Gemm::Operand::kRescales) {
+          if (i % kBlockChunks == 0) {
+            ptx::wgmma_wait<0>();
+            rescale<kTokens>(
+                acc, [&](int panel) { return operand.enter_block(current.panels[panel], panel); });
+          }
+        }
 #pragma unroll
         for (int step = 0; step < quant::kChunkSteps; step += kBatchSteps) {
-          multiply<kTokens>(current, step, activations, acc);
+          multiply<kTokens>(operand, current, step, activations, acc);
           if (i == 0 && step == 0 && held != 0) reader_.release(held);
           if (step != kFetchStep) continue;
           if (ends_stage) {
@@ -54,6 +62,8 @@ class WgmmaLoop {
     ptx::wgmma_wait<0>();
     pin<kTokens>(acc);
     reader_.release(held);
+    if constexpr (Gemm::Operand::kRescales)
+      rescale<kTokens>(acc, [&](int panel) { return operand.leave_block(panel); });
   }
 
  private:
@@ -61,6 +71,8 @@ class WgmmaLoop {
   static constexpr int kGroupChunks = Gemm::kTiling.group_chunks;
   static constexpr int kStageChunks = Gemm::kTiling.stage_chunks();
   static constexpr int kBatchSteps = Gemm::kTiling.batch_steps;
+  static constexpr int kOperandSteps = Gemm::kTiling.operand_steps();
+  static constexpr int kBlockChunks = quant::kBlockSize / quant::kChunkColumns;
   // Batches alternate between two sets of registers, so a chunk must have an even number of them.
   static_assert(quant::kChunkSteps % (2 * kBatchSteps) == 0);
 
@@ -81,24 +93,39 @@ class WgmmaLoop {
 
   /// Starts one batch, and waits for the one before it.
   template <int kTokens>
-  __device__ static void multiply(const Decoders& decoders, int step, u64 activations,
-                                  typename Gemm::Accumulators& acc) {
-    u32 a[kBatchSteps * kPanels][4];
+  __device__ static void multiply(const typename Gemm::Operand& operand, const Decoders& decoders,
+                                  int step, u64 activations, typename Gemm::Accumulators& acc) {
+    constexpr int kProducts = kBatchSteps / kOperandSteps * kPanels;
+    u32 a[kProducts][4];
 #pragma unroll
-    for (int i = 0; i < kBatchSteps * kPanels; ++i) {
-      decoders.panels[i % kPanels].decode(step + i / kPanels, a[i]);
+    for (int i = 0; i < kProducts; ++i) {
+      operand.decode(decoders.panels[i % kPanels], i % kPanels, step + i / kPanels * kOperandSteps,
+                     a[i]);
 #pragma unroll
       for (u32& pair : a[i]) ptx::pin(pair);
     }
     ptx::wgmma_fence();
 #pragma unroll
-    for (int i = 0; i < kBatchSteps * kPanels; ++i) {
-      // A step is 32 bytes along the row, and the descriptor counts in 16.
-      ptx::wgmma<typename Gemm::Half, kTokens>(acc[i % kPanels], a[i],
-                                               activations + (step + i / kPanels) * 2);
+    for (int i = 0; i < kProducts; ++i) {
+      // An instruction takes 32 bytes along the row, and the descriptor counts in 16.
+      ptx::wgmma<typename Gemm::Operand::Types, kTokens>(
+          acc[i % kPanels], a[i], activations + (step / kOperandSteps + i / kPanels) * 2);
     }
     ptx::wgmma_commit();
     ptx::wgmma_wait<1>();
+  }
+
+  /// Multiplies each panel's even and odd rows by `factors(panel)`. No wgmma may be in flight.
+  template <int kTokens, class Factors>
+  __device__ static void rescale(typename Gemm::Accumulators& acc, const Factors& factors) {
+    pin<kTokens>(acc);
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+      const float2 rows = factors(panel);
+#pragma unroll
+      for (int i = 0; i < kTokens / 2; ++i) acc[panel][i] *= i % 4 < 2 ? rows.x : rows.y;
+    }
+    pin<kTokens>(acc);
   }
 
   template <int kTokens>

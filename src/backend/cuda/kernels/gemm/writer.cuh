@@ -66,19 +66,20 @@ class Writer {
     finish_all(visit, [&](int token, int output, float even, float odd) {
       ptx::store_shared(
           places[token % 2] + token / 8 * kSwizzleAlignment + output * sizeof(ring.tiles[0]),
-          pack_results<Gemm>(even, odd));
+          kFinishes ? pack_results<Gemm>(even, odd) : ptx::BFloat16::pack(even, odd));
     });
   }
 
  private:
   using Epilogue = typename Gemm::Epilogue;
-  static constexpr int kInputs = Epilogue::kInputs;
+  static constexpr bool kFinishes = !Gemm::kScaledTokens;
+  static constexpr int kInputs = kFinishes ? Epilogue::kInputs : 1;
   static constexpr int kOutputs = kPanels / kInputs;
   static constexpr int kOutBytes = Epilogue::kFloat32 ? 4 : 2;
   static constexpr bool kScattered = Gemm::RowMap::kScattered;
   // The decoder's missing factor goes into the row scales, up to what the largest scale can take
   // without overflow. The rest multiplies the accumulators.
-  static constexpr float kAccumulatorScale = Gemm::Decoder::kAccumulatorScale;
+  static constexpr float kAccumulatorScale = Gemm::Operand::kAccumulatorScale;
   static constexpr float kOnScales = kAccumulatorScale < 0x1p9F ? kAccumulatorScale : 0x1p9F;
   static constexpr float kOnAccumulators = kAccumulatorScale / kOnScales;
 
@@ -110,16 +111,9 @@ class Writer {
   __device__ const int* slots() const { return params_.sorted.slots + first_row_; }
 
   __device__ float bias(int panel, int row) const {
-    const int column = column_ + panel / kInputs * quant::kPanelRows + row;
-    if constexpr (Epilogue::kExpertBias) {
-      const int run = target_.panels / kInputs * quant::kPanelRows;
-      return static_cast<const float*>(
-          params_.bias
-              .data)[(i64{expert_} * kInputs + panel % kInputs) * run + min(column, run - 1)];
-    }
-    if constexpr (!Epilogue::kTakesBias) return 0;
-    if (params_.bias.data == nullptr || column >= target_.out_width) return 0;
-    return params_.bias[panel % kInputs * target_.out_width + column];
+    if constexpr (!kFinishes) return 0;
+    return bias_at<Epilogue>(params_, target_, expert_, panel % kInputs,
+                             column_ + panel / kInputs * quant::kPanelRows + row);
   }
 
   /// Calls `put(token, output, even, odd)` with the results of two neighbouring rows. `token`
@@ -139,7 +133,7 @@ class Writer {
       for (int next = 0; next < 2; ++next) {
         const int token = fragment * kFragmentTokens + next;
         float factor = kOnAccumulators;
-        if constexpr (Epilogue::kRowFactors) {
+        if constexpr (kFinishes && Epilogue::kRowFactors) {
           factor *= params_.sorted.factors[first_row_ + min(lane_token() + token, tokens_ - 1)];
         }
 #pragma unroll
@@ -152,7 +146,11 @@ class Writer {
             even[input] = fmaf(acc(panel)[next] * factor, scales[panel].x, biases[panel].x);
             odd[input] = fmaf(acc(panel)[2 + next] * factor, scales[panel].y, biases[panel].y);
           }
-          put(token, output, Epilogue::apply(params_, even), Epilogue::apply(params_, odd));
+          if constexpr (kFinishes) {
+            put(token, output, Epilogue::apply(params_, even), Epilogue::apply(params_, odd));
+          } else {
+            put(token, output, even[0], odd[0]);
+          }
         }
       }
     });

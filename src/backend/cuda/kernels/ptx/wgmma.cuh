@@ -72,16 +72,22 @@ __device__ __forceinline__ void set_registers() {
 #define TURNOUT_SUMS_224 TURNOUT_SUMS_208, TURNOUT_EIGHT(104)
 #define TURNOUT_SUMS_240 TURNOUT_SUMS_224, TURNOUT_EIGHT(112)
 #define TURNOUT_SUMS_256 TURNOUT_SUMS_240, TURNOUT_EIGHT(120)
-#define TURNOUT_WGMMA_AS(n, type) \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type \
-               " {" TURNOUT_NAMES_##n "}, {%0, %1, %2, %3}, %4, 1, 1, 1, 0;" \
+#define TURNOUT_WGMMA_AS(n, types, transposes) \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n types \
+               " {" TURNOUT_NAMES_##n "}, {%0, %1, %2, %3}, %4, 1, 1, 1" transposes ";" \
                : "+r"(a[0]), "+r"(a[1]), "+r"(a[2]), "+r"(a[3]), "+l"(b), TURNOUT_SUMS_##n)
 #define TURNOUT_WGMMA(n) \
-  if constexpr (kColumns == n && Half::kIsBFloat16) TURNOUT_WGMMA_AS(n, "bf16"); \
-  if constexpr (kColumns == n && !Half::kIsBFloat16) TURNOUT_WGMMA_AS(n, "f16");
+  if constexpr (kColumns != n) {} \
+  else if constexpr (requires { Types::kWideA; }) { \
+    if constexpr (Types::kWideA) TURNOUT_WGMMA_AS(n, "k32.f32.e5m2.e4m3", ""); \
+    else TURNOUT_WGMMA_AS(n, "k32.f32.e4m3.e4m3", ""); \
+  } \
+  else if constexpr (Types::kIsBFloat16) TURNOUT_WGMMA_AS(n, "k16.f32.bf16.bf16", ", 0"); \
+  else TURNOUT_WGMMA_AS(n, "k16.f32.f16.f16", ", 0");
 
-/// acc[64 x kColumns] += a[64x16] b[16 x kColumns], with `a` in registers.
-template <class Half, int kColumns>
+/// acc[64 x kColumns] += a[64 x K] b[K x kColumns], with `a` in registers. K is 32 bytes, of a
+/// 16-bit float type or of Fp8Types.
+template <class Types, int kColumns>
 __device__ __forceinline__ void wgmma(float* acc, u32 (&a)[4], u64 b) {
   static_assert(kColumns % 16 == 0 && kColumns <= 256);
   TURNOUT_WGMMA(16) TURNOUT_WGMMA(32) TURNOUT_WGMMA(48) TURNOUT_WGMMA(64)

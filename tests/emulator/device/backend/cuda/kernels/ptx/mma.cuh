@@ -26,7 +26,8 @@ void load_matrices(u32 (&matrices)[4], u32 row_address) {
 
 template <class Half>
 void mma(float* acc, const u32 (&a)[4], const u32* b) {
-  emulator::Product product = {Half::kIsBFloat16, 8, acc, a, b, 0};
+  emulator::Product product = {
+      Half::kIsBFloat16 ? emulator::Number::BFloat16 : emulator::Number::Float16, 8, acc, a, b, 0};
   emulator::warp_collective(&product, emulator::multiply);
 }
 

@@ -38,4 +38,8 @@ inline void store_shared(u32 address, u32 word) {
   __builtin_memcpy(shared_bytes(address, 4), &word, 4);
 }
 
+inline void store_shared(u32 address, const u32 (&words)[4]) {
+  __builtin_memcpy(shared_bytes(address, 16), words, 16);
+}
+
 }  // namespace turnout::ptx

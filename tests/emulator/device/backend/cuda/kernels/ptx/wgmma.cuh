@@ -15,10 +15,15 @@ void wgmma_wait() {}
 template <int kFrom, int kTo>
 void set_registers() {}
 
-template <class Half, int kColumns>
+template <class Types, int kColumns>
 void wgmma(float* acc, u32 (&a)[4], u64 b) {
-  emulator::Product product = {Half::kIsBFloat16,       kColumns, acc, a, nullptr,
-                               static_cast<u32>(b << 4)};
+  using emulator::Number;
+  emulator::Product product = {{}, kColumns, acc, a, nullptr, static_cast<u32>(b << 4)};
+  if constexpr (requires { Types::kWideA; }) {
+    product.type = Types::kWideA ? Number::E5M2 : Number::E4M3;
+  } else {
+    product.type = Types::kIsBFloat16 ? Number::BFloat16 : Number::Float16;
+  }
   emulator::warp_collective(&product, emulator::multiply);
 }
 
