@@ -22,12 +22,22 @@ namespace {
 
 using namespace nb::literals;
 
-template <class Packed>
-Returns<"tuple[list[StridedView], str]"> buffers_of(const Packed& packed) {
-  const detail::Buffers buffers = detail::buffers_of(packed);
+using ReturnsBuffers = Returns<"tuple[list[StridedView], str]">;
+
+ReturnsBuffers as_views(const detail::Buffers& buffers) {
   nb::list views;
   for (const Array& array : buffers.memory) views.append(view_of(array));
   return nb::make_tuple(views, buffers.descriptor);
+}
+
+template <class Packed>
+ReturnsBuffers buffers_of(const Packed& packed) {
+  return as_views(detail::buffers_of(packed));
+}
+
+template <class Part>
+ReturnsBuffers copies_in(const Part& part) {
+  return as_views(detail::copies_in(part));
 }
 
 constexpr Name kPackedBuffer{"turnout.torch", "a packed buffer"};
@@ -156,6 +166,8 @@ void bind_frameworks(nb::module_& module) {
   module.def("buffers_of", buffers_of<Weight>, "packed"_a);
   module.def("buffers_of", buffers_of<MoE>, "packed"_a);
   module.def("buffers_of", buffers_of<Experts>, "packed"_a);
+  module.def("copies_in", copies_in<Router>, "part"_a);
+  module.def("copies_in", copies_in<Experts>, "part"_a);
   module.def("weight_over", over_buffers<detail::weight_over>, "buffers"_a, "descriptor"_a);
   module.def("layer_over", over_buffers<detail::layer_over>, "buffers"_a, "descriptor"_a);
   module.def("experts_over", over_buffers<detail::experts_over>, "buffers"_a, "descriptor"_a);

@@ -215,6 +215,25 @@ MoE layer_over(std::span<const Array> memory, std::string_view descriptor) {
           ExpertsData::make(std::move(experts), device)};
 }
 
+Buffers copies_in(const Router& router) {
+  const RouterData::Contents& contents = RouterData::of(router).contents;
+  DescriptorWriter writer;
+  writer.weight(contents.logits.weight);
+  writer.floats(contents.bias);
+  writer.floats(contents.selection_bias);
+  return std::move(writer).finish("router");
+}
+
+Buffers copies_in(const Experts& experts) {
+  const ExpertsData& data = ExpertsData::of(experts);
+  if (data.gate() == nullptr && !data.contents.first_bias && !data.contents.down_bias) return {};
+  DescriptorWriter writer;
+  if (data.gate() != nullptr) writer.weight(data.gate()->weight);
+  writer.floats(data.contents.first_bias);
+  writer.floats(data.contents.down_bias);
+  return std::move(writer).finish("set of experts");
+}
+
 Buffers buffers_of(const Experts& experts) {
   const ExpertsData::Contents& contents = ExpertsData::of(experts).contents;
   if (contents.shared || contents.weights_on_input) {

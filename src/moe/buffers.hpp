@@ -24,6 +24,10 @@ struct Buffers {
 /// For experts that have no shared one, and whose routing weights multiply their outputs.
 [[nodiscard]] Buffers buffers_of(const Experts& experts);
 
+/// The memory of what their constructors copied: routers, biases and a shared expert's gate.
+[[nodiscard]] Buffers copies_in(const Router& router);
+[[nodiscard]] Buffers copies_in(const Experts& experts);
+
 /// These share `memory`, which may be a copy of the original on any device.
 [[nodiscard]] Weight weight_over(std::span<const Array> memory, std::string_view descriptor);
 [[nodiscard]] MoE layer_over(std::span<const Array> memory, std::string_view descriptor);

@@ -1,13 +1,17 @@
 """Runs in vLLM's environment: `engine.py` reads jobs as JSON lines, and answers each with one.
 
 A job has a `folder`, the `options` of vllm.LLM, `requests` of a prompt and a token to repeat after
-it, and perhaps a level to `sleep` at, a folder to `reload`, or the arguments of a lone `layer`.
+it, and perhaps a level to `sleep` at, a folder to `reload`, the arguments of a lone `layer`, or
+`memory` to have its loading watched.
 """
 
+import contextlib
+import gc
 import json
 import os
 import sys
 import traceback
+from unittest import mock
 
 import torch
 
@@ -51,6 +55,7 @@ class Probe:
         return {
             "linear": list(kinds.values()).count("TurnoutLinearMethod"),
             "own_router": [method.is_monolithic for method in experts],
+            "own_shared": [method.native.shared is not None for method in experts],
             "addresses": [p.data_ptr() for p in packed if p.numel()],
             "outside_pool": sum(p.numel() for p in packed if not self.turnout_pooled(p)),
             "kv_b_proj": read_by_mla,
@@ -94,6 +99,26 @@ def start(folder, options):
     return vllm.LLM(folder, **defaults | options)
 
 
+@contextlib.contextmanager
+def watching_memory(figures):
+    """Notes the bytes that PyTorch holds on the GPU for the model, and the most while it loads."""
+    from vllm.model_executor.model_loader.base_loader import BaseModelLoader
+
+    load_model = BaseModelLoader.load_model
+
+    def watched(*arguments, **options):
+        gc.collect()  # An earlier engine's memory.
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        model = load_model(*arguments, **options)
+        figures["model_bytes"] = torch.cuda.memory_allocated() - before
+        figures["peak_bytes"] = torch.cuda.max_memory_allocated() - before
+        return model
+
+    with mock.patch.object(BaseModelLoader, "load_model", watched):
+        yield
+
+
 def run(llm, requests, sleep=None, reload=None, layer=None):
     answer = observe(llm, requests)
     if layer:
@@ -116,8 +141,10 @@ def main():
     for job in map(json.loads, sys.stdin):
         llm = None
         try:
-            llm = start(job.pop("folder"), job.pop("options"))
-            answer = run(llm, **job)
+            memory = {}
+            with watching_memory(memory) if job.pop("memory", False) else contextlib.nullcontext():
+                llm = start(job.pop("folder"), job.pop("options"))
+            answer = run(llm, **job) | memory
         except Exception as error:
             traceback.print_exc()
             answer = {"error": str(error)}

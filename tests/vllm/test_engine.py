@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from cases import Case
 from producers import PRODUCERS
@@ -22,6 +23,11 @@ def check(run, case, options=None, **others):
     return answer
 
 
+def taken_over(answer):
+    """For the layers, whether Turnout routes, and whether its call adds the shared expert."""
+    return set(zip(answer["own_router"], answer["own_shared"], strict=True))
+
+
 @pytest.mark.parametrize("producer", [name for name in PRODUCERS if name != "modelopt-blocks"])
 def test_every_producer(run, tmp_path, producer):
     answer = check(run, Case(tmp_path, "qwen3", producer))
@@ -34,24 +40,50 @@ def test_quantizing_while_loading(run, tmp_path, format):
 
 
 @pytest.mark.parametrize(
-    ("family", "producer", "own_router"),
+    ("family", "producer", "has_shared"),
     [
         ("qwen2", "modelopt", True),
-        ("mixtral", "ct-w4a16", True),
-        ("olmoe", "ct-nvfp4", True),
-        ("granite", "w8", True),
-        ("gpt-oss", "gpt-oss", True),
-        ("glm", "modelopt", False),
+        ("mixtral", "ct-w4a16", False),
+        ("olmoe", "ct-nvfp4", False),
+        ("granite", "w8", False),
+        ("gpt-oss", "gpt-oss", False),
+        ("glm", "modelopt", True),
     ],
 )
-def test_families(run, tmp_path, family, producer, own_router):
-    assert set(check(run, Case(tmp_path, family, producer))["own_router"]) == {own_router}
+def test_families(run, tmp_path, family, producer, has_shared):
+    assert taken_over(check(run, Case(tmp_path, family, producer))) == {(True, has_shared)}
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes", "options", "expected"),
+    [
+        ("glm", {"moe_intermediate_size": 80}, {}, (True, False)),
+        ("glm", {}, {"dtype": "float16"}, (True, True)),
+        ("deepseek", MLA, {"dtype": "float16"}, (True, False)),
+        ("deepseek", MLA | {"n_group": 1, "topk_group": 1}, {}, (True, True)),
+    ],
+    ids=[
+        "a shared expert that misses a tile",
+        "GLM in float16",
+        "DeepSeek in float16",
+        "one group",
+    ],
+)
+def test_shared_experts_and_the_routed_scale(run, tmp_path, family, sizes, options, expected):
+    assert taken_over(check(run, Case(tmp_path, family, "ct-nvfp4", **sizes), options)) == {
+        expected
+    }
+
+
+def test_vllm_routes_if_it_must_report_the_choices(run, tmp_path):
+    answer = check(run, Case(tmp_path, "qwen2", "modelopt"), {"enable_return_routed_experts": True})
+    assert taken_over(answer) == {(False, False)}
 
 
 def test_mla_reads_its_projection(run, tmp_path):
     case = Case(tmp_path, "deepseek", "ct-nvfp4", **MLA)
     answer = check(run, case)
-    assert answer["own_router"] == [True]
+    assert taken_over(answer) == {(True, True)}
     rows = case.decoded["model.layers.0.self_attn.kv_b_proj.weight"][:2]
     torch.testing.assert_close(torch.tensor(answer["kv_b_proj"][0]), rows, rtol=0.01, atol=1e-4)
 
@@ -69,7 +101,7 @@ def test_float16(run, tmp_path):
     check(run, Case(tmp_path, "qwen3", "ct-w4a16"), {"dtype": "float16"})
 
 
-@pytest.mark.parametrize("family", ["qwen3", "qwen2"])
+@pytest.mark.parametrize("family", ["qwen3", "qwen2", "glm"])
 def test_compiled(run, tmp_path, family):
     case = Case(tmp_path, family, "modelopt")
     for _ in ("compiling", "from vLLM's cache"):
@@ -82,13 +114,16 @@ def test_compiled(run, tmp_path, family):
         ("qwen2", "modelopt", TENSOR_PARALLEL | COMPILED, {"moe_intermediate_size": 160}),
         ("qwen3", "ct-w4a16-zeros", TENSOR_PARALLEL, {"moe_intermediate_size": 256}),
         ("qwen2", "w8", EXPERT_PARALLEL | COMPILED, {"num_experts": 5}),
+        ("glm", "ct-nvfp4", TENSOR_PARALLEL, {}),
+        ("glm", "ct-nvfp4", EXPERT_PARALLEL, {}),
     ],
-    ids=["widths that miss a tile", "zero points", "uneven shares of experts"],
+    ids=["widths that miss a tile", "zero points", "uneven shares of experts", "GLM", "GLM shares"],
 )
 def test_two_ranks(run, tmp_path, device, family, producer, options, sizes):
     if device == "cuda" and torch.cuda.device_count() < 2:
         pytest.skip("one GPU")
-    check(run, Case(tmp_path, family, producer, **sizes), options)
+    answer = check(run, Case(tmp_path, family, producer, **sizes), options)
+    assert taken_over(answer) == {(True, family != "qwen3")}
 
 
 @pytest.mark.parametrize(
@@ -98,6 +133,7 @@ def test_two_ranks(run, tmp_path, device, family, producer, options, sizes):
         ("qwen3", "w8", {}),
         ("gpt-oss", "gpt-oss", {}),
         ("deepseek", "ct-nvfp4", MLA),
+        ("glm", "ct-nvfp4", {}),
     ],
 )
 def test_reloading_keeps_addresses(run, tmp_path, device, family, producer, sizes):
@@ -110,8 +146,31 @@ def test_reloading_keeps_addresses(run, tmp_path, device, family, producer, size
     assert answer["after"]["addresses"] == answer["addresses"] != []
 
 
-def test_loading_over_dummy_weights(run, tmp_path):
-    case = Case(tmp_path, "qwen3", "modelopt")
+def test_reloading_shares_of_experts(run, tmp_path, device):
+    if device == "cuda" and torch.cuda.device_count() < 2:
+        pytest.skip("one GPU")
+    old, new = (Case(tmp_path / str(seed), "qwen2", "ct-nvfp4", seed) for seed in (0, 1))
+    answer = check(run, old, EXPERT_PARALLEL, reload=str(new.folder))
+    assert new.error_of(answer["after"]) < TOLERANCE
+
+
+@pytest.mark.parametrize("producer", ["ct-nvfp4", "gptq", "w8"])
+def test_loading_needs_room_for_one_layer(run, tmp_path, device, producer):
+    if device == "cpu":
+        pytest.skip("PyTorch counts only a GPU's memory")
+    sizes = {"num_hidden_layers": 4, "num_experts": 32, "max_position_embeddings": 128}
+    case = Case(tmp_path, "qwen3", producer, **sizes)
+    answer = run(case.job(memory=True))
+    assert "error" not in answer, answer["error"]
+    stored = load_file(case.folder / "model.safetensors")
+    layer = sum(tensor.nbytes for name, tensor in stored.items() if ".layers.0." in name)
+    print(f"model {answer['model_bytes']}, peak {answer['peak_bytes']}, one layer {layer}")
+    assert layer < answer["model_bytes"] < answer["peak_bytes"] <= answer["model_bytes"] + layer
+
+
+@pytest.mark.parametrize("family", ["qwen3", "glm"])
+def test_loading_over_dummy_weights(run, tmp_path, family):
+    case = Case(tmp_path, family, "modelopt")
     answer = run(case.job({"load_format": "dummy"}, reload=str(case.folder)))
     assert case.error_of(answer["after"]) < TOLERANCE
 

@@ -11,7 +11,7 @@ from turnout.integrations.vllm._source import Source
 from turnout.integrations.vllm._staging import Arrivals, Staging
 
 # `Experts` takes a view of a gated weight only if its halves start at multiples of this.
-_PANEL_ROWS = 64
+PANEL_ROWS = 64
 
 
 class ExpertStack:
@@ -31,7 +31,7 @@ class ExpertStack:
         self._rows, columns = shape
         self._parts = parts
         self._interleaved = interleaved
-        self._pitch = self._rows + (-self._rows % _PANEL_ROWS if parts > 1 else 0)
+        self._pitch = self._rows + (-self._rows % PANEL_ROWS if parts > 1 else 0)
         self._matrix = source.tensors(shape)
         declared = {}
         for suffix, tensor in self._matrix.items():

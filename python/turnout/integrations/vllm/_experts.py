@@ -7,13 +7,13 @@ from torch import Tensor
 from torch.nn.modules.module import register_module_module_registration_hook
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 from vllm.model_executor.model_loader.reload.layerwise import initialize_online_processing
-from vllm.platforms import current_platform
 
 from turnout import _core
-from turnout.integrations.torch._memory import as_tensor
 from turnout.integrations.vllm import _engine
+from turnout.integrations.vllm._blocks import take_over_block
 from turnout.integrations.vllm._expert_weights import ExpertStack, load_whole
-from turnout.integrations.vllm._routing import take_over_routing
+from turnout.integrations.vllm._gates import on_host
+from turnout.integrations.vllm._layer import Layer
 from turnout.integrations.vllm._source import Source, naming
 
 _ACTIVATIONS = {
@@ -37,10 +37,8 @@ class TurnoutMoEMethod(FusedMoEMethodBase):
         self._config = config
         self._sources = first, down
         self.uses_meta_device = first.is_online
-        self._routes = False
-        self._router: _core.Router | None = None
-        self._experts: _core.Experts | None = None
-        self.native: _core.MoE | None = None
+        self.native = Layer(self.moe, _engine.max_tokens(config))
+        self._set_experts = self.native.expect("experts")
 
     def create_weights(
         self,
@@ -82,11 +80,11 @@ class TurnoutMoEMethod(FusedMoEMethodBase):
         hook = register_module_module_registration_hook(when_placed)
 
     def _attach(self, block: torch.nn.Module, runner: Any) -> None:
-        self._routes = take_over_routing(self._config, block, runner, self._set_router)
-        if current_platform.is_cpu():  # As on CUDA, so that the compiler does not trace the layer.
-            ops = torch.ops.vllm
-            alone = runner.shared_experts is None
-            runner._forward_entry = ops.moe_forward if alone else ops.moe_forward_shared
+        take_over_block(self._config, block, runner, self.native)
+        # On the CPU too, so that the compiler does not trace the layer.
+        ops, alone = torch.ops.vllm, runner.shared_experts is None
+        runner._forward_entry = ops.moe_forward if alone else ops.moe_forward_shared
+        _engine.add_to_cache_key(self._config, f"routes={self.native.routes} alone={alone}")
 
     def process_weights_after_loading(self, layer: Any) -> None:
         first, down = (stack.staging for stack in self._stacks)
@@ -97,60 +95,33 @@ class TurnoutMoEMethod(FusedMoEMethodBase):
                 stack.pack(layer, may_be_empty=self._config.load_config.load_format == "dummy")
             biases = None
             if self.moe.has_bias:
-                biases = {key: getattr(layer, name).data for key, name in _BIASES.items()}
-                biases["gate_up"] = biases["gate_up"].unflatten(1, (-1, 2)).mT.flatten(1)
-            self._experts = _core.Experts(
-                first.weight,
-                down.weight,
-                self._activation,
-                biases,
-                weights_on_input=layer.apply_router_weight_on_input,
+                biases = {key: on_host(getattr(layer, name)) for key, name in _BIASES.items()}
+                biases["gate_up"] = torch.unflatten(biases["gate_up"], 1, (-1, 2)).mT.flatten(1)
+            self._set_experts(
+                {
+                    "first": first.weight,
+                    "down": down.weight,
+                    "activation": self._activation,
+                    "biases": biases,
+                    "weights_on_input": layer.apply_router_weight_on_input,
+                }
             )
-            if not self._routes and self._router is None:
-                self._router = _unused_router(self._experts)
-            self._update()
-
-    def _set_router(self, router: _core.Router) -> None:
-        self._router = router
-        self._update()
-
-    def _update(self) -> None:
-        """The gate and the experts load in either order, and may load again."""
-        if self._router is None or self._experts is None:
-            return
-        fresh = _core.MoE(self._router, self._experts)
-        if self.native is None:
-            self.native = fresh
-            self._prepare(fresh)
-        else:
-            _overwrite(self.native, fresh)
-        self._router, self._experts = self.native.parts
-
-    def _prepare(self, native: _core.MoE) -> None:
-        moe, tokens = self.moe, _engine.max_tokens(self._config)
-        if self._routes:
-            native.prepare(moe.in_dtype, tokens)
-        else:
-            mapped = moe.num_experts if moe.ep_size > 1 else 0
-            native.parts[1].prepare(moe.in_dtype, tokens, moe.experts_per_token, mapped)
 
     def get_fused_moe_quant_config(self, layer: Any) -> None:
         return None
 
     @property
     def is_monolithic(self) -> bool:
-        return self._routes
+        return self.native.routes
 
     def apply(
         self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **_: object
     ) -> Tensor:
         """The runner adds any shared expert, and sums over the ranks."""
-        assert self._experts is not None
-        return self._experts(x, topk_ids, topk_weights, layer.expert_map)
+        return self.native.experts(x, topk_ids, topk_weights, layer.expert_map)
 
     def apply_monolithic(self, layer: Any, x: Tensor, **_: object) -> Tensor:
-        assert self.native is not None
-        return self.native(x)
+        return self.native(x, layer.expert_map)
 
 
 def _activation_of(layer: Any) -> _core.Activation:
@@ -161,21 +132,3 @@ def _activation_of(layer: Any) -> _core.Activation:
         if getattr(layer, option) is not None:
             raise ValueError(f"the activation {name} with a {option} is not supported")
     return _core.Activation(_ACTIVATIONS[name])
-
-
-def _unused_router(experts: _core.Experts) -> _core.Router:
-    """Only a whole layer lists its buffers, which a reload needs."""
-    rows = torch.zeros(experts.num_experts, experts.hidden_size, device="cpu")
-    return _core.Router(rows, 1, "sigmoid_input" if experts.weights_on_input else None)
-
-
-def _overwrite(layer: _core.MoE, fresh: _core.MoE) -> None:
-    """Routers and biases are Turnout's copies, whose addresses CUDA graphs hold."""
-    (targets, descriptor), (sources, fresh_descriptor) = map(_core.buffers_of, (layer, fresh))
-    if descriptor != fresh_descriptor:
-        raise ValueError("the reloaded router needs another precision than the first one had")
-    for target, source in zip(map(as_tensor, targets), map(as_tensor, sources), strict=True):
-        if target.data_ptr() != source.data_ptr():
-            target.copy_(source)
-    if target.is_cuda:  # `fresh` is about to be freed.
-        torch.cuda.current_stream(target.device).synchronize()

@@ -22,6 +22,12 @@ class TurnoutLinearMethod(linear.LinearMethodBase):
         self._config = config
         self._source = source
         self.uses_meta_device = source.is_online
+        self._is_called = True
+
+    def hand_over(self) -> _core.Weight:
+        """Gives the weight to a layer that runs it in this module's place."""
+        self._is_called = False
+        return self._staging.weight
 
     def create_weights(
         self,
@@ -72,7 +78,9 @@ class TurnoutLinearMethod(linear.LinearMethodBase):
         # DeepSeek's first projection would read a 16-bit `weight` itself.
         if hasattr(layer, "_use_min_latency_gemm"):
             layer._use_min_latency_gemm = False
-        _core.prepare_linear(staging.weight, layer.params_dtype, _engine.max_tokens(self._config))
+        if self._is_called:
+            tokens = _engine.max_tokens(self._config)
+            _core.prepare_linear(staging.weight, layer.params_dtype, tokens)
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         if _operators.needs_dispatch(x, bias):

@@ -118,9 +118,12 @@ class Staging:
     @contextmanager
     def packing(self, layer: Module) -> Iterator[Tensor]:
         """Gives zeros to pack into. Those then go to the address that CUDA graphs hold."""
-        scratch = torch.zeros_like(self.packed.data)
-        yield scratch
-        self.packed.data.copy_(scratch)
+        if self._on_meta:  # The floats are elsewhere, so nothing is in the way.
+            yield self.packed.data.zero_()
+        else:
+            scratch = torch.zeros_like(self.packed.data)
+            yield scratch
+            self.packed.data.copy_(scratch)
         layer.register_parameter(f"{self._prefix}packed", self.packed)
         # The names stay: other ranks' experts may still arrive, and MLA reads `weight`'s device.
         for name in map(self.name_of, self.required):
