@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <numeric>
+#include <utility>
 
 #include "backend/common/layer.hpp"
 #include "backend/cuda/copy.hpp"
@@ -20,6 +21,7 @@ namespace turnout::gpu {
 namespace {
 
 using quant::Element;
+using quant::Offset;
 using quant::ScaleType;
 
 constexpr auto kEncodings = std::to_array<quant::Encoding>({
@@ -30,12 +32,22 @@ constexpr auto kEncodings = std::to_array<quant::Encoding>({
     {Element::Int8, ScaleType::None, 0},
     {Element::E2M1, ScaleType::E8M0, 2},
     {Element::Int4, ScaleType::BFloat16, 1},
-    {Element::Int4, ScaleType::Float32, 2, true},
+    {Element::Int4, ScaleType::Float32, 2, Offset::ZeroPoint},
     {Element::E4M3, ScaleType::BlockFloat32, 1},
     {Element::BFloat16, ScaleType::None, 0},
     {Element::Float16, ScaleType::None, 0},
     {Element::E4M3, ScaleType::E8M0, 2},
     {Element::Float32, ScaleType::None, 0},
+});
+
+/// Each width once, and between them each way to apply a scale and an offset.
+constexpr auto kAffine = std::to_array<std::pair<quant::Encoding, DType>>({
+    {{Element::UInt2, ScaleType::Float16, 1, Offset::ZeroPoint}, DType::BFloat16},
+    {{Element::UInt3, ScaleType::BFloat16, 2, Offset::Bias}, DType::BFloat16},
+    {{Element::UInt4, ScaleType::Float16, 1, Offset::Bias}, DType::Float16},
+    {{Element::UInt5, ScaleType::BFloat16, 2, Offset::Bias}, DType::Float16},
+    {{Element::UInt6, ScaleType::Float32, 2, Offset::Bias}, DType::BFloat16},
+    {{Element::UInt8, ScaleType::Float32, 2, Offset::Bias}, DType::Float16},
 });
 
 constexpr auto kKinds = std::to_array<GemmKind>({
@@ -160,10 +172,11 @@ std::vector<cuda::KernelSource> covering_kernels(const cuda::Capabilities& devic
     const int group = encoding.chunk_scales == 0 ? 0 : quant::kChunkColumns / encoding.chunk_scales;
     const auto values = kind == quant::RowSource::Kind::Dense ? quant::NumberType::BFloat16
                                                               : quant::NumberType::UInt8;
-    sources.push_back(PackKernel{{encoding, group, values, quant::NumberType::Float32,
-                                  encoding.scale, true, encoding.zero_points, turn % 2 == 0},
-                                 kind}
-                          .source());
+    sources.push_back(
+        PackKernel{{encoding, group, values, quant::NumberType::Float32, encoding.scale, true,
+                    encoding.offset != Offset::None, quant::NumberType::Int8, turn % 2 == 0},
+                   kind}
+            .source());
   }
   sources.push_back(DequantizeKernel{Element::E2M1}.source());
   for (const GemmVariant& variant : covering_gemms(hardware_of(device))) {
@@ -171,6 +184,22 @@ std::vector<cuda::KernelSource> covering_kernels(const cuda::Capabilities& devic
   }
   sources.push_back(SortKernel{.experts = 16, .maps_ids = true}.source());
   sources.push_back(SortKernel{backend::kMaxExperts, {}, true, true}.source());
+  for (const auto& [encoding, dtype] : kAffine) {
+    const GemmKind kind = {dtype, RowMap::Dense, Epilogue::Store};
+    const std::vector<kernels::Tiling> tilings =
+        tilings_of(kind, encoding, true, hardware_of(device));
+    const auto wgmma = std::ranges::find(tilings, kernels::Loop::Wgmma, &kernels::Tiling::loop);
+    sources.push_back(gemm_source(kind, encoding, wgmma == tilings.end() ? tilings[0] : *wgmma));
+  }
+  for (const auto kind : {quant::RowSource::Kind::Coded, quant::RowSource::Kind::Dense}) {
+    using quant::NumberType;
+    const bool coded = kind == quant::RowSource::Kind::Coded;
+    sources.push_back(PackKernel{
+        {kAffine[1].first, 32, coded ? NumberType::Words : NumberType::BFloat16,
+         NumberType::Float32, ScaleType::BFloat16, true, coded, NumberType::Float32, !coded},
+        kind}
+                          .source());
+  }
   return sources;
 }
 

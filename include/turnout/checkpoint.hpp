@@ -25,6 +25,8 @@ struct LoadOptions {
   /// Whether activations will be 16 bits wide, as they always are on a GPU. Weights stored as
   /// float32 then round to bfloat16.
   bool half_activations = false;
+  /// As in QuantizeOptions.
+  int bits = 0;
 };
 
 namespace detail {

@@ -17,10 +17,13 @@ inline constexpr int kPerRow = -1;
 
 struct QuantizeOptions {
   /// Columns per scale; 0 takes the format's own. W4 and W8 take 32 (their own), 64, 128 or
-  /// `kPerRow`. FP8 takes 128 (its own, and shared by 128 rows) or `kPerRow`.
+  /// `kPerRow`. FP8 takes 128 (its own, and shared by 128 rows) or `kPerRow`. Affine takes 32
+  /// (its own), 64 or 128.
   int group_size = 0;
-  /// Whether W4's groups each get a zero point.
+  /// Whether W4's groups each get a zero point, or Affine's one in place of their bias.
   bool zero_points = false;
+  /// The width of Affine's codes: 2, 3, 4, 5, 6 or 8. 0 takes the format's own, which is 4.
+  int bits = 0;
 };
 
 /// A weight in its public form. A leading [E] on every tensor makes it a stack of experts.
@@ -32,12 +35,14 @@ struct QuantizeOptions {
 /// | Mxfp8      | E4M3 or its bytes [N,K]          | uint8 exponents [N,K/32]     |
 /// | W8         | int8 [N,K]                       | float [N,K/group] or [N,1]   |
 /// | W4         | int8 [N,K], from -8 to 7         | float [N,K/group] or [N,1]   |
+/// | Affine     | uint8 [N,K], below 2^bits        | float [N,K/group]            |
 /// | Fp8        | E4M3 or its bytes [N,K]          | float [N or N/128,K/128] (*) |
 /// | the floats | the values [N,K]                 | none                         |
 ///
 /// (*) Rounded up. It also takes [N,1], or one scale for each matrix.
 ///
-/// W8 and W4 also take uint8: W8 plus 128, and W4 plus 8 as [N,K/2], low nibble first.
+/// W8 and W4 also take uint8: W8 plus 128, and W4 plus 8 as [N,K/2], low nibble first. Affine
+/// also takes int32 or uint32 [N,K*bits/32], where a row is one stream of bits, lowest first.
 template <class TensorType>
 struct BasicCodes {
   TensorType codes;
@@ -45,8 +50,13 @@ struct BasicCodes {
   /// NVFP4 only; it multiplies. A float scalar, one per expert [E], or one per row [N] or [E,N].
   /// It may be on the CPU when the codes are not.
   std::optional<TensorType> global_scale = std::nullopt;
-  /// W4 only; they are taken from the codes. int8 from -8 to 7, in the shape of the scales.
+  /// They are taken from the codes, and have the shape of the scales. W4 may have int8 from -8 to
+  /// 7. Affine may have uint8 below 2^bits, in place of biases.
   std::optional<TensorType> zero_points = std::nullopt;
+  /// Affine only: a value is code x scale + bias. Floats, in the shape of the scales.
+  std::optional<TensorType> biases = std::nullopt;
+  /// Affine only: the width of a code.
+  int bits = 0;
 };
 using CodesView = BasicCodes<Tensor>;
 using Codes = BasicCodes<Array>;
@@ -60,10 +70,11 @@ class Weight;
 struct LayoutOptions {
   int group_size = 0;  ///< As for `quantize`.
   bool zero_points = false;
-  /// What W4's and W8's group scales are stored as: by default bfloat16 and float16.
+  /// What float group scales and biases are stored as: by default bfloat16, or for W8 float16.
   std::optional<DType> scale_dtype = std::nullopt;
   /// Whether FP8's rows share their scales, as in blocks of 128 by 128.
   bool blocks = true;
+  int bits = 0;  ///< As for `quantize`.
 
   friend bool operator==(const LayoutOptions&, const LayoutOptions&) = default;
 };

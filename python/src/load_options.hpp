@@ -3,6 +3,7 @@
 #include <optional>
 #include <string_view>
 
+#include "format_name.hpp"
 #include "turnout/checkpoint.hpp"
 
 namespace turnout::python {
@@ -10,7 +11,10 @@ namespace turnout::python {
 inline LoadOptions load_options(Device device, std::optional<std::string_view> quantize,
                                 std::optional<int> group_size = std::nullopt) {
   LoadOptions options{.device = device, .group_size = group_size.value_or(0)};
-  if (quantize) options.quantize = parse_format(*quantize);
+  if (!quantize) return options;
+  const NamedFormat named = parse_format_name(*quantize);
+  options.quantize = named.format;
+  options.bits = named.bits;
   return options;
 }
 

@@ -8,6 +8,7 @@
 #include "arguments.hpp"
 #include "bindings.hpp"
 #include "codes.hpp"
+#include "format_name.hpp"
 #include "gil.hpp"
 #include "view.hpp"
 
@@ -23,8 +24,9 @@ That memory is `nbytes` of uint8, aligned to 256 bytes on a GPU and 64 on the CP
 Zero bytes are a weight of zeros. What the bytes mean may change with any release, so they are not
 for files.
 
-`format`, `group_size` and `zero_points` are as for `turnout.quantize`. `scale_dtype` is the type
-of the group scales of "w4" and "w8": by default bfloat16 and float16. `blocks=False` gives "fp8"
+`format`, `group_size`, `zero_points` and `bits` are as for `turnout.quantize`. `scale_dtype` is the
+type of the group scales of "w4", "w8" and "affine", and of the last one's biases: by default
+bfloat16, or float16 for "w8". `blocks=False` gives "fp8"
 a scale for each row and 128 columns, where by default 128 rows share one.
 
 >>> import torch, turnout as tn
@@ -47,17 +49,19 @@ constexpr const char* kViewDoc = R"(`memory` as a Weight, which keeps it alive a
 A call with that weight sees whatever earlier work on the call's stream wrote to `memory`.)";
 
 void construct(WeightLayout* self, std::string_view format, IntsArg shape,
-               std::optional<int> group_size, bool zero_points, DTypeArg scale_dtype, bool blocks) {
-  LayoutOptions options = {group_size.value_or(0), zero_points, std::nullopt, blocks};
+               std::optional<int> group_size, bool zero_points, DTypeArg scale_dtype, bool blocks,
+               std::optional<int> bits) {
+  const NamedFormat named = parse_format_name(format, bits);
+  LayoutOptions options = {group_size.value_or(0), zero_points, std::nullopt, blocks, named.bits};
   if (!scale_dtype.is_none()) {
     options.scale_dtype = parse_dtype(scale_dtype, {"WeightLayout", "scale_dtype"});
   }
-  new (self) WeightLayout(parse_format(format), to_dims(shape, {"WeightLayout", "shape"}), options);
+  new (self) WeightLayout(named.format, to_dims(shape, {"WeightLayout", "shape"}), options);
 }
 
 void pack(const WeightLayout& layout, TensorArg memory, TensorArg codes, TensorArg scales,
-          Arg<"_Tensor | float"> global_scale, TensorArg zero_points, i64 expert, i64 row,
-          StreamArg stream) {
+          Arg<"_Tensor | float"> global_scale, TensorArg zero_points, TensorArg biases,
+          std::optional<int> bits, i64 expert, i64 row, StreamArg stream) {
   Operands operands({"WeightLayout.pack", "memory"}, memory, Use::Write, stream);
   const auto write = [&](const auto& rows) {
     operands.mark_written();
@@ -66,9 +70,12 @@ void pack(const WeightLayout& layout, TensorArg memory, TensorArg codes, TensorA
   };
   if (!nb::isinstance<Weight>(codes)) {
     const Tensor first = operands.add("codes", codes, Use::Encode);
-    return write(ImportedCodes(operands, first, scales, global_scale, zero_points).view);
+    return write(
+        ImportedCodes(operands, first, scales, global_scale, zero_points, biases, bits.value_or(0))
+            .view);
   }
-  if (!scales.is_none() || !global_scale.is_none() || !zero_points.is_none()) {
+  if (!scales.is_none() || !global_scale.is_none() || !zero_points.is_none() || !biases.is_none() ||
+      bits) {
     raise(PyExc_TypeError, operands.name("codes"), " is a Weight, which has its own scales");
   }
   write(instance<Weight>(codes, operands.name("codes"), "Weight"));
@@ -89,16 +96,18 @@ std::optional<std::string_view> scale_dtype(const WeightLayout& layout) {
   return dtype ? std::optional(to_string(*dtype)) : std::nullopt;
 }
 
-/// The constructor's arguments, in order.
+/// The constructor's arguments, in order. The width is part of the format's name.
 Returns<"tuple[object, ...]"> state_of(const WeightLayout& layout) {
-  return nb::make_tuple(to_string(layout.format()), to_tuple(layout.shape()), group_size_of(layout),
+  const int bits = layout.options().bits;
+  return nb::make_tuple(turnout::concat(layout.format(), bits == 0 ? "" : std::to_string(bits)),
+                        to_tuple(layout.shape()), group_size_of(layout),
                         layout.options().zero_points, scale_dtype(layout), layout.options().blocks);
 }
 
 void set_state(WeightLayout& self, const nb::typed<nb::tuple, nb::object, nb::ellipsis>& state) {
   construct(&self, nb::cast<std::string_view>(state[0]), IntsArg(state[1]),
             nb::cast<std::optional<int>>(state[2]), nb::cast<bool>(state[3]), DTypeArg(state[4]),
-            nb::cast<bool>(state[5]));
+            nb::cast<bool>(state[5]), std::nullopt);
 }
 
 Returns<"str"> layout_repr(const WeightLayout& layout) {
@@ -113,7 +122,8 @@ void bind_weight_layout(nb::module_& module) {
   using Layout = const WeightLayout&;
   nb::class_<WeightLayout>(module, "WeightLayout", nb::is_final(), kLayoutDoc)
       .def("__init__", construct, "format"_a, "shape"_a, nb::kw_only(), "group_size"_a = nb::none(),
-           "zero_points"_a = false, "scale_dtype"_a = nb::none(), "blocks"_a = true)
+           "zero_points"_a = false, "scale_dtype"_a = nb::none(), "blocks"_a = true,
+           "bits"_a = nb::none())
       .def_prop_ro(
           "format", [](Layout self) { return to_string(self.format()); },
           "Its name, such as \"nvfp4\".")
@@ -125,7 +135,8 @@ void bind_weight_layout(nb::module_& module) {
       .def_prop_ro("nbytes", &WeightLayout::nbytes, "The size of the packed weight.")
       .def("pack", pack, "memory"_a.none(), "codes"_a.none(), "scales"_a = nb::none(),
            nb::kw_only(), "global_scale"_a = nb::none(), "zero_points"_a = nb::none(),
-           "expert"_a = 0, "row"_a = 0, "stream"_a = nb::none(), kPackDoc)
+           "biases"_a = nb::none(), "bits"_a = nb::none(), "expert"_a = 0, "row"_a = 0,
+           "stream"_a = nb::none(), kPackDoc)
       .def("view", view_memory, "memory"_a.none(), kViewDoc)
       .def("slice", &WeightLayout::slice, "axis"_a, "start"_a, "stop"_a,
            "The layout of `Weight.slice` with the same arguments.")

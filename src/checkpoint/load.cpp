@@ -26,7 +26,8 @@ void check_options(const StoredWeight& weight, const LoadOptions& options) {
          *options.quantize);
   }
   (void)detail::quantized_layout("Checkpoint: '" + without_controls(weight.module) + "'",
-                                 *options.quantize, {options.group_size}, weight.shape);
+                                 *options.quantize, {options.group_size, false, options.bits},
+                                 weight.shape);
 }
 
 /// 16-bit activations have no use for wider weights.
@@ -45,13 +46,13 @@ Weight load_on_cpu(std::span<const StoredMatrix> matrices, const Dims& shape,
     if (!stored || previous->weight != matrix.weight || previous->index != matrix.index)
       stored = matrix.weight->codes->read(matrix.index);
     previous = &matrix;
-    const auto& [codes, scales, global_scale, zero_points] =
+    const auto& [codes, scales, global_scale, zero_points, biases, bits] =
         held.emplace_back(matrix.read(*stored));
     const std::string name = matrix.name_of(*matrix.weight->codes);
     if (first.is_quantized()) {
       coded.push_back({name,
                        matrix.name_of(*matrix.weight->scales),
-                       {codes, scales, global_scale, zero_points}});
+                       {codes, scales, global_scale, zero_points, biases, bits}});
     } else {
       dense.push_back({name, codes});
     }
@@ -61,7 +62,7 @@ Weight load_on_cpu(std::span<const StoredMatrix> matrices, const Dims& shape,
     const bool halves = options.half_activations || options.device.is_cuda();
     const Format format =
         options.quantize.value_or(halves ? for_halves(first.format) : first.format);
-    return detail::quantize_parts(format, {options.group_size}, shape, dense,
+    return detail::quantize_parts(format, {options.group_size, false, options.bits}, shape, dense,
                                   scaling_of(matrices, format));
   });
 }

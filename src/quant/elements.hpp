@@ -8,22 +8,56 @@
 
 namespace turnout::quant {
 
-enum class Element : u8 { E2M1, Int4, Int8, E4M3, BFloat16, Float16, Float32, Count };
+/// The unsigned ones come last.
+enum class Element : u8 {
+  E2M1,
+  Int4,
+  Int8,
+  E4M3,
+  BFloat16,
+  Float16,
+  Float32,
+  UInt2,
+  UInt3,
+  UInt4,
+  UInt5,
+  UInt6,
+  UInt8,
+  Count
+};
 
 struct ElementTraits {
   int bits;
   /// The magnitude that a group's largest is scaled to, or 0 if the element takes no scale.
   float largest = 0;
   bool is_integer = false;
-  bool has_nan = false;  ///< Whether a quantized code with all its magnitude bits set is NaN.
+  bool has_nan = false;      ///< Whether a quantized code with all its magnitude bits set is NaN.
+  bool is_unsigned = false;  ///< Such codes lie as streams.hpp says, whatever their width.
 
   [[nodiscard]] constexpr bool is_quantized() const { return largest > 0; }
-  /// The code of zero. Integers are stored plus half their range.
-  [[nodiscard]] constexpr u32 zero() const { return is_integer ? 1U << (bits - 1) : 0; }
+  /// The code of zero. Signed integers are stored plus half their range.
+  [[nodiscard]] constexpr u32 zero() const {
+    return is_integer && !is_unsigned ? 1U << (bits - 1) : 0;
+  }
 };
 
-inline constexpr ElementTraits kElements[] = {
-    {4, 6}, {4, 7.5F, true}, {8, 127, true}, {8, kMaxE4M3, false, true}, {16}, {16}, {32}};
+constexpr ElementTraits unsigned_traits(int bits) {
+  return {bits, static_cast<float>((1 << bits) - 1), true, false, true};
+}
+
+inline constexpr ElementTraits kElements[] = {{4, 6},
+                                              {4, 7.5F, true},
+                                              {8, 127, true},
+                                              {8, kMaxE4M3, false, true},
+                                              {16},
+                                              {16},
+                                              {32},
+                                              unsigned_traits(2),
+                                              unsigned_traits(3),
+                                              unsigned_traits(4),
+                                              unsigned_traits(5),
+                                              unsigned_traits(6),
+                                              unsigned_traits(8)};
 
 constexpr ElementTraits traits_of(Element element) { return kElements[static_cast<int>(element)]; }
 
@@ -63,8 +97,15 @@ u32 code_of(float value, int zero_point = 0) {
   return code < 0 ? 0 : (code < 2 * kZero ? code : 2 * kZero - 1);
 }
 
-/// Where in its word a code starts, unless it is E2M1. A word holds four registers of 4-bit codes,
-/// and two of bytes.
+/// The same for an unsigned element, whose largest code is `top`.
+inline u32 unsigned_code_of(float value, float top, int zero_point = 0) {
+  const auto lowest = static_cast<float>(-zero_point);
+  const float within = value < lowest ? lowest : (value > top + lowest ? top + lowest : value);
+  return bits_of(within + 0x1.8p23F) - bits_of(0x1.8p23F) + zero_point;
+}
+
+/// Where in its word a code starts, unless it is E2M1 or unsigned. A word holds four registers of
+/// 4-bit codes, and two of bytes.
 constexpr int code_shift(int bits, int reg, int half) {
   return bits == 32 ? 0 : half * 16 + reg * bits % 16;
 }
@@ -98,14 +139,25 @@ u32 extract(u32 word, int reg, int half) {
   return word >> code_shift(kBits, reg, half) & ~0U >> (32 - kBits);
 }
 
-/// Returns `work.operator()<element>()`.
+/// Returns `work.operator()<element>()`. The first unsigned element stands for them all, so that
+/// code which need not be fast is compiled once, and reads the width from its layout.
 template <int kNumber = 0, class Work>
 auto with_element(Element element, const Work& work) {
   constexpr auto kOwn = static_cast<Element>(kNumber);
-  if constexpr (kNumber + 1 < static_cast<int>(Element::Count)) {
+  if constexpr (!traits_of(kOwn).is_unsigned) {
     if (element != kOwn) return with_element<kNumber + 1>(element, work);
   }
   return work.template operator()<kOwn>();
+}
+
+/// Calls `work.operator()<bits>()`, for an unsigned element.
+template <int kNumber = static_cast<int>(Element::Count) - 1, class Work>
+void with_width(Element element, const Work& work) {
+  if constexpr (kElements[kNumber - 1].is_unsigned) {
+    if (element != static_cast<Element>(kNumber)) return with_width<kNumber - 1>(element, work);
+  }
+  constexpr int kBits = kElements[kNumber].bits;
+  work.template operator()<kBits>();
 }
 
 }  // namespace turnout::quant

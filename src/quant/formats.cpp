@@ -17,6 +17,29 @@ const FormatInfo& quant::info_of(Format format) {
   return *found;
 }
 
+std::vector<int> quant::unsigned_widths() {
+  std::vector<int> widths;
+  for (const ElementTraits& traits : kElements) {
+    if (traits.is_unsigned) widths.push_back(traits.bits);
+  }
+  return widths;
+}
+
+quant::Element quant::element_of(std::string_view name, const FormatInfo& info, int bits) {
+  if (bits == 0) return info.element;
+  if (!info.has_widths()) {
+    fail(ErrorCode::InvalidArgument, name, ": bits is ", bits, ", but ", info.name,
+         " has one width; leave it out");
+  }
+  const auto* found = std::ranges::find_if(kElements, [&](const ElementTraits& traits) {
+    return traits.is_unsigned && traits.bits == bits;
+  });
+  if (found != std::end(kElements)) return static_cast<Element>(found - std::begin(kElements));
+  std::string known;
+  for (const int width : unsigned_widths()) known += concat(known.empty() ? "" : ", ", width);
+  fail(ErrorCode::InvalidArgument, name, ": bits is ", bits, ", but ", info.name, " takes ", known);
+}
+
 std::size_t quant::index_of(const Encoding& encoding) {
   return std::ranges::find(kEncodings, encoding) - kEncodings.begin();
 }

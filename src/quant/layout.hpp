@@ -1,7 +1,7 @@
 // The packed layout that every back end reads. Freestanding.
 //
 // A matrix is cut into panels of 64 rows, and a panel into chunks of 64 columns. A chunk holds the
-// codes of its four 16-row tiles, then their scales and any zero points. Chunks follow each other
+// codes of its four 16-row tiles, then their scales and any offsets. Chunks follow each other
 // along K, so any run of them is one TMA copy. After the last expert come the row scales: one
 // float per padded row, which multiplies that row's accumulators. Padding decodes to zero.
 //
@@ -11,6 +11,7 @@
 
 #include "base/integers.hpp"
 #include "quant/scales.hpp"
+#include "quant/streams.hpp"
 
 namespace turnout::quant {
 
@@ -32,7 +33,7 @@ struct Encoding {
   Element element = Element::BFloat16;
   ScaleType scale = ScaleType::None;
   int chunk_scales = 0;
-  bool zero_points = false;
+  Offset offset = Offset::None;
 
   [[nodiscard]] constexpr int code_bits() const { return traits_of(element).bits; }
   [[nodiscard]] constexpr int scale_bytes() const { return bytes_of(scale); }
@@ -41,13 +42,22 @@ struct Encoding {
     return traits_of(element).is_quantized() && scale_bytes() != 1;
   }
   [[nodiscard]] constexpr int chunk_groups() const { return chunk_scales == 0 ? 1 : chunk_scales; }
-  /// Zero points per row in a chunk. That of a whole row is stored in each of its chunks.
-  [[nodiscard]] constexpr int chunk_zeros() const { return zero_points ? chunk_groups() : 0; }
+  /// Whether a pair of rows has its offsets after its scales, as that many more scales.
+  [[nodiscard]] constexpr bool has_float_offsets() const {
+    return offset != Offset::None && traits_of(element).is_unsigned;
+  }
+  /// Otherwise they are nibbles, this many per row in a chunk. That of a whole row is stored in
+  /// each of its chunks.
+  [[nodiscard]] constexpr int chunk_zeros() const {
+    return offset == Offset::None || has_float_offsets() ? 0 : chunk_groups();
+  }
   [[nodiscard]] constexpr int tile_code_bytes() const {
     return kTileRows * kChunkColumns * code_bits() / 8;
   }
   [[nodiscard]] constexpr int row_pair_scale_bytes() const {
-    return scale == ScaleType::BlockFloat32 ? 0 : 2 * chunk_scales * scale_bytes();
+    return scale == ScaleType::BlockFloat32
+               ? 0
+               : (has_float_offsets() ? 4 : 2) * chunk_scales * scale_bytes();
   }
   [[nodiscard]] constexpr int chunk_code_bytes() const { return kPanelTiles * tile_code_bytes(); }
   [[nodiscard]] constexpr int chunk_bytes() const { return zero_offset(kPanelRows, 0); }
@@ -129,8 +139,8 @@ constexpr FragmentSlot fragment_slot(int row, int column) {
           column % kStepColumns / 8 * 2 + row % 2, column % 2};
 }
 
-/// Where in a chunk the word that holds a code starts. A lane has 16 bytes of each vector. 32-bit
-/// codes take a vector for each row of a pair.
+/// Where in a chunk the word that holds a code starts, unless that is unsigned. A lane has 16 bytes
+/// of each vector. 32-bit codes take a vector for each row of a pair.
 constexpr int word_offset(Element element, const FragmentSlot& slot) {
   const Encoding encoding = {element};
   const int bits = encoding.code_bits();

@@ -73,13 +73,22 @@ class Packer {
          column += lanes.count * group_columns()) {
       const Group group = row.group(column);
       const auto holds = [&](ScaleType type) {
+        if constexpr (kTraits.is_unsigned) {
+          if (group.bias != 0 &&
+              load_offset(type, Offset::Bias, store_offset(type, Offset::Bias, group, row_scale),
+                          row_scale)
+                      .bias != group.bias)
+            return false;
+        }
         return load_scale(type, store_scale(type, group.scale, row_scale), row_scale) ==
                group.scale;
       };
       if constexpr (kTraits.is_integer) {
-        if (!holds(ScaleType::BFloat16)) found.wider_than_bfloat16 = 1;
+        if (found.wider_than_bfloat16 == 0 && !holds(ScaleType::BFloat16))
+          found.wider_than_bfloat16 = 1;
         if (!holds(ScaleType::Float16)) found.wider_than_float16 = 1;
-        if (is_bad_code(kElement, group.zero_point + kTraits.zero())) found.bad_value = 1;
+        if (is_bad_code(layout_.encoding.element, group.zero_point + kTraits.zero()))
+          found.bad_value = 1;
       } else if (leader.group(column).scale != group.scale) {
         found.differs_within_panel = 1;
       }
@@ -109,27 +118,17 @@ class Packer {
     for (i64 step = first; step < end; step += stride) {
       u8* const chunk = panel + step / kChunkSteps * chunk_bytes;
       const i64 column = step * kStepColumns;
+      // Unsigned codes share bytes with those of the next step, so a span is stored at once.
+      if (kTraits.is_unsigned && column % kSpanColumns != 0) continue;
       const bool fresh = step == first || stride > 1;
-      // Both rows are read before anything is stored, so that their loads overlap.
-      u32 words[4][kStepWords] = {};
       even.advance(column, fresh);
       odd.advance(column, fresh);
-      if (!place_bytes(even, odd, column, words)) {
-        place_step<0>(even.codes(column), words);
-        place_step<1>(odd.codes(column), words);
+      if constexpr (kTraits.is_unsigned) {
+        store_span(chunk, row, column, even, odd);
+      } else {
+        store_step(chunk, row, column, even, odd);
       }
       store_groups(chunk, row, static_cast<int>(column % kChunkColumns), even, odd);
-      u8* const start =
-          chunk +
-          word_offset(kElement, fragment_slot(row, static_cast<int>(column % kChunkColumns)));
-      TURNOUT_UNROLL
-      for (int lane = 0; lane < 4; ++lane) {
-        TURNOUT_UNROLL
-        for (int word = 0; word < kStepWords; word += 4) {
-          store_piece<(kStepWords < 4 ? kStepWords : 4) * 4>(
-              start + lane * 16 + word / 4 * kVectorBytes, &words[lane][word]);
-        }
-      }
     }
   }
 
@@ -138,7 +137,7 @@ class Packer {
   static constexpr bool kIsCoded = Row::kKind == RowSource::Kind::Coded;
   static constexpr bool kIsDense = Row::kKind == RowSource::Kind::Dense;
   /// What a pair of rows gives each of four lanes in one step.
-  static constexpr int kStepWords = kTraits.bits / 4;
+  static constexpr int kStepWords = ceil_div(kTraits.bits, 4);
 
   /// Walks along one row of the weight.
   class Cursor {
@@ -185,6 +184,22 @@ class Packer {
       return present ? rescaled<kElement>(codes, divide(1, row_scale_)) : codes;
     }
 
+    /// The unsigned codes of a span, from any source.
+    void octets(i64 column, Octet (&out)[4]) const {
+      TURNOUT_UNROLL_ON_GPU
+      for (int step = 0; step < 2; ++step) {
+        const Step<u32> own = codes(column + step * kStepColumns);
+        u8 bytes[kStepColumns];
+        TURNOUT_UNROLL_ON_GPU
+        for (int i = 0; i < kStepColumns; ++i) bytes[i] = static_cast<u8>(own.at[i]);
+        TURNOUT_UNROLL
+        for (int i = 0; i < 2; ++i) {
+          out[2 * step + i] = load_bytes(bytes + 8 * i, 4) | u64{load_bytes(bytes + 8 * i + 4, 4)}
+                                                                 << 32;
+        }
+      }
+    }
+
     [[nodiscard]] u32 stored_zero_point() const { return group_.zero_point + kTraits.zero(); }
 
     /// That of the last step's group.
@@ -195,18 +210,26 @@ class Packer {
           group_.scale == 0 ? 0 : store_scale(encoding.scale, group_.scale, row_scale_)};
       if (encoding.scale == ScaleType::BlockFloat32) {
         if (leads_panel) store_piece<16>(place, bits);
-      } else if (encoding.scale_bytes() == 4) {
-        store_piece<4>(place, bits);
       } else {
-        place[0] = static_cast<u8>(bits[0]);
-        if (encoding.scale_bytes() == 2) place[1] = static_cast<u8>(bits[0] >> 8);
+        store_bits(place, bits[0]);
+      }
+      if constexpr (kTraits.is_unsigned) {
+        store_bits(place + encoding.row_pair_scale_bytes() / 2,
+                   store_offset(encoding.scale, encoding.offset, group_, row_scale_));
       }
     }
 
-   private:
     [[nodiscard]] bool is_present(i64 column) const {
       return regular_ || (index_ >= 0 && column < layout_.columns);
     }
+
+   private:
+    void store_bits(u8* place, u32 bits) const {
+      if (layout_.encoding.scale_bytes() == 4) return store_piece<4>(place, &bits);
+      place[0] = static_cast<u8>(bits);
+      if (layout_.encoding.scale_bytes() == 2) place[1] = static_cast<u8>(bits >> 8);
+    }
+
     /// An E4M3 scale is stored without its sign, and without a zero.
     [[nodiscard]] bool flips() const {
       return layout_.encoding.scale == ScaleType::E4M3 && !(group_.scale > 0);
@@ -222,12 +245,68 @@ class Packer {
     Group group_;
   };
 
-  /// The scales and the zero points of a pair of rows, if a group starts at this column of a chunk.
+  /// Both rows are read before anything is stored, so that their loads overlap.
+  static void store_step(u8* chunk, int row, i64 column, const Cursor& even, const Cursor& odd) {
+    u32 words[4][kStepWords] = {};
+    if (!place_bytes(even, odd, column, words)) {
+      place_step<0>(even.codes(column), words);
+      place_step<1>(odd.codes(column), words);
+    }
+    u8* const start =
+        chunk + word_offset(kElement, fragment_slot(row, static_cast<int>(column % kChunkColumns)));
+    TURNOUT_UNROLL
+    for (int lane = 0; lane < 4; ++lane) {
+      TURNOUT_UNROLL
+      for (int word = 0; word < kStepWords; word += 4) {
+        store_piece<(kStepWords < 4 ? kStepWords : 4) * 4>(
+            start + lane * 16 + word / 4 * kVectorBytes, &words[lane][word]);
+      }
+    }
+  }
+
+  void store_span(u8* chunk, int row, i64 column, const Cursor& even, const Cursor& odd) const {
+    Octet rows[2][4];
+    const bool direct = kIsCoded && even.unchanged() != nullptr && odd.unchanged() != nullptr &&
+                        even.is_present(column);
+    if (!direct) {
+      even.octets(column, rows[0]);
+      odd.octets(column, rows[1]);
+    }
+    const FragmentSlot slot = fragment_slot(row, static_cast<int>(column % kChunkColumns));
+    u8* const tile = chunk + slot.tile * layout_.encoding.tile_code_bytes();
+    with_width(layout_.encoding.element, [&]<int kBits>() {
+      if constexpr (kIsCoded) {
+        if (direct) {
+          even.unchanged()->values().template octets<kBits>(column, rows[0]);
+          odd.unchanged()->values().template octets<kBits>(column, rows[1]);
+        }
+      }
+      TURNOUT_UNROLL
+      for (int index = 0; index < kBits; index += 2) {
+        const StreamPlace place = stream_place(kBits, (slot.step / 2 * kBits + index) * 8);
+        const Octet first = stream_bytes<kBits>(rows, index);
+        const Octet second = stream_bytes<kBits>(rows, index + 1);
+        TURNOUT_UNROLL
+        for (int lane = 0; lane < 4; ++lane) {
+          u8* const start = tile + stream_word_offset(kBits, slot.lane + lane, place.word);
+          const u32 word = interleaved_word(first, second, lane);
+          if (index + 1 < kBits) {
+            store_piece<4>(start, &word);
+          } else {
+            start[place.shift / 8] = static_cast<u8>(word);
+            start[place.shift / 8 + 2] = static_cast<u8>(word >> 16);
+          }
+        }
+      }
+    });
+  }
+
+  /// The scales and the offsets of a pair of rows, if a group starts at this column of a chunk.
   void store_groups(u8* chunk, int row, int column, const Cursor& even, const Cursor& odd) const {
     const Encoding& encoding = layout_.encoding;
     if (column * encoding.chunk_groups() % kChunkColumns != 0) return;
     const int index = column * encoding.chunk_groups() / kChunkColumns;
-    if (encoding.zero_points) {
+    if (encoding.chunk_zeros() > 0) {
       chunk[encoding.zero_offset(row, index)] =
           static_cast<u8>(even.stored_zero_point() | odd.stored_zero_point() << 4);
     }
@@ -236,8 +315,8 @@ class Packer {
     odd.store_scale_at(chunk + encoding.scale_offset(row + 1, index), false);
   }
 
-  /// `place_step` of both rows, a byte at a time, which a CPU does several times as fast. Returns
-  /// false, and does nothing, unless both are codes that need no change.
+  /// `place_step` of both rows, by bytes or by octets, which a CPU does several times as fast.
+  /// Returns false, and does nothing, unless both are codes that need no change.
   static bool place_bytes([[maybe_unused]] const Cursor& even, [[maybe_unused]] const Cursor& odd,
                           [[maybe_unused]] i64 column,
                           [[maybe_unused]] u32 (&words)[4][kStepWords]) {
@@ -247,20 +326,22 @@ class Packer {
       if (rows[0] == nullptr || rows[1] == nullptr) return false;
       const u8* const bytes[] = {rows[0]->bytes(column), rows[1]->bytes(column)};
       if (bytes[0] == nullptr) return false;
-      TURNOUT_UNROLL
-      for (int i = 0; i < kStepColumns * kTraits.bits / 8; ++i) {
+      if constexpr (kTraits.bits == 8) {
+        Octet octets[2][2];
+        load_piece<kStepColumns>(octets[0], bytes[0]);
+        load_piece<kStepColumns>(octets[1], bytes[1]);
+        const Octet signs = rows[0]->is_signed() ? 0x80 * kEachByte : 0;
         TURNOUT_UNROLL
-        for (int parity = 0; parity < 2; ++parity) {
-          const FragmentSlot slot = fragment_slot(parity, i * 8 / kTraits.bits);
-          const u32 byte = bytes[parity][i];
-          words[slot.lane][word_offset(kElement, slot) % 16 / 4] |=
-              kTraits.bits == 4 ? kPlacedNibbles<kElement>.at[slot.reg][byte]
-                                : byte << code_shift(8, slot.reg, slot.half);
+        for (int i = 0; i < 8; ++i) {
+          words[i / 2][i % 2] =
+              interleaved_word(octets[0][i % 2] ^ signs, octets[1][i % 2] ^ signs, i / 2);
         }
-      }
-      if (!rows[0]->is_signed()) return true;
-      for (auto& lane : words) {
-        for (u32& word : lane) word ^= 0x80808080U;
+      } else {
+        TURNOUT_UNROLL
+        for (int i = 0; i < kStepColumns; ++i) {
+          const FragmentSlot slot = fragment_slot(i % 2, i / 2 * 2);
+          words[slot.lane][0] |= kPlacedNibbles<kElement>.at[slot.reg][bytes[i % 2][i / 2]];
+        }
       }
       return true;
     }
@@ -328,7 +409,7 @@ class Packer {
     const i64 span = kTraits.is_quantized() ? group_columns() : kStepColumns;
     int largest = 0;
     for (i64 column = lanes.own * span; column < layout_.columns; column += lanes.count * span) {
-      const float scale = kTraits.is_quantized() ? row.group(column).scale
+      const float scale = kTraits.is_quantized() ? reach_of(row.group(column))
                                                  : largest_value(row, column, column + span);
       if (static_cast<u32>(magnitude_bits(scale)) < limit) largest = max_magnitude(largest, scale);
     }

@@ -2,7 +2,7 @@
 // Freestanding. Rows are numbered through all the matrices, and each form's row gives:
 //
 //   global_scale()
-//   group(column)          the scale and zero point of the group that holds the column
+//   group(column)          the scale and offset of the group that holds the column
 //   codes(column, group)   one step's codes. Unquantized ones are the values themselves.
 #pragma once
 
@@ -24,7 +24,7 @@ struct RowSource {
   i64 scale_rows = 1;
   StridedRows global_scales = {};  ///< One for each row, or with null data `global_scale`.
   float global_scale = 1;
-  StridedRows zero_points = {};
+  StridedRows offsets = {};              ///< Zero points or biases, as the layout has them.
   ScaleType rounding = ScaleType::None;  ///< What dense rows' scales are chosen as.
 
   PackedWeight packed = {};
@@ -42,7 +42,7 @@ class TensorRow {
   const Layout& layout_;
   StridedRow values_;
   StridedRow scales_;
-  StridedRow zero_points_;
+  StridedRow offsets_;
   float global_scale_;
 
  private:
@@ -51,7 +51,7 @@ class TensorRow {
         layout_(layout),
         values_(source.values.row(matrix, row)),
         scales_(source.scales.row(matrix, row / source.scale_rows)),
-        zero_points_(source.zero_points.row(matrix, row)),
+        offsets_(source.offsets.row(matrix, row)),
         global_scale_(source.global_scales.first.data == nullptr
                           ? source.global_scale
                           : source.global_scales.row(matrix, row).number(0)) {}
@@ -67,9 +67,15 @@ class CodedRow : public TensorRow {
 
   [[nodiscard]] Group group(i64 column) const {
     const i64 index = scales_.width == 1 ? 0 : layout_.group_of(column);
-    return {scales_.number(index),
-            zero_points_.data == nullptr ? 0 : static_cast<int>(zero_points_.number(index))};
+    const float scale = scales_.number(index);
+    if (offsets_.data == nullptr) return {scale};
+    const float offset = offsets_.number(index);
+    if (traits_of(kElement).is_unsigned && layout_.encoding.offset == Offset::Bias)
+      return {scale, 0, offset};
+    return {scale, static_cast<int>(offset)};
   }
+
+  [[nodiscard]] const StridedRow& values() const { return values_; }
 
   /// A step's codes where they lie, or null if they have gaps or are wider than the element.
   [[nodiscard]] const u8* bytes(i64 column) const {
@@ -83,7 +89,9 @@ class CodedRow : public TensorRow {
   /// Whether a code is NaN, or too wide, in the steps that start at `column` and every `stride` on.
   [[nodiscard]] bool has_bad_code(i64 column, i64 stride) const {
     constexpr ElementTraits kTraits = traits_of(kElement);
-    if (!kTraits.has_nan && (kTraits.bits == 8 || !is_signed())) return false;
+    const int bits = kTraits.is_unsigned ? layout_.encoding.code_bits() : kTraits.bits;
+    const bool has_room = kTraits.is_unsigned ? values_.type != NumberType::Words : is_signed();
+    if (!kTraits.has_nan && (bits == 8 || !has_room)) return false;
     u32 bad = 0;
     for (; column < layout_.columns && values_.has_piece(column, layout_.columns);
          column += stride) {
@@ -91,6 +99,10 @@ class CodedRow : public TensorRow {
       load_piece<sizeof words>(words, values_.data + column);
       TURNOUT_UNROLL
       for (const u32 word : words) {
+        if constexpr (kTraits.is_unsigned) {
+          bad |= word & (0xffU >> bits << bits) * 0x01010101U;
+          continue;
+        }
         // Four bytes at once. A NaN carries into its sign; a code that fits repeats its sign.
         bad |= kTraits.has_nan ? ((word & 0x7f7f7f7fU) + 0x01010101U) & 0x80808080U
                                : (word ^ word >> 1) & (0x80U - kTraits.zero()) * 0x01010101U;
@@ -98,7 +110,8 @@ class CodedRow : public TensorRow {
     }
     for (; column < layout_.columns; column += stride) {
       TURNOUT_UNROLL_ON_GPU
-      for (const u32 code : codes(column, {}).at) bad |= u32{is_bad_code(kElement, code)};
+      for (const u32 code : codes(column, {}).at)
+        bad |= u32{is_bad_code(layout_.encoding.element, code)};
     }
     return bad != 0;
   }
@@ -106,7 +119,17 @@ class CodedRow : public TensorRow {
   /// A signed code that is out of range gives one beyond the element's bits.
   [[nodiscard]] Step<u32> codes(i64 column, const Group& /*group*/) const {
     constexpr ElementTraits kTraits = traits_of(kElement);
-    if (!kTraits.is_integer || !is_signed()) {
+    if constexpr (kTraits.is_unsigned) {
+      if (values_.type != NumberType::Words) return values_.bits<8>(column);
+      const int bits = layout_.encoding.code_bits();
+      const auto byte = [&](i64 bit) -> u32 {
+        return values_.data[bit / 32 * values_.stride + bit / 8 % 4];
+      };
+      return Step<u32>::one_by_one([&](int i) {
+        const i64 bit = (column + i) * bits;
+        return (byte(bit) | byte(bit + bits - 1) << 8) >> bit % 8 & ~(~0U << bits);
+      });
+    } else if (!kTraits.is_integer || !is_signed()) {
       return values_.bits<kTraits.bits>(column);
     }
     Step<u32> step = values_.bits<8>(column);
@@ -127,6 +150,9 @@ class DenseRow : public TensorRow {
   [[nodiscard]] bool knows_largest() const { return source_.scale_rows == 1; }
   /// No group's scale is larger, or for an unquantized element no value.
   [[nodiscard]] float largest() const {
+    // Codes span at most twice the largest value, and a little for the rounding of a bias.
+    if constexpr (kTraits.is_unsigned)
+      return round_scale(divide(scales_.number(0), top() * 0.49F), source_.rounding);
     if constexpr (kTraits.is_quantized()) return symmetric(scales_.number(0)).scale;
     return value_of<kElement>(code_of<kElement>(scales_.number(0)));
   }
@@ -141,6 +167,7 @@ class DenseRow : public TensorRow {
     if constexpr (!kTraits.is_quantized()) return {1};
     if (layout_.group_size == 0) return symmetric(scales_.number(0));
     if (!knows_largest()) return symmetric(scales_.number(column / kBlockSize));
+    if constexpr (kTraits.is_unsigned) return spanning(column);
     // As integers, the bits of positive floats order as they do, and those of negative ones too.
     int above = 0;
     u32 below = 0x80000000U;
@@ -155,7 +182,7 @@ class DenseRow : public TensorRow {
       }
     }
     if constexpr (kTraits.is_integer) {
-      if (layout_.encoding.zero_points) {
+      if (layout_.encoding.offset == Offset::ZeroPoint) {
         return asymmetric_group<kElement>(source_.rounding, -float_from(below),
                                           float_from_magnitude(above));
       }
@@ -169,18 +196,39 @@ class DenseRow : public TensorRow {
       const float unit = group.scale * global_scale_;
       if (unit == 0) values = {};
       TURNOUT_UNROLL_ON_GPU
-      for (float& value : values.at) value = divide(value, unit == 0 ? 1 : unit);
+      for (float& value : values.at) {
+        if constexpr (kTraits.is_unsigned) value -= unit == 0 ? 0 : group.bias;
+        value = divide(value, unit == 0 ? 1 : unit);
+      }
     }
     Step<u32> step;
     TURNOUT_UNROLL_ON_GPU
     for (int i = 0; i < kStepColumns; ++i) {
-      step.at[i] = code_of<kElement>(values.at[i], group.zero_point);
+      step.at[i] = kTraits.is_unsigned ? unsigned_code_of(values.at[i], top(), group.zero_point)
+                                       : code_of<kElement>(values.at[i], group.zero_point);
     }
     return step;
   }
 
  private:
   static constexpr ElementTraits kTraits = traits_of(kElement);
+
+  [[nodiscard]] float top() const { return traits_of(layout_.encoding.element).largest; }
+
+  [[nodiscard]] Group spanning(i64 column) const {
+    const i64 first = layout_.group_of(column) * layout_.group_size;
+    float lowest = values_.number(first);
+    float highest = lowest;
+    for (i64 at = first; at < first + layout_.group_size; at += kStepColumns) {
+      const Step<float> step = values_.numbers(at);
+      TURNOUT_UNROLL_ON_GPU
+      for (const float value : step.at) {
+        lowest = value < lowest ? value : lowest;
+        highest = value > highest ? value : highest;
+      }
+    }
+    return unsigned_group(source_.rounding, layout_.encoding.offset, top(), lowest, highest);
+  }
 
   [[nodiscard]] Group symmetric(float largest) const {
     return {scale_for(kElement, source_.rounding, largest, global_scale_)};
@@ -224,12 +272,17 @@ class PackedRow {
     const i64 at = first_column_ + column;
     const int index = static_cast<int>(at % kChunkColumns) * encoding.chunk_scales / kChunkColumns;
     Group group = {row_scale_};
+    if constexpr (traits_of(kElement).is_unsigned) {
+      const u8* stored = chunk_of(at) + encoding.scale_offset(row_, encoding.chunk_scales + index);
+      group = load_offset(encoding.scale, encoding.offset,
+                          load_bytes(stored, encoding.scale_bytes()), row_scale_);
+    }
     if (encoding.scale != ScaleType::None) {
       const u8* stored = chunk_of(at) + encoding.scale_offset(row_, index);
       group.scale =
           load_scale(encoding.scale, load_bytes(stored, encoding.scale_bytes()), row_scale_);
     }
-    if (encoding.zero_points && at < layout_.columns) {
+    if (encoding.chunk_zeros() > 0 && at < layout_.columns) {
       group.zero_point = (chunk_of(at)[encoding.zero_offset(row_, index)] >> row_ % 2 * 4 & 0xf) -
                          static_cast<int>(traits_of(kElement).zero());
     }
@@ -238,7 +291,8 @@ class PackedRow {
 
   [[nodiscard]] Step<u32> codes(i64 column, const Group& /*group*/) const {
     const i64 at = first_column_ + column;
-    if (at % kStepColumns == 0) return rescaled<kElement>(stored_codes(at), row_scale_);
+    if (traits_of(kElement).is_unsigned || at % kStepColumns == 0)
+      return rescaled<kElement>(stored_codes(at), row_scale_);
     const Step<u32> step = Step<u32>::one_by_one([&](int i) {
       if (at + i >= layout_.columns) return 0U;
       const FragmentSlot slot = fragment_slot(row_, static_cast<int>((at + i) % kChunkColumns));
@@ -250,6 +304,7 @@ class PackedRow {
 
   /// As the layout holds them, from a step's first column.
   [[nodiscard]] Step<u32> stored_codes(i64 column) const {
+    if constexpr (traits_of(kElement).is_unsigned) return streamed_codes(column);
     const u8* words =
         chunk_of(column) +
         word_offset(kElement, fragment_slot(row_ & ~1, static_cast<int>(column % kChunkColumns)));
@@ -257,6 +312,28 @@ class PackedRow {
   }
 
  private:
+  [[nodiscard]] Step<u32> streamed_codes(i64 column) const {
+    const int bits = layout_.encoding.code_bits();
+    const FragmentSlot first = fragment_slot(row_, static_cast<int>(column % kChunkColumns));
+    const u8* tile = chunk_of(column) + first.tile * layout_.encoding.tile_code_bytes();
+    Step<u32> step;
+    TURNOUT_UNROLL
+    for (int octet = 0; octet < 2; ++octet) {
+      const int bit = (first.step * 4 + octet * 2 + first.reg) * bits;
+      const StreamPlace low = stream_place(bits, bit);
+      const StreamPlace high = stream_place(bits, bit + bits - 1);
+      TURNOUT_UNROLL
+      for (int i = 0; i < 8; ++i) {
+        const auto byte = [&](const StreamPlace& place) -> u32 {
+          return tile[stream_word_offset(bits, first.lane + i / 2, place.word) + place.shift / 8 +
+                      i % 2 * 2];
+        };
+        step.at[octet * 8 + i] = (byte(low) | byte(high) << 8) >> bit % 8 & ~(~0U << bits);
+      }
+    }
+    return step;
+  }
+
   template <int kParity>
   static Step<u32> extract_step(const u8* words) {
     Step<u32> step;
@@ -299,8 +376,11 @@ Step<float> values_of(const Row& row, const Step<u32>& codes, const Group& group
   Step<float> values;
   TURNOUT_UNROLL_ON_GPU
   for (int i = 0; i < kStepColumns; ++i) {
-    values.at[i] =
-        value_of<kElement>(codes.at[i], group.zero_point) * group.scale * row.global_scale();
+    const float code = value_of<kElement>(codes.at[i], group.zero_point);
+    // In a double the product is exact, so an FMA would give the same.
+    values.at[i] = traits_of(kElement).is_unsigned
+                       ? static_cast<float>(double{code} * group.scale + group.bias)
+                       : code * group.scale * row.global_scale();
   }
   return values;
 }

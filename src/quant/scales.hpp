@@ -1,8 +1,9 @@
 // A format's other two axes: the scale of a group of codes, and its offset. Freestanding, so that
 // the CPU and the GPU give the same bits. No product here feeds a sum, so none becomes an FMA.
 //
-// value = (code - zero point) x scale x global scale. The packed layout stores each scale relative
-// to a float32 row scale, which the epilogue applies. That keeps decoded weights within float16.
+// value = (code - zero point) x scale x global scale + bias. The packed layout stores each scale
+// and bias relative to a float32 row scale, which the epilogue applies. That keeps decoded weights
+// within float16.
 #pragma once
 
 #include "base/float_bits.hpp"
@@ -32,9 +33,12 @@ constexpr int bytes_of(ScaleType type) {
   return kBytes[static_cast<int>(type)];
 }
 
+enum class Offset : u8 { None, ZeroPoint, Bias };
+
 struct Group {
   float scale = 0;
   int zero_point = 0;
+  float bias = 0;
 };
 
 /// Rounds correctly, whatever the compiler's options.
@@ -96,6 +100,20 @@ Group asymmetric_group(ScaleType type, float below, float above) {
   return {scale, static_cast<int>(code_of<kElement>(divide(below, scale), -kZero)) - kZero};
 }
 
+/// Unsigned codes up to `top` that span from `lowest` to `highest`.
+inline Group unsigned_group(ScaleType type, Offset offset, float top, float lowest, float highest) {
+  const auto scale_from = [&](float first, float last) {
+    return last > first ? round_scale(divide(last, top) - divide(first, top), type) : 0;
+  };
+  if (offset == Offset::Bias) {
+    float bias = type == ScaleType::Float16 ? fp16_to_float(float_to_fp16(lowest)) : lowest;
+    if (type == ScaleType::BFloat16) bias = bf16_to_float(float_to_bf16(lowest));
+    return {scale_from(bias, highest), 0, bias};
+  }
+  const float scale = scale_from(lowest < 0 ? lowest : 0, highest > 0 ? highest : 0);
+  return {scale, scale == 0 ? 0 : static_cast<int>(unsigned_code_of(divide(-lowest, scale), top))};
+}
+
 /// A scale's bits in its public form.
 inline u32 scale_bits(ScaleType type, float scale) {
   if (type == ScaleType::E4M3) return float_to_e4m3(scale);
@@ -141,6 +159,32 @@ inline float load_scale(ScaleType type, u32 bits, float row_scale) {
   if (type == ScaleType::BFloat16) return bf16_to_float(static_cast<u16>(bits)) * row_scale;
   return (type == ScaleType::Float16 ? fp16_to_float(static_cast<u16>(bits)) : float_from(bits)) *
          row_scale;
+}
+
+// Unsigned codes have a bias or a zero point for each scale, as a float of its type.
+
+/// What counts towards a row's largest scale, so that any code x scale + bias fits float16.
+inline float reach_of(const Group& group) {
+  return float_from_magnitude(max_magnitude(magnitude_bits(group.scale), group.bias * 0x1p-8F));
+}
+
+/// What an offset is stored times: the factor that a GPU's decoder has on the codes as it adds it.
+constexpr float offset_unit(ScaleType type, Offset offset) {
+  if (offset == Offset::ZeroPoint) return -0x1p-9F;
+  return type == ScaleType::BFloat16 ? 0x1p-21F : 0x1p-9F;
+}
+
+inline u32 store_offset(ScaleType type, Offset offset, const Group& group, float row_scale) {
+  if (group.bias == 0 && group.zero_point == 0) return 0;
+  const float own =
+      offset == Offset::Bias ? divide(group.bias, row_scale) : static_cast<float>(group.zero_point);
+  return scale_bits(type, own * offset_unit(type, offset));
+}
+
+/// The inverse of `store_offset`, where that was exact. It leaves the scale out.
+inline Group load_offset(ScaleType type, Offset offset, u32 bits, float row_scale) {
+  const float own = load_scale(type, bits, 1 / offset_unit(type, offset));
+  return offset == Offset::Bias ? Group{0, 0, own * row_scale} : Group{0, static_cast<int>(own)};
 }
 
 }  // namespace turnout::quant

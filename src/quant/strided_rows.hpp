@@ -101,6 +101,7 @@ enum class NumberType : u8 {
   E8M0,
   Int8,
   UInt8,
+  Words,  ///< Of 32 bits, which hold a row's unsigned codes as one stream, lowest bits first.
 };
 
 struct StridedRow {
@@ -161,7 +162,34 @@ struct StridedRow {
     return step;
   }
 
-  /// The same as floats.
+  /// The unsigned codes of the span at `column`, which is within the row.
+  template <int kBits>
+  void octets(i64 column, Octet (&out)[4]) const {
+    if (type != NumberType::Words) {
+      if (in_pieces) return load_piece<sizeof out>(out, data + column);
+      TURNOUT_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        out[i] = 0;
+        for (int at = 0; at < 8; ++at)
+          out[i] |= u64{data[(column + 8 * i + at) * stride]} << 8 * at;
+      }
+      return;
+    }
+    u32 words[kBits + 1] = {};
+    TURNOUT_UNROLL
+    for (int i = 0; i < kBits; ++i) {
+      const u8* const at = data + (column / kSpanColumns * kBits + i) * stride;
+      words[i] = in_pieces ? load_word(at) : load_bytes(at, 4);
+    }
+    TURNOUT_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const int first = i * kBits / 4;
+      const u64 both = words[first] | u64{words[first + 1]} << 32;
+      out[i] = spread_codes<kBits>(both >> i * kBits % 4 * 8);
+    }
+  }
+
+  /// `bits` as floats.
   [[nodiscard]] Step<float> numbers(i64 column) const {
     if (has_piece(column, width)) {
       if (type == NumberType::BFloat16) return widened<Element::BFloat16>(column);

@@ -26,8 +26,24 @@ void check_presence(std::string_view name, const FormatInfo& info, const CodesVi
   }
   if (!info.zero_points && view.zero_points) {
     fail(ErrorCode::InvalidArgument, name, ": ", info.name,
-         " takes no zero points, but some were given; only w4 has them");
+         " takes no zero points, but some were given; only w4 and affine have them");
   }
+  if (info.offset != quant::Offset::Bias && view.biases) {
+    fail(ErrorCode::InvalidArgument, name, ": ", info.name,
+         " takes no biases, but some were given; only affine has them");
+  }
+  if (info.offset == quant::Offset::Bias &&
+      view.biases.has_value() == view.zero_points.has_value()) {
+    fail(ErrorCode::InvalidArgument, name, ": ", info.name, " needs biases or zero points, but ",
+         view.biases ? "both" : "neither", " were given");
+  }
+  if (info.has_widths() && view.bits == 0)
+    fail(ErrorCode::InvalidArgument, name, ": ", info.name, " needs bits, the width of a code");
+  static_cast<void>(quant::element_of(name, info, view.bits));
+}
+
+bool is_words(const Tensor& codes) {
+  return codes.dtype() == DType::Int32 || codes.dtype() == DType::UInt32;
 }
 
 void check_dtypes(std::string_view name, const FormatInfo& info, const CodesView& view) {
@@ -41,15 +57,21 @@ void check_dtypes(std::string_view name, const FormatInfo& info, const CodesView
     check(role, tensor, tensor.dtype() == other || tensor.dtype() == DType::UInt8,
           other == DType::UInt8 ? "uint8" : concat(other, " or uint8"));
   };
-  check_bytes("codes", view.codes,
-              info.element == quant::Element::E4M3 ? DType::Float8E4M3 : info.code_dtype());
+  if (info.has_widths()) {
+    check("codes", view.codes, view.codes.dtype() == DType::UInt8 || is_words(view.codes),
+          "uint8, or words of int32 or uint32");
+  } else {
+    check_bytes("codes", view.codes,
+                info.element == quant::Element::E4M3 ? DType::Float8E4M3 : info.code_dtype());
+  }
+  if (view.biases) check("biases", *view.biases, is_float(view.biases->dtype()), "a float type");
   if (info.encoding().has_float_scales()) {
     check("scales", *view.scales, is_float(view.scales->dtype()), "a float type");
   } else {
     check_bytes("scales", *view.scales, info.has_global_scale() ? DType::Float8E4M3 : DType::UInt8);
   }
   if (const auto& zeros = view.zero_points) {
-    check("zero points", *zeros, zeros->dtype() == DType::Int8, "int8");
+    check("zero points", *zeros, zeros->dtype() == info.code_dtype(), to_string(info.code_dtype()));
   }
   if (const auto& global = view.global_scale) {
     check("global scale", *global, is_float(global->dtype()), "a float type");
@@ -64,6 +86,7 @@ void check_devices(std::string_view name, const CodesView& view) {
   };
   check("scales", view.scales);
   check("zero points", view.zero_points);
+  check("biases", view.biases);
   if (view.global_scale && view.global_scale->device().is_cuda()) {
     check("global scale", view.global_scale);
   }
@@ -118,9 +141,11 @@ Grouping checked_grouping(std::string_view name, const FormatInfo& info, const D
   }
   if (info.has_free_groups()) {
     for (const int group : {kPerRow, 32, 64, 128}) {
+      if (group == kPerRow && !info.takes_whole_rows()) continue;
       if (scales == shape_for({group}) && shape[-1] % group == 0) return {group};
     }
-    refuse("one scale in each row, or one for every 32, 64 or 128 columns");
+    refuse(info.takes_whole_rows() ? "one scale in each row, or one" : "one scale",
+           " for every 32, 64 or 128 columns");
   }
   const Grouping own = {layout_for(name, info.format, {}, shape).group_size};
   if (scales != shape_for(own)) refuse(shape_for(own));
@@ -178,25 +203,34 @@ CodedSource::CodedSource(std::string name, std::string scales_name, Format forma
   check_matrices(name_, "scales", *view_.scales);
 
   shape_ = view.codes.shape();
-  const bool paired = traits_of(info.element).bits == 4 && view.codes.dtype() == DType::UInt8;
-  if (paired && __builtin_mul_overflow(shape_[-1], 2, &shape_[-1])) {
+  const bool words = is_words(view.codes);
+  if (words && shape_[-1] % view.bits != 0) {
+    fail(ErrorCode::InvalidArgument, name_, ": codes of shape ", view.codes.shape(), " have ",
+         shape_[-1], " words a row, but every 32 codes of ", view.bits, " bits take ", view.bits);
+  }
+  if (words) shape_[-1] /= view.bits;
+  const bool paired =
+      !info.has_widths() && traits_of(info.element).bits == 4 && view.codes.dtype() == DType::UInt8;
+  if ((paired || words) && __builtin_mul_overflow(shape_[-1], words ? 32 : 2, &shape_[-1])) {
     fail(ErrorCode::InvalidArgument, name_, ": codes of shape ", view.codes.shape(),
          " are too wide");
   }
   const Grouping grouping = checked_grouping(name_, info, shape_, view_.scales->shape());
   group_size_ = grouping.columns;
   rows_ = {.kind = quant::RowSource::Kind::Coded,
-           .values = rows_of(view.codes, NumberType::UInt8, paired ? 8 : 16),
+           .values = words ? rows_of(view.codes, NumberType::Words, 4)
+                           : rows_of(view.codes, NumberType::UInt8, paired ? 8 : 16),
            .scales = rows_of(*view_.scales, scale_bytes_type(info), 4),
            .scale_rows = grouping.rows};
 
-  if (view.zero_points) {
-    check_matrices(name_, "zero points", *view.zero_points);
-    if (view.zero_points->shape() != view.scales->shape()) {
-      fail(ErrorCode::InvalidArgument, name_, ": the shape of the zero points is ",
-           view.zero_points->shape(), "; expected that of the scales, ", view.scales->shape());
+  if (const std::optional<Tensor>& offsets = view.biases ? view.biases : view.zero_points) {
+    const std::string_view role = view.biases ? "biases" : "zero points";
+    check_matrices(name_, role, *offsets);
+    if (offsets->shape() != view.scales->shape()) {
+      fail(ErrorCode::InvalidArgument, name_, ": the shape of the ", role, " is ", offsets->shape(),
+           "; expected that of the scales, ", view.scales->shape());
     }
-    rows_.zero_points = rows_of(*view.zero_points);
+    rows_.offsets = rows_of(*offsets);
   }
   if (!view.global_scale) return;
   Tensor global = *view.global_scale;
@@ -215,14 +249,14 @@ CodedSource::CodedSource(std::string name, std::string scales_name, Format forma
 void CodedSource::refuse_bad_value(Stream stream) const {
   const FormatInfo& info = quant::info_of(format_);
   const auto check = [&](const std::string& name, std::string_view role, const Tensor& tensor,
-                         NumberType bytes, bool (*is_bad)(float), std::string_view rule) {
+                         NumberType bytes, const std::function<bool(float)>& is_bad,
+                         std::string_view rule) {
     if (const auto found = find_number(tensor, bytes, is_bad, stream)) {
       fail(ErrorCode::InvalidArgument, name, ": the ", role, " at ", found->place, " is ",
            found->text, "; ", rule);
     }
   };
   const auto not_finite = [](float value) { return !quant::is_finite(value); };
-  const auto not_a_nibble = [](float value) { return value < -8 || value > 7; };
   check(scales_name_, "scale", *view_.scales, scale_bytes_type(info), not_finite,
         "scales must be finite in float32");
   if (view_.global_scale) {
@@ -232,11 +266,21 @@ void CodedSource::refuse_bad_value(Stream stream) const {
   if (traits_of(info.element).has_nan) {
     check(name_, "code", view_.codes, NumberType::E4M3, not_finite, "codes must be finite");
   }
-  const std::string nibbles = concat(info.name, " takes -8 to 7");
-  if (traits_of(info.element).bits == 4 && view_.codes.dtype() == DType::Int8) {
-    check(name_, "code", view_.codes, {}, not_a_nibble, nibbles);
+  if (view_.biases) {
+    check(scales_name_, "bias", *view_.biases, {}, not_finite, "biases must be finite in float32");
   }
-  if (view_.zero_points) check(name_, "zero point", *view_.zero_points, {}, not_a_nibble, nibbles);
+  const quant::ElementTraits traits = traits_of(quant::element_of(name_, info, view_.bits));
+  if (!traits.is_integer) return;
+  const int lowest = -static_cast<int>(traits.zero());
+  const int highest = lowest + (1 << traits.bits) - 1;
+  const auto outside = [&](int value) { return value < lowest || value > highest; };
+  const std::string range =
+      concat(info.name, info.has_widths() ? concat(" at ", traits.bits, " bits") : "", " takes ",
+             lowest, " to ", highest);
+  if (view_.codes.dtype() == info.code_dtype())
+    check(name_, "code", view_.codes, NumberType::UInt8, outside, range);
+  if (view_.zero_points)
+    check(name_, "zero point", *view_.zero_points, NumberType::UInt8, outside, range);
 }
 
 }  // namespace turnout::detail

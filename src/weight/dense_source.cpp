@@ -22,6 +22,7 @@ using quant::ScaleType;
 float limit_of(Element element, ScaleType type) {
   constexpr float kFloat16Overflow = 65520;
   if (element == Element::Float16) return kFloat16Overflow;
+  if (type == ScaleType::Float16 && traits_of(element).is_unsigned) return kFloat16Overflow;
   if (element == Element::BFloat16) return 0x1.ffp127F;
   if (type == ScaleType::Float16) return kFloat16Overflow * traits_of(element).largest;
   // Rounding a value up must not overflow, unless a global scale takes it.

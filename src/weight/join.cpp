@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "base/fail.hpp"
+#include "quant/formats.hpp"
 #include "turnout/weight.hpp"
 #include "weight/assemble.hpp"
 #include "weight/parts.hpp"
@@ -30,6 +31,9 @@ void check_alike(std::string_view name, std::span<const Weight> parts, bool rows
   if (parts.empty())
     fail(ErrorCode::InvalidArgument, name, ": there are no parts; expected at least one");
   const Weight& first = parts[0];
+  const auto offsets = [](const Weight& part) -> std::string_view {
+    return packed_layout(part).encoding.offset == quant::Offset::Bias ? "biases" : "zero points";
+  };
   for (std::size_t index = 1; index < parts.size(); ++index) {
     const Weight& part = parts[index];
     check_same(name, index, "format", part.format(), first.format());
@@ -37,6 +41,11 @@ void check_alike(std::string_view name, std::span<const Weight> parts, bool rows
     Dims shape = part.shape();
     if (rows_may_differ) shape[-2] = first.shape()[-2];
     if (shape != first.shape()) check_same(name, index, "shape", part.shape(), first.shape());
+    const quant::Encoding& encoding = packed_layout(part).encoding;
+    check_same(name, index, "bits", encoding.code_bits(),
+               packed_layout(first).encoding.code_bits());
+    if (encoding.has_float_offsets())
+      check_same(name, index, "its offsets as", offsets(part), offsets(first));
     // A group as long as the row is the same as one scale per row.
     if (packed_layout(part).row_groups() != packed_layout(first).row_groups()) {
       check_same(name, index, "group size", part.group_size(), first.group_size());
@@ -54,9 +63,10 @@ quant::Layout common_layout(std::span<const Weight> parts, const Runs& runs, con
       parts, [&](const Weight& part) { return packed_layout(part).encoding == encoding; });
   // Rows that move may no longer share their panel's scales.
   if (alike && encoding.scale != quant::ScaleType::BlockFloat32) return layout;
-  for (const Weight& part : parts) encoding.zero_points |= packed_layout(part).encoding.zero_points;
-  if (layout.row_groups() == 1 && !alike) {
-    encoding = {.element = encoding.element, .zero_points = encoding.zero_points};
+  for (const Weight& part : parts)
+    encoding.offset = std::max(encoding.offset, packed_layout(part).encoding.offset);
+  if (layout.row_groups() == 1 && !alike && quant::info_of(encoding).takes_whole_rows()) {
+    encoding = {.element = encoding.element, .offset = encoding.offset};
     layout.group_size = 0;
   } else {
     encoding.scale =

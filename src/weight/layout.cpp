@@ -12,7 +12,7 @@ using quant::ScaleType;
 
 /// 0 for one scale a row, or for none.
 int checked_group_size(std::string_view name, const FormatInfo& info, int given) {
-  const bool floats = info.encoding().has_float_scales();
+  const bool floats = info.takes_whole_rows();
   if (given == 0 || given == info.group_size) return info.group_size;
   if (given == kPerRow && floats) return 0;
   if (info.has_free_groups() && (given == 32 || given == 64 || given == 128)) return given;
@@ -63,16 +63,19 @@ quant::Layout detail::layout_for(std::string_view name, Format format, const Lay
          "; expected a matrix [N, K] or a stack [E, N, K]");
   }
   if (options.zero_points && !info.zero_points) {
-    fail(ErrorCode::InvalidArgument, name, ": ", format, " takes no zero points; only w4 has them");
+    fail(ErrorCode::InvalidArgument, name, ": ", format,
+         " takes no zero points; only w4 and affine have them");
   }
   const int group = checked_group_size(name, info, options.group_size);
   const ScaleType scale = checked_scale_type(name, info, options);
-  const quant::Layout layout = {{info.element, group > 0 ? scale : ScaleType::None,
-                                 quant::chunk_scales_for(group), options.zero_points},
-                                group,
-                                shape.size() == 3 ? shape[0] : 1,
-                                shape[-2],
-                                shape[-1]};
+  const quant::Layout layout = {
+      {quant::element_of(name, info, options.bits), group > 0 ? scale : ScaleType::None,
+       quant::chunk_scales_for(group),
+       options.zero_points ? quant::Offset::ZeroPoint : info.offset},
+      group,
+      shape.size() == 3 ? shape[0] : 1,
+      shape[-2],
+      shape[-1]};
   if (!info.has_blocks() && group > 0 && layout.columns % group != 0) {
     fail(ErrorCode::InvalidArgument, name, ": the weight is ", shape, ", but K = ", layout.columns,
          " must be a multiple of the ", format, " group size, ", group);
@@ -97,6 +100,7 @@ WeightLayout::WeightLayout(Format format, const Dims& shape, const LayoutOptions
   // In one spelling, so that equal layouts compare equal.
   options_ = {layout.group_size == 0 && encoding.has_float_scales() ? kPerRow : layout.group_size,
               options.zero_points};
+  options_.bits = quant::chosen_bits(encoding);
   if (quant::info_of(format).has_blocks()) {
     options_.blocks = encoding.scale != ScaleType::Float32;
     return;

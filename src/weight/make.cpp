@@ -42,7 +42,15 @@ Weight detail::pack_parts(Format format, const Dims& shape, std::span<const Code
       fail(ErrorCode::InvalidArgument, name, ": its group size is ", source.group_size(),
            " and that of ", parts[0].name, " is ", sources[0].group_size(), "; they must agree");
     }
+    if (quant::info_of(format).has_widths() &&
+        (codes.bits != parts[0].codes.bits ||
+         source.has_zero_points() != sources[0].has_zero_points())) {
+      fail(ErrorCode::InvalidArgument, name,
+           ": its bits or its kind of offset differ from those of ", parts[0].name,
+           "; they must agree");
+    }
     options.group_size = source.group_size();
+    options.bits = codes.bits;
     options.zero_points |= source.has_zero_points();
     runs.add(source.rows(), 0, part_rows(name, source.shape(), shape));
   }
@@ -67,8 +75,10 @@ Weight detail::pack_parts(Format format, const Dims& shape, std::span<const Code
 
 quant::Layout detail::quantized_layout(std::string_view name, Format format,
                                        const QuantizeOptions& options, const Dims& shape) {
-  const quant::Layout layout =
-      layout_for(name, format, {options.group_size, options.zero_points}, shape);
+  const quant::Layout layout = layout_for(
+      name, format,
+      {.group_size = options.group_size, .zero_points = options.zero_points, .bits = options.bits},
+      shape);
   if (options.zero_points && options.group_size == kPerRow) {
     fail(ErrorCode::InvalidArgument, name,
          ": zero points are chosen for groups of 32, 64 or 128, not for whole rows");

@@ -39,8 +39,16 @@ class Destination {
     static_cast<void>(layout_.slice(-2, place.row, place.row + shape[-2]));
   }
 
-  void check_groups(int group_size, bool one_group, bool zero_points) const {
+  void check_groups(int group_size, bool one_group, bool zero_points, int bits) const {
     const LayoutOptions& own = layout_.options();
+    if (bits != own.bits) {
+      fail(ErrorCode::InvalidArgument, kPackName, ": the rows have ", bits,
+           " bits, but the layout has ", own.bits);
+    }
+    if (own.bits != 0 && own.zero_points && !zero_points) {
+      fail(ErrorCode::InvalidArgument, kPackName,
+           ": the rows have biases, but the layout has zero points");
+    }
     if (group_size != own.group_size && layout().columns > 0 &&
         (!one_group || layout().row_groups() != 1)) {
       fail(ErrorCode::InvalidArgument, kPackName, ": the rows have group size ", group_size,
@@ -69,7 +77,9 @@ class Destination {
     if ((type == ScaleType::BFloat16 && found.wider_than_bfloat16 != 0) ||
         (type == ScaleType::Float16 && found.wider_than_float16 != 0)) {
       fail(ErrorCode::InvalidArgument, kPackName, ": the layout's scale_dtype, ",
-           *layout_.options().scale_dtype, ", cannot hold these scales exactly; give it theirs");
+           *layout_.options().scale_dtype, ", cannot hold these scales",
+           layout().encoding.offset == quant::Offset::Bias ? " and biases" : "",
+           " exactly; give it theirs");
     }
     if (type == ScaleType::BlockFloat32 && found.differs_within_panel != 0) {
       fail(ErrorCode::InvalidArgument, kPackName,
@@ -93,8 +103,8 @@ class Destination {
 void WeightLayout::pack(const Tensor& memory, const CodesView& codes, RowPlace place,
                         Stream stream) const {
   Destination destination(*this, memory, stream);
-  for (const std::optional<Tensor>& part :
-       {std::optional(codes.codes), codes.scales, codes.global_scale, codes.zero_points}) {
+  for (const std::optional<Tensor>& part : {std::optional(codes.codes), codes.scales,
+                                            codes.global_scale, codes.zero_points, codes.biases}) {
     if (part) detail::check_apart(kPackName, *part, memory);
   }
   if (!quant::info_of(format_).is_quantized()) {
@@ -104,9 +114,12 @@ void WeightLayout::pack(const Tensor& memory, const CodesView& codes, RowPlace p
     destination.add(source.rows(), codes.codes.shape(), place);
     return destination.write();
   }
-  const detail::CodedSource source(kPackName, kPackName, format_, codes, stream);
+  CodesView view = codes;
+  if (view.bits == 0) view.bits = options_.bits;
+  const detail::CodedSource source(kPackName, kPackName, format_, view, stream);
   destination.check_place(source.shape(), source.device(), place);
-  destination.check_groups(source.group_size(), source.has_one_group(), source.has_zero_points());
+  destination.check_groups(source.group_size(), source.has_one_group(), source.has_zero_points(),
+                           view.bits);
   destination.add(source.rows(), source.shape(), place);
   destination.check_values(&source);
   destination.write();
@@ -123,7 +136,8 @@ void WeightLayout::pack(const Tensor& memory, const Weight& rows, RowPlace place
   detail::check_apart(kPackName, from.bytes, memory);
   destination.check_place(rows.shape(), rows.device(), place);
   destination.check_groups(rows.group_size(), from.layout.row_groups() == 1,
-                           from.layout.encoding.zero_points);
+                           from.layout.encoding.offset == quant::Offset::ZeroPoint,
+                           quant::chosen_bits(from.layout.encoding));
   destination.add(detail::rows_of(rows), rows.shape(), place);
   if (from.layout.encoding != destination.layout().encoding) destination.check_values();
   destination.write();

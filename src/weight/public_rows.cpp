@@ -31,6 +31,7 @@ TURNOUT_FLATTEN float read_from(const Row& row, const quant::Layout& layout, con
     }
     if (out.zero_points != nullptr)
       out.zero_points[index] = static_cast<signed char>(group.zero_point);
+    if (out.biases != nullptr) out.biases[index] = group.bias;
 
     const i64 end = std::min((index + 1) * width, layout.columns);
     for (i64 column = index * width; column < end; column += kStepColumns) {
@@ -43,7 +44,7 @@ TURNOUT_FLATTEN float read_from(const Row& row, const quant::Layout& layout, con
         for (u32& code : codes.at) code = (code - kTraits.zero()) & 0xffU;
         store_codes<8>(codes, column, count, out.codes);
       } else {
-        store_codes<kTraits.bits>(codes, column, count, out.codes);
+        store_codes<kTraits.is_unsigned ? 8 : kTraits.bits>(codes, column, count, out.codes);
       }
     }
   }

@@ -8,12 +8,13 @@ namespace turnout::detail {
 /// Where one row goes. What is null is left out.
 struct PublicRow {
   u8* codes = nullptr;
-  /// Whether integers take a signed byte each. Otherwise they are as `from_codes` takes uint8.
+  /// Whether signed integers take a byte each. Otherwise they are as `from_codes` takes uint8.
   bool signed_codes = false;
   u8* scales = nullptr;
   quant::ScaleType scale_type = quant::ScaleType::None;
   signed char* zero_points = nullptr;
   float* values = nullptr;
+  float* biases = nullptr;
 };
 
 /// Returns the row's global scale.

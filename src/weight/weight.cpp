@@ -25,7 +25,7 @@ template <class Byte = u8>
 Byte* row_of(const std::optional<Array>& array, i64 row) {
   if (!array) return nullptr;
   return static_cast<Byte*>(array->data()) +
-         row * array->shape()[-1] * static_cast<i64>(size_of(array->dtype()));
+         row * array->shape()[-1] * static_cast<i64>(size_of(array->dtype()) / sizeof(Byte));
 }
 
 /// Whether the values are the same within each run of `length`.
@@ -69,7 +69,9 @@ int Weight::group_size() const noexcept {
 
 WeightLayout Weight::layout() const {
   const quant::Encoding& encoding = data_->layout.encoding;
-  LayoutOptions options = {group_size(), encoding.zero_points, detail::dtype_of(encoding.scale)};
+  LayoutOptions options = {group_size(), encoding.offset == quant::Offset::ZeroPoint,
+                           detail::dtype_of(encoding.scale)};
+  options.bits = quant::chosen_bits(encoding);
   options.blocks = !quant::info_of(encoding).has_blocks() || !options.scale_dtype;
   return {format(), shape(), options};
 }
@@ -92,13 +94,16 @@ Codes Weight::to_codes() const {
   const quant::Layout& layout = data_->layout;
   const quant::FormatInfo& info = quant::info_of(layout.encoding);
   const bool floats = layout.encoding.has_float_scales();
-  const bool paired = layout.encoding.code_bits() == 4 && info.code_dtype() == DType::UInt8;
+  const bool paired = info.element == quant::Element::E2M1;
   const auto per_group = [&](DType dtype) {
     return array_of_width(dtype, shape(), layout.row_groups());
   };
   Codes result{array_of_width(info.code_dtype(), shape(), layout.columns / (paired ? 2 : 1))};
   if (info.is_quantized()) result.scales = per_group(floats ? DType::Float32 : DType::UInt8);
-  if (layout.encoding.zero_points) result.zero_points = per_group(DType::Int8);
+  const quant::Offset offset = layout.encoding.offset;
+  if (offset == quant::Offset::ZeroPoint) result.zero_points = per_group(info.code_dtype());
+  if (offset == quant::Offset::Bias) result.biases = per_group(DType::Float32);
+  result.bits = quant::chosen_bits(layout.encoding);
   const std::optional<Array> codes = result.codes;
   const quant::RowSource source = detail::rows_of(host);
   std::vector<float> global_scales(layout.experts * layout.rows);
@@ -107,7 +112,8 @@ Codes Weight::to_codes() const {
       global_scales[row] = detail::read_row(source, layout, row,
                                             {row_of(codes, row), true, row_of(result.scales, row),
                                              floats ? quant::ScaleType::Float32 : info.scale,
-                                             row_of<signed char>(result.zero_points, row)});
+                                             row_of<signed char>(result.zero_points, row), nullptr,
+                                             row_of<float>(result.biases, row)});
     }
   });
   if (info.has_global_scale()) result.global_scale = compact_global_scales(global_scales, *data_);

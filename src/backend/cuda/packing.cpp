@@ -38,7 +38,7 @@ PackKernel kernel_for(const RowRun& run, const Layout& layout) {
   const quant::StridedRow& scales = source.scales.first;
   return {{layout.encoding, layout.group_size, source.values.first.type, scales.type,
            source.rounding, scales.in_pieces && scales.type == quant::NumberType::Float32,
-           source.zero_points.first.data != nullptr, regular},
+           source.offsets.first.data != nullptr, source.offsets.first.type, regular},
           source.kind};
 }
 
@@ -114,14 +114,15 @@ class GpuPacking final : public backend::Packing {
 
 cuda::KernelSource PackKernel::source() const {
   constexpr std::array kRows = {"CodedRow", "DenseRow", "PackedRow"};
-  const auto& [encoding, group_size, values, scales, rounding, scales_in_pieces, zero_points,
-               regular] = constants;
+  const auto& [encoding, group_size, values, scales, rounding, scales_in_pieces, has_offsets,
+               offsets, regular] = constants;
   return packing_source(
       "pack", "PackParams",
       concat("pack<kernels::PackConstants{", encoding_name(encoding), ", ", group_size, ", ",
              spelled("NumberType", values), ", ", spelled("NumberType", scales), ", ",
-             spelled("ScaleType", rounding), ", ", +scales_in_pieces, ", ", +zero_points, ", ",
-             +regular, "}, quant::", kRows.at(static_cast<std::size_t>(kind)), '>'));
+             spelled("ScaleType", rounding), ", ", +scales_in_pieces, ", ", +has_offsets, ", ",
+             spelled("NumberType", offsets), ", ", +regular,
+             "}, quant::", kRows.at(static_cast<std::size_t>(kind)), '>'));
 }
 
 cuda::KernelSource MaximaKernel::source() {

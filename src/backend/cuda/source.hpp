@@ -22,8 +22,8 @@ inline const char* half_name(DType dtype) {
 inline std::string encoding_name(const quant::Encoding& encoding) {
   const auto number = [](auto value) { return std::to_string(static_cast<int>(value)); };
   return "quant::Encoding{quant::Element(" + number(encoding.element) + "), quant::ScaleType(" +
-         number(encoding.scale) + "), " + number(encoding.chunk_scales) + ", " +
-         number(encoding.zero_points) + "}";
+         number(encoding.scale) + "), " + number(encoding.chunk_scales) + ", quant::Offset(" +
+         number(encoding.offset) + ")}";
 }
 
 /// A kernel that passes its `params` to `function`. Both are in `turnout::kernels`. Without

@@ -41,7 +41,8 @@ class Block {
 
   /// Encodes row `index` of the source as this block's `row`, and gives its rounded values.
   void set(i64 row, const quant::RowSource& source, i64 index, float* rounded) {
-    std::vector<signed char> zeros(layout_.encoding.zero_points ? groups_ : 0);
+    std::vector<signed char> zeros(layout_.encoding.offset == quant::Offset::ZeroPoint ? groups_
+                                                                                       : 0);
     detail::read_row(
         source, layout_, index,
         {codes_.data() + row * row_code_bytes(layout_), false, scales_.data() + row * scale_bytes_,
@@ -54,7 +55,7 @@ class Block {
   void write(i64 first_row, std::span<const TensorSink> sinks) const {
     sinks[kCodes].write(first_row * row_code_bytes(layout_), std::ssize(codes_), codes_.data());
     sinks[kScales].write(first_row * scale_bytes_, std::ssize(scales_), scales_.data());
-    if (layout_.encoding.zero_points)
+    if (layout_.encoding.offset == quant::Offset::ZeroPoint)
       sinks[kZeroPoints].write(first_row / 8 * groups_ * 4, std::ssize(zero_points_) * 4,
                                zero_points_.data());
   }
@@ -101,7 +102,7 @@ std::vector<PlannedTensor> compressed_tensors(const std::string& module, const L
        {rows, groups},
        rows * groups * 2},
       {module + ".weight_shape", "I64", {2}, 16}};
-  if (layout.encoding.zero_points) {
+  if (layout.encoding.offset == quant::Offset::ZeroPoint) {
     tensors.push_back({module + ".weight_zero_point",
                        "I32",
                        {ceil_div(rows, 8), groups},
@@ -170,7 +171,7 @@ std::string compressed_config(const Layout& layout, std::span<const std::string>
           "group_size": )"
        << (groups ? std::to_string(layout.group_size) : "null") << R"(,
           "symmetric": )"
-       << !layout.encoding.zero_points
+       << (layout.encoding.offset == quant::Offset::None)
        << (nvfp4 ? R"(,
           "scale_dtype": "torch.float8_e4m3fn")"
                  : "")

@@ -17,9 +17,10 @@ Array zeros(const WeightLayout& layout, Device device) {
 
 WeightLayout layout_for(const WeightKind& kind, const Dims& shape) {
   LayoutOptions options = {kind.group_size, kind.zero_points};
-  if (kind.format == Format::W4 || kind.format == Format::W8)
+  if (kind.format == Format::W4 || kind.format == Format::W8 || kind.format == Format::Affine)
     options.scale_dtype = kind.scale_dtype;
   options.blocks = kind.format != Format::Fp8 || kind.blocks;
+  options.bits = kind.bits;
   return {kind.format, shape, options};
 }
 
@@ -28,13 +29,12 @@ Codes on(Device device, const Codes& codes) {
     return array ? std::optional(copy_to(device, *array)) : std::nullopt;
   };
   return {copy_to(device, codes.codes), moved(codes.scales), moved(codes.global_scale),
-          moved(codes.zero_points)};
+          moved(codes.zero_points),     moved(codes.biases), codes.bits};
 }
 
 void pack(const WeightLayout& layout, const Array& memory, const PlainWeight& rows,
           RowPlace place) {
-  const auto [codes, scales, global_scale, zero_points] = on(memory.device(), rows.codes);
-  layout.pack(memory, {codes, scales, global_scale, zero_points}, place);
+  layout.pack(memory, PlainWeight{rows.format, on(memory.device(), rows.codes)}.view(), place);
 }
 
 TURNOUT_SUITE_OF_VARIANTS(WeightMemory, all_weight_kinds(), {kBFloat16}, {3});

@@ -45,7 +45,7 @@ TEST_P(Weights, KeepTheirValuesThroughCodesAndJoins) {
 
 TEST_P(Weights, QuantizeAlikeOnEveryDevice) {
   if (kind().zero_points && kind().group_size == kPerRow) return;
-  const QuantizeOptions options = {kind().group_size, kind().zero_points};
+  const QuantizeOptions options = {kind().group_size, kind().zero_points, kind().bits};
   const Dims shape = {2, 140, 256 + kind().column_multiple()};
   Values values = read(Random(2).array(kFloat32, shape));
   std::fill_n(values.begin(), shape[2] + 128, 0);
@@ -60,7 +60,10 @@ TEST_P(Weights, QuantizeAlikeOnEveryDevice) {
   for (std::size_t i = 0; i < values.size(); ++i) errors += std::pow(rounded[i] - values[i], 2);
   const bool four_bits = kind().format == Format::Nvfp4 || kind().format == Format::Mxfp4 ||
                          kind().format == Format::W4;
-  EXPECT_LT(std::sqrt(errors / static_cast<double>(values.size())), four_bits ? 0.13 : 0.03);
+  double bound = four_bits ? 0.13 : 0.03;
+  // A group spans about five deviations, and rounding is off by 0.29 of a step.
+  if (kind().bits != 0) bound = 0.29 * 5.8 / ((1 << kind().bits) - 1);
+  EXPECT_LT(std::sqrt(errors / static_cast<double>(values.size())), bound);
 }
 
 TURNOUT_SUITE_OF_VARIANTS(AllCodes, {kMxfp4, kW4, kFp8}, {kBFloat16, kFloat16}, {32});
@@ -118,6 +121,10 @@ TEST(WeightFormats, TakeLittleMoreThanTheirBits) {
   EXPECT_NEAR(bits(Format::W4, {32, true}), 4.625, 0.02);
   EXPECT_NEAR(bits(Format::Fp8, {}), 8, 0.05);
   EXPECT_NEAR(bits(Format::Mxfp8, {}), 8.25, 0.02);
+  for (const int width : {2, 3, 4, 5, 6, 8}) {
+    EXPECT_NEAR(bits(Format::Affine, {.group_size = 32, .bits = width}), width + 1, 0.02);
+    EXPECT_NEAR(bits(Format::Affine, {.group_size = 64, .bits = width}), width + 0.5, 0.02);
+  }
 }
 
 TEST(WeightFormats, JoinOneGroupWithOneScalePerRow) {

@@ -35,10 +35,23 @@ int WeightKind::column_multiple() const {
 
 std::string WeightKind::name() const {
   std::string own(to_string(format));
+  if (bits != 0) own += std::to_string(bits);
   if (group_size == 0) return own;
   const std::string group = group_size == kPerRow ? "row" : "g" + std::to_string(group_size);
   return own + "_" + (blocks ? "block" : group) + "_" + std::string(to_string(scale_dtype)) +
          (zero_points ? "_zeros" : "");
+}
+
+std::vector<WeightKind> affine_kinds() {
+  return {{Format::Affine, 64, DType::BFloat16, false, false, 2},
+          {Format::Affine, 128, DType::Float16, true, false, 2},
+          kAffine3,
+          {Format::Affine, 64, DType::Float32, true, false, 3},
+          {Format::Affine, 32, DType::Float16, false, false, 4},
+          {Format::Affine, 128, DType::Float16, false, false, 5},
+          {Format::Affine, 32, DType::Float32, false, false, 6},
+          {Format::Affine, 64, DType::BFloat16, false, false, 8},
+          {Format::Affine, 32, DType::BFloat16, true, false, 8}};
 }
 
 std::vector<WeightKind> all_weight_kinds() {
@@ -59,6 +72,7 @@ std::vector<WeightKind> all_weight_kinds() {
       if (group_size != 64) kinds.push_back({Format::W4, group_size, dtype, true});
     }
   }
+  for (const WeightKind& kind : affine_kinds()) kinds.push_back(kind);
   return kinds;
 }
 
@@ -139,11 +153,15 @@ Array Random::exponents(const Dims& shape, double deviation) {
 
 Codes Random::float_scaled_codes(const WeightKind& kind, const Dims& shape, double deviation) {
   const auto nibble = [&] { return static_cast<double>(integer(-8, 7)); };
+  const auto unsigned_code = [&] { return static_cast<double>(integer(0, (1 << kind.bits) - 1)); };
   Codes codes = {kind.format == Format::W8 ? bytes(DType::Int8, shape) : Array(DType::Int8, {0})};
   double code_deviation = 74;
   if (kind.format == Format::W4) {
     codes.codes = generate(DType::Int8, shape, {}, nibble);
     code_deviation = 6;
+  } else if (kind.format == Format::Affine) {
+    codes.codes = generate(DType::UInt8, shape, {}, unsigned_code);
+    code_deviation = 0.4 * (1 << kind.bits);
   } else if (kind.format == Format::Fp8) {
     codes.codes = finite_e4m3(shape);
     code_deviation = 100;
@@ -153,7 +171,15 @@ Codes Random::float_scaled_codes(const WeightKind& kind, const Dims& shape, doub
   if (kind.blocks) groups[-2] = (shape[-2] + 127) / 128;
   codes.scales = generate(kind.scale_dtype, groups, {},
                           [&] { return uniform(0.25, 1.75) * deviation / code_deviation; });
-  if (kind.zero_points) codes.zero_points = generate(DType::Int8, groups, {}, nibble);
+  if (kind.format != Format::Affine) {
+    if (kind.zero_points) codes.zero_points = generate(DType::Int8, groups, {}, nibble);
+  } else if (kind.zero_points) {
+    codes.zero_points = generate(DType::UInt8, groups, {}, unsigned_code);
+  } else {
+    codes.biases =
+        generate(kind.scale_dtype, groups, {}, [&] { return uniform(-3, 0.5) * deviation; });
+  }
+  codes.bits = kind.bits;
   return codes;
 }
 

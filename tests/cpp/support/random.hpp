@@ -15,11 +15,12 @@ namespace turnout::test {
 /// A weight format with everything that changes how it is decoded.
 struct WeightKind {
   Format format = Format::Nvfp4;
-  // For W4, W8 and FP8.
+  // For W4, W8, FP8 and Affine.
   int group_size = 0;
   DType scale_dtype = DType::Float16;
   bool zero_points = false;
   bool blocks = false;  ///< Whether 128 rows share their FP8 scales.
+  int bits = 0;         ///< For Affine.
 
   /// What K must be a multiple of.
   [[nodiscard]] int column_multiple() const;
@@ -33,13 +34,17 @@ inline constexpr WeightKind kMxfp4{Format::Mxfp4};
 inline constexpr WeightKind kMxfp8{Format::Mxfp8};
 inline constexpr WeightKind kW4{Format::W4, 32, DType::BFloat16, true};
 inline constexpr WeightKind kFp8{Format::Fp8, 128, DType::Float32, false, true};
+inline constexpr WeightKind kAffine3{Format::Affine, 32, DType::BFloat16, false, false, 3};
 inline constexpr WeightKind kBf16{Format::BFloat16};
 inline constexpr WeightKind kFp16{Format::Float16};
 inline constexpr WeightKind kFp32{Format::Float32};
 
 inline std::vector<WeightKind> one_kind_of_each_format() {
-  return {kNvfp4, kMxfp4, kMxfp8, kW4, kW8, kFp8, kBf16, kFp16, kFp32};
+  return {kNvfp4, kMxfp4, kMxfp8, kW4, kW8, kFp8, kBf16, kFp16, kFp32, kAffine3};
 }
+
+/// Each width of Affine. Between them, they have each type of scale with each kind of offset.
+std::vector<WeightKind> affine_kinds();
 
 /// Every format, group size and scale type.
 std::vector<WeightKind> all_weight_kinds();

@@ -133,7 +133,7 @@ Values PlainWeight::decode_row(int64_t expert, int64_t row) const {
       values[column] = decode_e2m1(column % 2 == 0 ? pair % 16 : pair / 16);
     } else {
       values[column] = element(codes.codes, column);
-      if (codes.codes.dtype() == DType::UInt8)
+      if (codes.codes.dtype() == DType::UInt8 && format != Format::Affine)
         values[column] = decode_e4m3(static_cast<unsigned>(values[column]));
     }
   }
@@ -149,9 +149,10 @@ Values PlainWeight::decode_row(int64_t expert, int64_t row) const {
     }
     scale *= global_scale(codes, expert, row);
     const double zero = codes.zero_points ? element(*codes.zero_points, group) : 0;
+    const double bias = codes.biases ? element(*codes.biases, group) : 0;
     const int64_t size = format == Format::Fp8 && groups > 1 ? 128 : std::ssize(values) / groups;
     for (int64_t i = group * size; i < std::min((group + 1) * size, std::ssize(values)); ++i)
-      values[i] = (values[i] - zero) * scale;
+      values[i] = (values[i] - zero) * scale + bias;
   }
   return values;
 }

@@ -1,5 +1,7 @@
 """A weight in a state_dict: its public codes and scales."""
 
+from typing import Any
+
 from torch import Tensor
 
 from turnout import _core
@@ -7,11 +9,13 @@ from turnout.integrations.torch._memory import as_tensor
 
 State = dict[str, Tensor]
 
-# W4 with zero points. Were they optional, a state that lost them would load, with wrong values.
-_ASYMMETRIC = "w4z"
+# It follows the name of a format with zero points. Were they optional, a state that lost them would
+# load, with wrong values.
+_ASYMMETRIC = "z"
 _PARTS = {
     "nvfp4": ("codes", "scales", "global_scale"),
-    _ASYMMETRIC: ("codes", "scales", "zero_points"),
+    **{name + _ASYMMETRIC: ("codes", "scales", "zero_points") for name in _core.quantized_formats},
+    **{name: ("codes", "scales", "biases") for name in _core.formats if name.startswith("affine")},
     **{plain: ("codes",) for plain in _core.formats if plain not in _core.quantized_formats},
 }
 
@@ -19,7 +23,7 @@ _PARTS = {
 def weight_state(name: str, weight: _core.Weight) -> State:
     """Each key names the format, so that one format's codes cannot be taken for another's."""
     codes = weight.to_codes()
-    format = _ASYMMETRIC if "zero_points" in codes else weight.format
+    format = f"{weight.format}{codes.pop('bits', '')}{_ASYMMETRIC * ('zero_points' in codes)}"
     return {f"{name}.{format}.{key}": as_tensor(view) for key, view in codes.items()}
 
 
@@ -29,5 +33,5 @@ def take_weight(name: str, state: State) -> _core.Weight:
     stem = next((stem for stem in stems if stem.rpartition(".")[0] == name), f"{name}.*")
     format = stem.rpartition(".")[2]
     keys = _PARTS.get(format, ("codes", "scales"))
-    parts = {key: state.pop(f"{stem}.{key}").cpu() for key in keys}
-    return _core.Weight.from_codes("w4" if format == _ASYMMETRIC else format, **parts)
+    parts: dict[str, Any] = {key: state.pop(f"{stem}.{key}").cpu() for key in keys}
+    return _core.Weight.from_codes(format.removesuffix(_ASYMMETRIC), **parts)

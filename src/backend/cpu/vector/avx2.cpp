@@ -18,6 +18,7 @@ struct Avx2 {
   using Shorts [[gnu::vector_size(32)]] = u16;
   using Longs [[gnu::vector_size(32)]] = u64;
   using Halves [[gnu::vector_size(16)]] = u16;
+  using Unpacked = Avx2;
 
   static constexpr int kTileRows = 4;
   static constexpr int kPacking = 1;

@@ -26,6 +26,7 @@ struct Avx512 {
   using Shorts [[gnu::vector_size(64)]] = u16;
   using Longs [[gnu::vector_size(64)]] = u64;
   using Halves [[gnu::vector_size(32)]] = u16;
+  using Unpacked = Avx512;
 
   static constexpr int kTileRows = 8;
   static constexpr int kPacking = 1;
@@ -46,6 +47,15 @@ struct Avx512 {
   }
 
   static Floats widen(Halves halves) { return _mm512_cvtph_ps(__m256i(halves)); }
+
+  template <int kBits>
+    requires(kBits <= 5)
+  static Floats look_up_codes(Words words) {
+    constexpr Ints kLanes = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    const auto table = __builtin_convertvector(kLanes & ((1 << kBits) - 1), Floats);
+    return kBits <= 4 ? _mm512_permutexvar_ps(__m512i(words), table)
+                      : _mm512_permutex2var_ps(table, __m512i(words), table + 16);
+  }
 
   static void e2m1(Words pairs, float unit, Floats* values) {
     const Floats table = Floats{0, .5, 1, 1.5, 2, 3, 4, 6, 0, -.5, -1, -1.5, -2, -3, -4, -6} * unit;

@@ -128,7 +128,7 @@ struct Int4Decoder : NibbleOrder<Isa> {
   static constexpr u32 kTwoTo23 = 0x4b000000U;
 
   [[gnu::always_inline]] static Floats zero_point(const u8* chunk, int pair, int row, int index) {
-    const u32 byte = kEncoding.zero_points
+    const u32 byte = kEncoding.chunk_zeros() > 0
                          ? chunk[kEncoding.zero_offset(0, index) + pair * kEncoding.chunk_zeros()]
                          : 0x88U;
     return Floats(Words{} + ((byte >> 4 * row & 0xfU) | kTwoTo23));
@@ -158,6 +158,124 @@ struct Int4Decoder : NibbleOrder<Isa> {
     }
     return result;
   }
+};
+
+/// Unsigned codes of any width. How the scales are stored is no template argument, since that would
+/// compile twelve times the loops, and its branches are predicted.
+template <class Isa, int kBits>
+struct UnsignedDecoder : NibbleOrder<Isa> {
+  using Floats = typename Isa::Floats;
+  using Words = typename Isa::Words;
+  /// With the most scales, for prefetching.
+  static constexpr int kChunkBytes = (kBits + 2) * quant::kPanelRows * quant::kChunkColumns / 8;
+
+  explicit constexpr UnsignedDecoder(const quant::Encoding& encoding)
+      : chunk_bytes(encoding.chunk_bytes()),
+        type_(encoding.scale),
+        pair_bytes_(encoding.row_pair_scale_bytes()),
+        second_group_(encoding.chunk_scales / 2 * 2 * encoding.scale_bytes()),
+        zero_points_(encoding.offset == quant::Offset::ZeroPoint),
+        offset_factor_(1 / quant::offset_unit(encoding.scale, encoding.offset)) {}
+
+  [[gnu::always_inline]] Slice<Isa> decode(const u8* chunk, unsigned pair, int slice) const {
+    constexpr int kTileBytes = kBits * quant::kTileRows * quant::kChunkColumns / 8;
+    const u8* tile = chunk + pair / 8 * kTileBytes;
+    const int lane = static_cast<int>(pair % 8) * 4 + slice * kLanes / 4;
+    // A load may run on into the words of later lanes, or into the scales.
+    const auto head = load<Words, Isa>(tile + quant::stream_word_offset(kBits, lane, 0));
+    const auto tail =
+        load<Words, Isa>(tile + quant::stream_word_offset(kBits, lane, kBits > kHead ? kHead : 0));
+    const Words codes[] = {two_registers<0>(head, tail, std::make_index_sequence<kLanes>()),
+                           two_registers<2>(head, tail, std::make_index_sequence<kLanes>())};
+    const u8* stored = chunk + quant::kPanelTiles * kTileBytes + pair * pair_bytes_;
+    Floats scales[2];
+    Floats biases[2];
+    load_rows(stored, scales);
+    load_rows(stored + pair_bytes_ / 2, biases);
+    Slice<Isa> result;
+    TURNOUT_UNROLL
+    for (int row = 0; row < 2; ++row) {
+      const Floats offset = biases[row] * offset_factor_;
+      const Floats bias = zero_points_ ? -offset * scales[row] : offset;
+      TURNOUT_UNROLL
+      for (int vector = 0; vector < kSliceVectors; ++vector) {
+        const Words own = codes[vector / 2] >> (row * kBits + vector % 2 * 16);
+        result.rows[row][vector] =
+            Isa::Unpacked::multiply_add(lowest_codes(own), scales[row], bias);
+      }
+    }
+    return result;
+  }
+
+  int chunk_bytes;
+
+ private:
+  static constexpr int kLanes = sizeof(Words) / 4;
+  static constexpr int kHead = quant::head_words(kBits);
+
+  /// Where a vector lane's two registers start, and where they go on if that word ends first.
+  static constexpr quant::StreamPlace place_of(int lane, int reg, bool rest) {
+    const int bit = (lane % 4 * 4 + reg) * kBits;
+    const quant::StreamPlace first = quant::stream_place(kBits, bit);
+    return rest && first.run < 2 * kBits ? quant::stream_place(kBits, bit + first.run) : first;
+  }
+  /// Among the words of `head` and then `tail`.
+  static constexpr int index_of(int lane, int word) {
+    return word < kHead ? lane / 4 * kHead + word
+                        : kLanes + lane / 4 * (kBits - kHead) + word - kHead;
+  }
+
+  /// The codes of the registers `kReg` and `kReg + 1` of each lane's step, at the bottom of halves.
+  template <int kReg, std::size_t... kAt>
+  [[gnu::always_inline]] static Words two_registers(Words head, Words tail,
+                                                    std::index_sequence<kAt...> /*lanes*/) {
+    constexpr Words kShifts = {place_of(kAt, kReg, false).shift...};
+    const Words first =
+        __builtin_shufflevector(head, tail, index_of(kAt, place_of(kAt, kReg, false).word)...) >>
+        kShifts;
+    if constexpr (((place_of(kAt, kReg, false).run >= 2 * kBits) && ...)) return first;
+    constexpr Words kRestShifts = {place_of(kAt, kReg, true).shift...};
+    constexpr Words kRuns = {std::min(place_of(kAt, kReg, false).run, 2 * kBits)...};
+    constexpr Words kOwn = {
+        (((1U << std::min(place_of(kAt, kReg, false).run, 2 * kBits)) - 1) * 0x10001U)...};
+    const Words rest =
+        __builtin_shufflevector(head, tail, index_of(kAt, place_of(kAt, kReg, true).word)...);
+    return (first & kOwn) | (rest >> kRestShifts << kRuns & ~kOwn);
+  }
+
+  [[gnu::always_inline]] static Floats lowest_codes(Words words) {
+    if constexpr (requires { Isa::template look_up_codes<kBits>(words); })
+      return Isa::template look_up_codes<kBits>(words);
+    return __builtin_convertvector(typename Isa::Ints(words & ((1U << kBits) - 1)), Floats);
+  }
+
+  /// In each lane, the word for the group of its step.
+  [[gnu::always_inline]] Words by_group(const u8* stored) const {
+    if (second_group_ == 0) return Words{} + load<u32, Isa>(stored);
+    return Words(Isa::template shuffle<0, 0, 0, 0>(
+        Floats(Words{} + load<u32, Isa>(stored)),
+        Floats(Words{} + load<u32, Isa>(stored + second_group_))));
+  }
+
+  [[gnu::always_inline]] void load_rows(const u8* stored, Floats (&rows)[2]) const {
+    const Words first = by_group(stored);
+    if (type_ == quant::ScaleType::BFloat16) {
+      rows[0] = Floats(first << 16);
+      rows[1] = Floats(first & 0xffff0000U);
+    } else if (type_ == quant::ScaleType::Float16) {
+      rows[0] = Isa::widen(__builtin_convertvector(first, typename Isa::Halves));
+      rows[1] = Isa::widen(__builtin_convertvector(first >> 16, typename Isa::Halves));
+    } else {
+      rows[0] = Floats(first);
+      rows[1] = Floats(by_group(stored + 4));
+    }
+  }
+
+  quant::ScaleType type_;
+  int pair_bytes_;
+  int second_group_;
+  bool zero_points_;
+  float offset_factor_;
 };
 
 /// Int8 and E4M3.
@@ -244,8 +362,10 @@ struct Float32Decoder {
 };
 
 template <class Isa, quant::Encoding kEncoding>
-auto decoder_for() {
-  if constexpr (kEncoding.element == quant::Element::E2M1) {
+constexpr auto decoder_for() {
+  if constexpr (traits_of(kEncoding.element).is_unsigned) {
+    return UnsignedDecoder<Isa, kEncoding.code_bits()>(kEncoding);
+  } else if constexpr (kEncoding.element == quant::Element::E2M1) {
     return E2M1Decoder<Isa, kEncoding>();
   } else if constexpr (kEncoding.element == quant::Element::Int4) {
     return Int4Decoder<Isa, kEncoding>();
@@ -256,6 +376,12 @@ auto decoder_for() {
   } else {
     return Float32Decoder<Isa, kEncoding>();
   }
+}
+
+template <class Decoder>
+[[gnu::always_inline]] inline i64 chunk_bytes_of(const Decoder& decoder) {
+  if constexpr (requires { decoder.chunk_bytes; }) return decoder.chunk_bytes;
+  return Decoder::kChunkBytes;
 }
 
 }  // namespace turnout::cpu

@@ -5,10 +5,13 @@
 //   kTileRows                            the rows of a tile of sums, a multiple of 4
 //   kPacking, pack(floats)               makes one operand of that many float vectors
 //   multiply_add(a, b, sums)             for two operands
+//   Unpacked                             the same instruction set with a `kPacking` of 1
 //   shuffle<i, j, k, l>(a, b)            {a[i], a[j], b[k], b[l]} within every four lanes
 //   add_quads(floats)                    the sum of its groups of four lanes
 //   widen(halves)                        fp16 to float
 //   e2m1(pairs, unit, values)            code x unit for the low halves, then the high ones
+//   look_up_codes<bits>(words)           each word's lowest bits as a float, where a table is
+//   faster
 #pragma once
 
 #include "backend/cpu/vector/decoders.hpp"
@@ -39,14 +42,21 @@ void stage_chunk(const float* values, std::byte* staged) {
   }
 }
 
-template <class Isa, class Decoder>
+template <class Isa, quant::Encoding kEncoding>
+void multiply_encoded(const PanelProduct& product) {
+  constexpr auto kDecoder = decoder_for<Isa, kEncoding>();
+  multiply_panel<Isa>(kDecoder, product);
+}
+
+template <class Isa, quant::Encoding kEncoding>
 inline constexpr Kernel kKernel = {Shape<Isa>::kChunkOperands * sizeof(typename Isa::Floats),
-                                   &stage_chunk<Isa, Decoder>, &multiply_panel<Isa, Decoder>,
+                                   &stage_chunk<Isa, decltype(decoder_for<Isa, kEncoding>())>,
+                                   &multiply_encoded<Isa, kEncoding>,
                                    Isa::kPacking == 1 ? &multiply_floats<Isa> : nullptr};
 
 template <class Isa, std::size_t... kIndices>
 constexpr std::array<Kernel, sizeof...(kIndices)> all_kernels(std::index_sequence<kIndices...>) {
-  return {kKernel<Isa, decltype(decoder_for<Isa, quant::kEncodings[kIndices]>())>...};
+  return {kKernel<Isa, quant::kEncodings[kIndices]>...};
 }
 
 template <class Isa>

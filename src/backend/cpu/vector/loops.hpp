@@ -50,12 +50,12 @@ struct FewTokensLoop {
   static constexpr int kPairs = quant::kPanelRows / 2;
   static constexpr int kPrefetchBytes = 4096;
 
-  [[gnu::always_inline]] static void add_pair(const u8* chunk, int pair,
+  [[gnu::always_inline]] static void add_pair(const Decoder& decoder, const u8* chunk, int pair,
                                               const Floats (&x)[kTokens][S::kChunkOperands],
                                               Partial& partial) {
     TURNOUT_UNROLL
     for (int slice = 0; slice < S::kSlices; ++slice) {
-      const Slice<Isa> weights = Decoder::decode(chunk, pair, slice);
+      const Slice<Isa> weights = decoder.decode(chunk, pair, slice);
       TURNOUT_UNROLL
       for (int i = 0; i < 2 * kTokens; ++i) {
         const int row = i / kTokens;
@@ -71,7 +71,7 @@ struct FewTokensLoop {
     }
   }
 
-  static void add_span(const PanelProduct& product, i64 first, i64 end) {
+  static void add_span(const Decoder decoder, const PanelProduct& product, i64 first, i64 end) {
     Partial partial = {};
     for (i64 index = first; index < end; ++index) {
       Floats x[kTokens][S::kChunkOperands];
@@ -80,13 +80,13 @@ struct FewTokensLoop {
         const auto* staged = reinterpret_cast<const Floats*>(product.tokens[i % kTokens]);
         x[i % kTokens][i / kTokens] = staged[index * S::kChunkOperands + i / kTokens];
       }
-      const u8* chunk = product.panel + index * kChunkBytes;
+      const u8* chunk = product.panel + index * chunk_bytes_of(decoder);
       for (int pair = 0; pair < kPairs; ++pair) {
         TURNOUT_UNROLL
         for (int line = 0; line < kChunkBytes / kPairs; line += kCacheLineBytes) {
           __builtin_prefetch(chunk + kPrefetchBytes + pair * (kChunkBytes / kPairs) + line);
         }
-        add_pair(chunk, pair, x, partial);
+        add_pair(decoder, chunk, pair, x, partial);
       }
     }
     for (int token = 0; token < kTokens; ++token) {
@@ -112,12 +112,12 @@ struct Tile {
   i64 upcoming_step;
 
   template <class Decoder>
-  void decode(const u8* chunk, i64 chunks) {
+  void decode(const Decoder decoder, const u8* chunk, i64 chunks) {
     const int first_pair = first_row / 2;
-    for (auto* operand = weights; chunks > 0; --chunks, chunk += Decoder::kChunkBytes) {
+    for (auto* operand = weights; chunks > 0; --chunks, chunk += chunk_bytes_of(decoder)) {
       for (int slice = 0; slice < S::kSlices; ++slice, operand += S::kSliceOperands) {
         for (int pair = 0; pair < Isa::kTileRows / 2; ++pair) {
-          const Slice<Isa> decoded = Decoder::decode(chunk, first_pair + pair, slice);
+          const Slice<Isa> decoded = decoder.decode(chunk, first_pair + pair, slice);
           TURNOUT_UNROLL
           for (int i = 0; i < 2 * S::kSliceOperands; ++i) {
             operand[i / 2][2 * pair + i % 2] =
@@ -169,31 +169,31 @@ template <class Isa, class Decoder>
 struct ManyTokensLoop {
   using S = Shape<Isa>;
 
-  static void add_span(const PanelProduct& product, i64 first, i64 end) {
+  static void add_span(const Decoder decoder, const PanelProduct& product, i64 first, i64 end) {
     const i64 passes = ceil_div(static_cast<i64>(product.tokens.size()), S::kTileTokens) *
                        (quant::kPanelRows / Isa::kTileRows);
     Tile<Isa> tile;
     tile.first_operand = first * S::kChunkOperands;
     tile.operands = (end - first) * S::kChunkOperands;
-    tile.upcoming = product.panel + end * Decoder::kChunkBytes;
+    tile.upcoming = product.panel + end * chunk_bytes_of(decoder);
     tile.upcoming_step =
         std::min<i64>(kCacheLineBytes, ceil_div(Decoder::kChunkBytes, passes * S::kChunkOperands));
     for (int row = 0; row < quant::kPanelRows; row += Isa::kTileRows) {
       tile.first_row = row;
-      tile.template decode<Decoder>(product.panel + first * Decoder::kChunkBytes, end - first);
+      tile.decode(decoder, product.panel + first * chunk_bytes_of(decoder), end - first);
       tile.multiply(product);
     }
   }
 };
 
 template <class Isa, class Decoder>
-void multiply_panel(const PanelProduct& product) {
+[[gnu::noinline]] void multiply_panel(const Decoder decoder, const PanelProduct& product) {
   auto* add_span = &ManyTokensLoop<Isa, Decoder>::add_span;
   if (product.tokens.size() == 1) add_span = &FewTokensLoop<Isa, Decoder, 1>::add_span;
   if (product.tokens.size() == 2) add_span = &FewTokensLoop<Isa, Decoder, 2>::add_span;
   std::memset(product.sums, 0, product.tokens.size() * sizeof(PanelSums));
   for (i64 first = 0; first < product.chunks; first += Shape<Isa>::kSpanChunks) {
-    add_span(product, first, std::min(first + Shape<Isa>::kSpanChunks, product.chunks));
+    add_span(decoder, product, first, std::min(first + Shape<Isa>::kSpanChunks, product.chunks));
   }
 }
 

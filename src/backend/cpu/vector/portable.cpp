@@ -15,6 +15,7 @@ struct Portable {
   using Shorts [[gnu::vector_size(16)]] = u16;
   using Longs [[gnu::vector_size(16)]] = u64;
   using Halves [[gnu::vector_size(8)]] = u16;
+  using Unpacked = Portable;
 
   static constexpr int kTileRows = 4;
   static constexpr int kPacking = 1;

@@ -58,7 +58,8 @@ bool fits_registers(const Tiling& tiling, const quant::Encoding& encoding) {
   // Int4 has as many scales as int8, and zero points.
   const int int4_scales = encoding.scale == quant::ScaleType::Float32 ? 8 : 4;
   const int per_step = 4 * (2 + smaller_loops) + std::min(encoding.code_bits(), 8) + 2 +
-                       (encoding.element == quant::Element::Int4 ? int4_scales : 0);
+                       (encoding.element == quant::Element::Int4 ? int4_scales : 0) +
+                       (encoding.has_float_offsets() ? 2 + encoding.row_pair_scale_bytes() / 2 : 0);
   // ptxas is seen to need more for bytes without group scales.
   const int ahead = encoding.code_bits() == 8 && encoding.chunk_scales == 0 ? 4 : 0;
   const int per_panel = tiling.tokens / 2 + tiling.batch_steps * per_step + ahead;

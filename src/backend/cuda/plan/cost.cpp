@@ -25,8 +25,10 @@ double usable_sms(const GemmPlan& plan, const Hardware& hardware) {
 }
 
 double decode_cycles(const quant::Encoding& encoding, const CostConstants& constants) {
-  if (encoding.code_bits() == 4) return constants.decode_4bit;
-  return encoding.code_bits() == 8 ? constants.decode_int8 : constants.decode_plain;
+  const int bits = encoding.code_bits();
+  // In proportion to their instructions, for the widths whose codes cross words.
+  if (bits < 8) return constants.decode_4bit * (bits > 4 ? 1.25 : (bits == 3 ? 1.1 : 1));
+  return bits == 8 ? constants.decode_int8 : constants.decode_plain;
 }
 
 class Model {

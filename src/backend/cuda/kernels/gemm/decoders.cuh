@@ -18,17 +18,30 @@ class LaneChunk {
 
   /// Where in a chunk a lane's first code is.
   __device__ static int lane_offset(int tile, int lane) {
+    if constexpr (traits_of(kEncoding.element).is_unsigned)
+      return tile * kEncoding.tile_code_bytes() + quant::stream_word_offset(kWords, lane, 0);
     return quant::word_offset(kEncoding.element, {tile, lane, 0, 0, 0});
   }
 
   /// From the shared addresses of this lane's first code, scale and zero point.
   __device__ void load(u32 codes, u32 scales, u32 zeros) {
+    if constexpr (kWords % 4 == 0) {
 #pragma unroll
-    for (int i = 0; i < kVectors; ++i) {
-      ptx::load_shared<4>(codes_ + 4 * i, codes + i * quant::kVectorBytes);
+      for (int i = 0; i < kWords / 4; ++i) {
+        ptx::load_shared<4>(codes_ + 4 * i, codes + i * quant::kVectorBytes);
+      }
+    } else {
+      ptx::load_shared<kHeadWords>(codes_, codes);
     }
-    if constexpr (kScaleWords > 0) ptx::load_shared<kScaleWords>(scales_, scales);
-    if constexpr (kEncoding.zero_points)
+    if constexpr (kWords % kHeadWords != 0) {
+      // The rest of a lane's words are fewer, and so lie closer to the next lane's.
+      const u32 closer = threadIdx.x % 32 * 4 * (2 * kHeadWords - kWords);
+      ptx::load_shared<kWords - kHeadWords>(codes_ + kHeadWords, codes - closer + 128 * kHeadWords);
+    }
+    if constexpr (kScaleWords > 0)
+      ptx::load_shared < kScaleWords<4 ? kScaleWords : 4>(scales_, scales);
+    if constexpr (kScaleWords > 4) ptx::load_shared<4>(scales_ + 4, scales + 16);
+    if constexpr (kEncoding.chunk_zeros() > 0)
       zeros_ = ptx::load_shared_bytes<kEncoding.chunk_zeros()>(zeros);
   }
 
@@ -48,11 +61,12 @@ class LaneChunk {
   }
 
  private:
-  static constexpr int kVectors = kEncoding.tile_code_bytes() / quant::kVectorBytes;
+  static constexpr int kWords = kEncoding.code_bits();
+  static constexpr int kHeadWords = quant::head_words(kWords);
   static constexpr int kScaleWords =
       kEncoding.scale == quant::ScaleType::BlockFloat32 ? 1 : kEncoding.row_pair_scale_bytes() / 4;
 
-  u32 codes_[4 * kVectors];
+  u32 codes_[kWords];
   u32 scales_[kScaleWords == 0 ? 1 : kScaleWords];
   u32 zeros_;
 };
@@ -124,7 +138,6 @@ struct FloatScaled : LaneChunk<kEncoding> {
     }
   }
 
- private:
   static constexpr quant::ScaleType kScale = kEncoding.scale;
   static constexpr quant::ScaleType kNativeScale =
       Half::kIsBFloat16 ? quant::ScaleType::BFloat16 : quant::ScaleType::Float16;
@@ -152,8 +165,8 @@ template <class Half, quant::Encoding kEncoding>
 struct IntegerDecoder : FloatScaled<Half, kEncoding> {
   /// Whether one fma can take off the offset and scale too: it needs an exact offset x scale, and
   /// bfloat16's range.
-  static constexpr bool kFused =
-      Half::kIsBFloat16 && !kEncoding.zero_points && kEncoding.scale == quant::ScaleType::BFloat16;
+  static constexpr bool kFused = Half::kIsBFloat16 && kEncoding.chunk_zeros() == 0 &&
+                                 kEncoding.scale == quant::ScaleType::BFloat16;
   static constexpr float kAccumulatorScale =
       kFused ? 0x1p21F : FloatScaled<Half, kEncoding>::kAccumulatorScale;
 
@@ -163,7 +176,7 @@ struct IntegerDecoder : FloatScaled<Half, kEncoding> {
     if constexpr (kFused) {
       factors = Half::multiply(factors, this->scale_word(this->group_of(step)));
       offsets = Half::multiply(offsets, this->scale_word(this->group_of(step)));
-    } else if constexpr (kEncoding.zero_points) {
+    } else if constexpr (kEncoding.chunk_zeros() > 0) {
       const u32 byte = this->zero_byte(this->group_of(step)) & 0xffU;
       offsets = Half::multiply(byte * 0x10001U & 0x00f0000fU, factors | kSigns);
     }
@@ -191,6 +204,101 @@ struct IntegerDecoder : FloatScaled<Half, kEncoding> {
       const u32 word = this->code_word(step * 2 + reg / 2);
       return reg % 2 == 0 ? word & 0x00ff00ffU : __byte_perm(word, 0, 0x4341);
     }
+  }
+};
+
+/// Unsigned codes of any width, with a bias or a zero point. They too are read as subnormals, where
+/// they lie in the low byte of a half, and their place there goes into the factor.
+template <class Half, quant::Encoding kEncoding>
+struct UnsignedDecoder : FloatScaled<Half, kEncoding> {
+  static constexpr bool kBias = kEncoding.offset == quant::Offset::Bias;
+  /// bfloat16 has the range for a scale that also makes up for the codes' being subnormal.
+  static constexpr bool kFused = kBias && Half::kIsBFloat16;
+  static constexpr float kAccumulatorScale = kFused ? 0x1p21F : 0x1p9F;
+
+  __device__ void decode(int step, u32 (&a)[4]) const {
+    const int group = this->group_of(step);
+#pragma unroll
+    for (int reg = 0; reg < 4; ++reg) {
+      const u32 codes = stored(step * 4 + reg);
+      const auto own = [reg](u32 rows) { return ptx::broadcast(rows, reg % 2); };
+      if constexpr (!kBias) {
+        a[reg] = Half::fma(codes, own(row_factors<Half>(reg, kToWhole)), own(offsets(group)));
+      } else if constexpr (kTooWide) {
+        a[reg] = in_floats(codes, reg, group);
+      } else if constexpr (kFused) {
+        const u32 scales = Half::multiply(row_factors<Half>(reg, 112), this->scale_word(group));
+        a[reg] = Half::fma(codes, own(scales), own(offsets(group)));
+      } else {
+        a[reg] = Half::fma(Half::multiply(codes, own(row_factors<Half>(reg, kToWhole))),
+                           own(halves(group, 1)), own(offsets(group)));
+      }
+    }
+    if constexpr (!kBias) this->scale(step, a);
+  }
+
+ private:
+  using Base = FloatScaled<Half, kEncoding>;
+  static constexpr int kBits = kEncoding.code_bits();
+  /// The registers that one shift serves.
+  static constexpr int kWindow = 8 / kBits;
+  /// The exponent that turns a subnormal into its code x 2^-9.
+  static constexpr int kToWhole = Half::kIsBFloat16 ? 124 : 15;
+  /// Whether the scales have more bits than `Half`.
+  static constexpr bool kTooWide =
+      Base::kScale != Base::kNativeScale && Base::kScale != quant::ScaleType::BFloat16;
+  /// What a stored offset lacks to be added.
+  static constexpr float kOffsetFactor =
+      kBias ? 1 / (kAccumulatorScale * quant::offset_unit(Base::kScale, kEncoding.offset)) : 1;
+
+  static constexpr int position(int reg) { return reg % kWindow * kBits; }
+
+  /// For the two rows of the registers `reg` and `reg ^ 1`.
+  template <class Type>
+  static constexpr u32 row_factors(int reg, int exponent) {
+    return (Type::power_of_two(exponent - position(reg & ~1)) & 0xffffU) |
+           Type::power_of_two(exponent - position(reg | 1)) << 16;
+  }
+
+  __device__ u32 halves(int index, float factor) const {
+    if (Base::kScale == Base::kNativeScale && factor == 1) return this->scale_word(index);
+    const float2 wide = this->wide_scales(index);
+    return Half::pack(wide.x * factor, wide.y * factor);
+  }
+
+  __device__ u32 offsets(int group) const {
+    return halves(kEncoding.chunk_scales + group, kOffsetFactor);
+  }
+
+  /// A bias cancels most of a product, so a second term for the scale would not be enough.
+  __device__ u32 in_floats(u32 codes, int reg, int group) const {
+    using ptx::BFloat16;
+    const auto own = [reg](float2 rows) { return reg % 2 == 0 ? rows.x : rows.y; };
+    float scale = own(this->wide_scales(group));
+    const float bias = own(this->wide_scales(kEncoding.chunk_scales + group)) * kOffsetFactor;
+    if constexpr (kFused) {
+      scale *= 0x1p112F / static_cast<float>(1 << position(reg));
+    } else {
+      codes = BFloat16::multiply(codes, BFloat16::power_of_two(124 - position(reg)));
+    }
+    const float2 wide = BFloat16::unpack(codes);
+    return Half::pack(fmaf(wide.x, scale, bias), fmaf(wide.y, scale, bias));
+  }
+
+  /// The codes of one of the chunk's 16 registers, at their `position`.
+  __device__ u32 stored(int index) const {
+    const int first = index / kWindow * kWindow * kBits;
+    const quant::StreamPlace place = quant::stream_place(kBits, first);
+    u32 word = this->code_word(place.word);
+    if (kBits == 8 && place.shift == 8) return __byte_perm(word, 0, 0x4341);
+    int shift = place.shift;
+    if (place.run < kWindow * kBits) {
+      // In each half, this word's high byte and the stream's next.
+      const quant::StreamPlace next = quant::stream_place(kBits, first + place.run);
+      word = __byte_perm(word, this->code_word(next.word), next.shift == 0 ? 0x6341 : 0x7351);
+      shift -= 8;
+    }
+    return word >> shift & ((1U << kBits) - 1) * 0x10001U << position(index);
   }
 };
 
@@ -250,6 +358,8 @@ __device__ auto decoder_for() {
   constexpr quant::ElementTraits kTraits = traits_of(kEncoding.element);
   if constexpr (!kTraits.is_quantized()) {
     return UnquantizedDecoder<Half, kEncoding>();
+  } else if constexpr (kTraits.is_unsigned) {
+    return UnsignedDecoder<Half, kEncoding>();
   } else if constexpr (kTraits.is_integer) {
     return IntegerDecoder<Half, kEncoding>();
   } else if constexpr (kEncoding.element == quant::Element::E4M3) {

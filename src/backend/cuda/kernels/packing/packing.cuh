@@ -24,9 +24,10 @@ __device__ __forceinline__ PackParams with_constants(PackParams params) {
   source.values.first.type = kKnown.values;
   source.scales.first.type = kKnown.scales;
   source.scales.first.in_pieces = kKnown.scales_in_pieces;
-  source.zero_points.first.type = quant::NumberType::Int8;
+  source.offsets.first.type = kKnown.offsets;
+  source.offsets.first.in_pieces = false;
   source.rounding = kKnown.rounding;
-  if (!kKnown.zero_points) source.zero_points.first.data = nullptr;
+  if (!kKnown.has_offsets) source.offsets.first.data = nullptr;
   params.run.regular = source.values.first.whole_steps = kKnown.regular;
   if (kKnown.regular) {
     source.values.first.in_pieces = true;

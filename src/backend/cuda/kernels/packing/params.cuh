@@ -29,7 +29,8 @@ struct PackConstants {
   quant::NumberType scales;
   quant::ScaleType rounding;
   bool scales_in_pieces;
-  bool zero_points;  ///< Whether a coded source has them.
+  bool has_offsets;  ///< Whether a coded source has any.
+  quant::NumberType offsets;
   /// Whether the run is regular, and its source is in pieces or packed like the result.
   bool regular;
 
