@@ -104,6 +104,11 @@ class Packer {
     const i64 index = index_of(padded);
     const float scale = index < 0 ? 0 : row_scale(source_row(index), lanes, reduce);
     if (lanes.own == 0) store_piece<4>(row_scale_of(padded), &scale);
+    if (!layout_.has_row_peaks()) return;
+    const int largest = index < 0 ? 0 : reduce(largest_scale(source_row(index), lanes));
+    if (lanes.own != 0) return;
+    packed_[layout_.row_peak_offset(0, padded)] =
+        static_cast<u8>(store_scale(ScaleType::E4M3, float_from_magnitude(largest), scale));
   }
 
   /// Some steps of the rows `padded` and `padded + 1`, which share their words: from `first` to

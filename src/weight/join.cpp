@@ -100,7 +100,8 @@ Weight resize_halves(const Weight& gate_up, i64 rows) {
 
 }  // namespace
 
-// A packed expert is one run of chunks and one of row scales, so its bytes need only be copied.
+// A packed expert is one run each of chunks, row scales and any peaks, so its bytes need only be
+// copied.
 std::optional<Weight> detail::stack_alike(i64 count, Device device,
                                           const std::function<Weight(i64)>& expert) {
   std::optional<WeightData> data;
@@ -118,7 +119,11 @@ std::optional<Weight> detail::stack_alike(i64 count, Device device,
     const i64 chunk_bytes = one.row_scale_offset(0, 0);
     copy_bytes(source, data->layout.chunk_offset(index, 0, 0), chunk_bytes);
     copy_bytes(source + chunk_bytes, data->layout.row_scale_offset(index, 0),
-               one.bytes() - chunk_bytes);
+               4 * one.padded_rows());
+    if (one.has_row_peaks()) {
+      copy_bytes(source + one.row_peak_offset(0, 0), data->layout.row_peak_offset(index, 0),
+                 one.padded_rows());
+    }
     synchronize(device);
   }
   return WeightData::wrap(*std::move(data));
