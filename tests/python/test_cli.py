@@ -118,6 +118,13 @@ def test_bench_takes_each_activation(capsys, device, kind):
     assert set(report["cells"][0]["seconds"]) == {"turnout", "torch"}
 
 
+@pytest.mark.usefixtures("given_ceilings")
+def test_bench_takes_other_formats(capsys, device):
+    options = f"--device {device} --formats affine3,mxfp8 --tokens 1 --peers torch"
+    report = report_of(capsys, "bench", "1024x2048", *options.split())
+    assert [cell["format"] for cell in report["cells"]] == ["affine3", "mxfp8"]
+
+
 def test_bench_checks_times_and_draws(capsys, device, tmp_path):
     saved, chart = tmp_path / "results.json", tmp_path / "chart.svg"
     options = f"--device {device} --formats w8 --tokens 9 --peers torch --skew 0.25".split()

@@ -64,7 +64,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--formats",
         type=_list_of(_one_of(*_core.quantized_formats)),
         metavar="LIST",
-        help="default: nvfp4,w8",
+        help=f"of {', '.join(_core.quantized_formats)} (default: nvfp4,w8)",
     )
     parser.add_argument(
         "--tokens",

@@ -98,7 +98,7 @@ def _rows(args: argparse.Namespace, device: torch.device) -> list[tuple[shapes.S
         formats = ["bf16" if args.dtype == "bfloat16" else "fp16"]
     if chosen := args.shapes or list(map(shapes.parse_shape, shapes.SUITES.get(args.suite, []))):
         return [(shape, format) for shape in chosen for format in formats]
-    return [row for row in shapes.standard_grid(device.type) if row[1] in formats]
+    return shapes.standard_grid(device.type, formats)
 
 
 def _device_name(device: torch.device) -> str:

@@ -45,6 +45,8 @@ def _tensors(matrix: Matrix, setting: Setting) -> dict[str, torch.Tensor]:
 
 class _LayerMaker:
     def __init__(self, setting: Setting) -> None:
+        if setting.format not in _CONFIGS:
+            raise ValueError(f"it is compared in {' and '.join(_CONFIGS)} only")
         self._setting = setting
         self._tensors = cache(lambda matrix: _tensors(matrix, setting))
 

@@ -1,6 +1,7 @@
 """What can be timed, and the standard grid."""
 
 import argparse
+from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 
@@ -64,8 +65,12 @@ def parse_suite_or_shape(text: str) -> str | Shape:
     return text if text in SUITES else parse_shape(text)
 
 
-def standard_grid(device: str) -> list[tuple[Shape, str]]:
+def standard_grid(device: str, formats: Sequence[str]) -> list[tuple[Shape, str]]:
     """Each row's shape and format."""
     names = ["4096x4096"] if device == "cpu" else ["8192x8192", "4096x4096", "qwen3-30b", "mixtral"]
-    rows = [(parse_shape(name), format) for name in names for format in FORMATS]
-    return rows if device == "cpu" else [*rows, (parse_shape("deepseek-v3"), "nvfp4")]
+    rows = [(parse_shape(name), format) for name in names for format in formats]
+    return (
+        rows
+        if device == "cpu" or "nvfp4" not in formats
+        else [*rows, (parse_shape("deepseek-v3"), "nvfp4")]
+    )
