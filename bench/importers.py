@@ -41,12 +41,21 @@ def awq(n: int, k: int) -> Layout:
 
 
 def gptq(n: int, k: int, bits: int) -> Layout:
-    middle_less_one = 0x77777777 if bits == 4 else 0x7F7F7F7F
-    return {"quant_method": "gptq", "bits": bits, "group_size": GROUP}, {
+    """Symmetric at 4 and 8 bits. The narrower ones load in the same way whichever they are."""
+    middle_less_one = {4: 0x77777777, 8: 0x7F7F7F7F}.get(bits, 0)
+    return {"quant_method": "gptq", "bits": bits, "group_size": GROUP, "sym": bits >= 4}, {
         "qweight": words(k * bits // 32, n),
         "qzeros": np.full((k // GROUP, n * bits // 32), middle_less_one, np.int32),
         "scales": np.ones((k // GROUP, n), np.float16),
         "g_idx": np.arange(k, dtype=np.int32) // GROUP,
+    }
+
+
+def mlx(n: int, k: int, bits: int) -> Layout:
+    return {"bits": bits, "group_size": 64}, {
+        "weight": words(n, k * bits // 32).view(np.uint32),
+        "scales": np.ones((n, k // 64), np.float16),
+        "biases": np.ones((n, k // 64), np.float16),
     }
 
 
@@ -69,9 +78,9 @@ for shape in SHAPES:
     print(f"{shape}: compressed-tensors w4, {base / 1e6:.0f} MB/s")
     others = {
         "awq": awq(*shape),
-        "gptq w4": gptq(*shape, 4),
         "compressed-tensors w8": compressed_tensors(*shape, 8),
-        "gptq w8": gptq(*shape, 8),
+        **{f"gptq, {bits} bits": gptq(*shape, bits) for bits in (2, 3, 4, 8)},
+        **{f"mlx, {bits} bits": mlx(*shape, bits) for bits in (2, 3, 4, 8)},
     }
     for name, other in others.items():
         print(f"{name:>24}: {base / bytes_per_second(other):.2f} of that time for each byte")

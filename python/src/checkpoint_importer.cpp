@@ -12,6 +12,7 @@
 
 #include "arguments.hpp"
 #include "bindings.hpp"
+#include "checkpoint/importers/column_order.hpp"
 #include "checkpoint/importers/importer.hpp"
 #include "dtypes.hpp"
 #include "gil.hpp"
@@ -102,6 +103,7 @@ Returns<"dict[str, typing.Any] | None"> declared_scheme(const BoundImporter& sel
   scheme["format"] = to_string(*declared.format);
   scheme["group_size"] = declared.group_size;
   scheme["zero_points"] = declared.zero_points;
+  if (declared.bits != 0) scheme["bits"] = declared.bits;
   return scheme;
 }
 
@@ -145,8 +147,8 @@ ReturnsDict declared_tensors(const BoundImporter& self, const std::string& modul
 
 ReturnsDict imported_codes(const BoundImporter& self, const std::string& module,
                            const nb::typed<nb::dict, nb::str, TensorArg>& tensors, IntsArg shape,
-                           const std::optional<std::vector<int>>& parts,
-                           std::optional<i64> expert) {
+                           const std::optional<std::vector<int>>& parts, std::optional<i64> expert,
+                           bool sort_columns) {
   const Dims dims = weight_shape(shape, {"Importer.codes", "shape"});
   std::vector<i64> rows;
   if (parts) rows.assign(parts->begin(), parts->end());
@@ -175,14 +177,18 @@ ReturnsDict imported_codes(const BoundImporter& self, const std::string& module,
     if (device.is_cuda()) without_gil([&] { synchronize(device, stream); });
   }
   Format format{};
+  std::optional<Array> order;
   const Codes codes = without_gil([&] {
-    const checkpoint::StoredWeight weight =
+    checkpoint::StoredWeight weight =
         self.importer->describe({.tensors = source, .name = module, .shape = dims, .parts = rows});
     for (const auto& [name, tensor] : source.held) {
       if (weight.leaves_unused(tensor)) checkpoint::refuse_unless_harmless(tensor);
     }
     format = weight.format;
-    return checkpoint::StoredMatrix(weight, expert).read();
+    weight.sorts_columns = sort_columns;
+    const checkpoint::StoredMatrix matrix(weight, expert);
+    if (sort_columns) order = checkpoint::column_order(matrix);
+    return matrix.read();
   });
   nb::dict arguments;
   arguments["format"] = to_string(format);
@@ -190,6 +196,9 @@ ReturnsDict imported_codes(const BoundImporter& self, const std::string& module,
   if (codes.scales) arguments["scales"] = view_of(*codes.scales, origin);
   if (codes.global_scale) arguments["global_scale"] = view_of(*codes.global_scale, origin);
   if (codes.zero_points) arguments["zero_points"] = view_of(*codes.zero_points, origin);
+  if (codes.biases) arguments["biases"] = view_of(*codes.biases, origin);
+  if (codes.bits != 0) arguments["bits"] = codes.bits;
+  if (order) arguments["column_order"] = view_of(*order, origin);
   return arguments;
 }
 
@@ -202,8 +211,9 @@ or None for an unquantized model. What Turnout cannot apply raises CheckpointErr
     wanted = importer.tensors(name, (n, k))   # Allocate these, and load them.
     weight = Weight.from_codes(**importer.codes(name, loaded, (n, k))))";
 
-constexpr const char* kSchemeDoc = R"(The format, group_size and zero_points that the config gives a
-module, or None if it is not quantized.
+constexpr const char* kSchemeDoc =
+    R"(The format, group_size, zero_points and for "affine" bits that the
+config gives a module, or None if it is not quantized.
 
 `module` is the name in the checkpoint, so ask for q_proj and not for a merged qkv_proj.
 `module_class` is the class that compressed-tensors may target it by.)";
@@ -215,7 +225,8 @@ shape [N, K] or [E, N, K], by suffix.
 A suffix follows the module's name after a dot, unless it starts with an underscore. Each entry has:
   dtype, shape: for a parameter that holds the tensor. `dtype` is the checkpoint's 16-bit type.
   output_dim, input_dim: its axes along N and K. None means that a slice there keeps it whole.
-  block: the weight's rows and columns for one step along those axes, or 0.
+  block: the weight's rows and columns for one step along those axes, or 0. At 3, 5 and 6 bits a
+    step of packed codes is several words.
   required: False if a checkpoint may lack it, as it may input scales and GPTQ's g_idx. Give
     `codes` such a tensor only if it was loaded.)";
 
@@ -228,7 +239,10 @@ that was merged along N; a scalar scale may then have a value for each.
 The results are on the tensors' device. They are views, except for scalar scales that had to be
 inverted or repeated, unpacked zero points, FP8 scales that were exponents and the codes of a
 `qweight`, which are transposed. A bias is left to the caller, and any other tensor that would
-change the result raises CheckpointError.)";
+change the result raises CheckpointError.
+
+With `sort_columns`, GPTQ's desc_act loads too. The result then also has "column_order", which
+the caller takes out and applies: see `Checkpoint.sorted_weight`.)";
 
 }  // namespace
 
@@ -244,7 +258,7 @@ void bind_checkpoint_importer(nb::module_& module) {
       .def("tensors", declared_tensors, "module"_a, "shape"_a, nb::kw_only(),
            "dtype"_a = "bfloat16", module_class, kTensorsDoc)
       .def("codes", imported_codes, "module"_a, "tensors"_a, "shape"_a, nb::kw_only(),
-           "parts"_a = nb::none(), "expert"_a = nb::none(), kCodesDoc);
+           "parts"_a = nb::none(), "expert"_a = nb::none(), "sort_columns"_a = false, kCodesDoc);
 }
 
 }  // namespace turnout::python

@@ -1,6 +1,7 @@
 #include "turnout/checkpoint.hpp"
 
 #include "checkpoint/checkpoint_data.hpp"
+#include "checkpoint/importers/column_order.hpp"
 #include "checkpoint/layer_parts.hpp"
 #include "checkpoint/model_folder.hpp"
 #include "checkpoint/stored_layer.hpp"
@@ -41,6 +42,34 @@ BlockStorage storage_of(const WeightFinder& finder, const Json& config, const st
   }
   return storage;
 }
+
+/// A module that has no unused tensor that would change the result.
+struct WholeModule {
+  WholeModule(const detail::CheckpointData& data, std::string_view module,
+              const LoadOptions& options) {
+    // "q_proj.weight" means the module too, so that its scales are still applied.
+    const std::string name = module_of_weight(module).value_or(std::string(module));
+    if (is_companion(name) || name.ends_with("bias")) {
+      fail(ErrorCode::InvalidArgument, "Checkpoint: '", without_controls(name),
+           "' names a scale or a bias, and not a weight; `tensor` reads it");
+    }
+    const WeightFinder finder = data.finder();
+    const BlockStorage storage = storage_of(finder, data.config, name);
+    stored = finder.find(name, storage.transposed);
+    if (options.quantize && quant::info_of(*options.quantize).has_global_scale())
+      stored.fused_with = fused_with(finder, stored);
+    for (const StoredTensor* tensor : finder.unused(stored)) refuse_unless_harmless(*tensor);
+    interleaved =
+        storage.interleaved && name.ends_with("gate_up_proj") && stored.shape[-2] % 2 == 0;
+  }
+
+  [[nodiscard]] Weight load(const LoadOptions& options) const {
+    return load_weight(stored, options, interleaved);
+  }
+
+  StoredWeight stored;
+  bool interleaved = false;
+};
 
 /// Views, which live only as long as `more`.
 MoEExtras as_arguments(const LayerExtras& more) {
@@ -85,21 +114,21 @@ Array Checkpoint::tensor(std::string_view name) const {
 }
 
 Weight Checkpoint::weight(std::string_view module, const LoadOptions& options) const {
-  // "q_proj.weight" means the module too, so that its scales are still applied.
-  const std::string name = module_of_weight(module).value_or(std::string(module));
-  if (is_companion(name) || name.ends_with("bias")) {
-    fail(ErrorCode::InvalidArgument, "Checkpoint: '", without_controls(name),
-         "' names a scale or a bias, and not a weight; `tensor` reads it");
+  return WholeModule(*data_, module, options).load(options);
+}
+
+SortedWeight Checkpoint::sorted_weight(std::string_view module, Device device) const {
+  WholeModule whole(*data_, module, {});
+  StoredWeight& stored = whole.stored;
+  stored.sorts_columns = true;
+  const i64 columns = stored.shape[-1];
+  const bool stack = stored.is_stack();
+  const Array order(DType::Int32, stack ? Dims{stored.shape[0], columns} : Dims{columns});
+  for (i64 index = 0; index < (stack ? stored.shape[0] : 1); ++index) {
+    copy(column_order(StoredMatrix(stored, stack ? std::optional(index) : std::nullopt)),
+         view_of(order, DType::Int32, {columns}, {1}, index * columns));
   }
-  const WeightFinder finder = data_->finder();
-  const BlockStorage storage = storage_of(finder, data_->config, name);
-  StoredWeight stored = finder.find(name, storage.transposed);
-  if (options.quantize && quant::info_of(*options.quantize).has_global_scale())
-    stored.fused_with = fused_with(finder, stored);
-  for (const StoredTensor* tensor : finder.unused(stored)) refuse_unless_harmless(*tensor);
-  return load_weight(
-      stored, options,
-      storage.interleaved && name.ends_with("gate_up_proj") && stored.shape[-2] % 2 == 0);
+  return {whole.load({device}), order};
 }
 
 MoE Checkpoint::moe(int layer, const LoadOptions& options) const {

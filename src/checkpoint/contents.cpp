@@ -45,9 +45,9 @@ QuantizePolicy::QuantizePolicy(const Checkpoint& checkpoint, const LoadOptions& 
     : config_(detail::CheckpointData::of(checkpoint).config) {
   check_group_size_has_format(options);
   if (!options.quantize) return;
-  const int group =
-      detail::quantized_layout("quantize", *options.quantize, {options.group_size}, {0, 0})
-          .group_size;
+  const int group = detail::quantized_layout("quantize", *options.quantize,
+                                             {options.group_size, false, options.bits}, {0, 0})
+                        .group_size;
   // FP8's last group may be short.
   multiple_ = options.quantize == Format::Fp8 ? 1 : std::max(group, 1);
   // These families' projections are not nn.Linear, and GPT-2's are transposed.

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "checkpoint/quantizing.hpp"
+#include "quant/formats.hpp"
 #include "weight/layout.hpp"
 #include "weight/parts.hpp"
 
@@ -20,10 +21,11 @@ void check_options(const StoredWeight& weight, const LoadOptions& options) {
   if (!options.quantize) return;
   if (weight.is_quantized()) {
     const bool same_groups = options.group_size == 0 || options.group_size == weight.group_size;
-    if (options.quantize == weight.format && same_groups) return;
+    const bool same_bits = options.bits == 0 || options.bits == weight.bits;
+    if (options.quantize == weight.format && same_groups && same_bits) return;
     fail(ErrorCode::InvalidArgument, "Checkpoint: '", without_controls(weight.module),
          "' is already ", weight.describe(), "; load it without quantizing it again to ",
-         *options.quantize);
+         *options.quantize, options.bits == 0 ? "" : concat(options.bits));
   }
   (void)detail::quantized_layout("Checkpoint: '" + without_controls(weight.module) + "'",
                                  *options.quantize, {options.group_size, false, options.bits},
@@ -118,8 +120,11 @@ Weight load_weight(const StoredWeight& weight, const LoadOptions& options, bool 
 i64 loaded_bytes(const StoredWeight& weight) {
   quant::Layout layout =
       detail::layout_for(without_controls(weight.module), for_halves(weight.format),
-                         {weight.group_size, weight.zero_points != nullptr}, weight.shape);
-  const bool integers = weight.format == Format::W4 || weight.format == Format::W8;
+                         {.group_size = weight.group_size,
+                          .zero_points = weight.zero_points != nullptr,
+                          .bits = weight.bits},
+                         weight.shape);
+  const bool integers = quant::info_of(weight.format).has_free_groups();
   if (integers && layout.group_size > 0 && weight.scales->dtype == DType::Float32)
     layout.encoding.scale = quant::ScaleType::Float32;
   return layout.bytes();

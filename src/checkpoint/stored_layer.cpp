@@ -22,11 +22,13 @@ struct ExpertNames {
   const char* down;
 };
 
-constexpr std::array<ExpertNames, 4> kExpertNames = {{
+constexpr std::array<ExpertNames, 6> kExpertNames = {{
     {"experts.", "gate_proj", "up_proj", "down_proj"},
     {"experts.", "w1", "w3", "w2"},
     {"experts.", "gate_up_proj", nullptr, "down_proj"},
     {"", "input_linear", nullptr, "output_linear"},
+    {"switch_mlp.", "gate_proj", "up_proj", "down_proj"},
+    {"switch_mlp.", "fc1", nullptr, "fc2"},
 }};
 
 /// Finds the tensors of one block, and checks their shapes.
@@ -91,7 +93,8 @@ struct BlockReader {
       result.weights.push_back(
           weight(own, stacked ? Dims{experts, rows, columns} : Dims{rows, columns}));
       if (!architecture.storage.biases) continue;
-      result.biases.push_back(stacked ? floats(own + "_bias", {experts, rows})
+      const char* joint = finder.store.contains(own + ".bias") ? ".bias" : "_bias";
+      result.biases.push_back(stacked ? floats(own + joint, {experts, rows})
                                       : floats(own + ".bias", {rows}));
     }
     return result;

@@ -10,8 +10,8 @@ namespace {
 
 std::string file_of(std::string_view listing) {
   constexpr std::size_t kMaxElements = 1 << 16;
-  const std::map<std::string, std::size_t> wide = {
-      {"BF16", 2}, {"F16", 2}, {"F32", 4}, {"I32", 4}, {"I64", 8}};
+  const std::map<std::string, std::size_t> wide = {{"BF16", 2}, {"F16", 2}, {"F32", 4},
+                                                   {"I32", 4},  {"U32", 4}, {"I64", 8}};
   std::ostringstream header;
   std::string data;
   std::istringstream lines{std::string(listing)};

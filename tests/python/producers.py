@@ -89,6 +89,8 @@ class KFirst:
     def __init__(self, packing, bits=4, group=128, symmetric=True, **settings):
         self.packing, self.bits, self.group, self.symmetric = packing, bits, group, symmetric
         self.format, self.settings = f"w{bits}", settings
+        if bits < 4 or (bits == 8 and not symmetric):
+            self.format = "affine"
 
     def config(self):
         config = {"bits": self.bits, "group_size": self.group}
@@ -101,15 +103,18 @@ class KFirst:
         return config | self.settings
 
     def words(self, codes):
-        """Packs the last axis."""
-        per_word = 32 // self.bits
-        outputs = [0, 2, 4, 6, 1, 3, 5, 7] if self.packing == "awq" else range(per_word)
-        shifted = [codes[..., o::per_word].long() << i * self.bits for i, o in enumerate(outputs)]
-        return sum(shifted).int().contiguous()
+        """Packs the last axis as one stream of bits."""
+        if self.packing == "awq":
+            codes = codes.unflatten(-1, (-1, 8))[..., [0, 2, 4, 6, 1, 3, 5, 7]].flatten(-2)
+        bits = (codes.long()[..., None] >> torch.arange(self.bits) & 1).flatten(-2)
+        return (bits.unflatten(-1, (-1, 32)) << torch.arange(32)).sum(-1).int().contiguous()
 
-    def pack(self, matrix):
+    def pack(self, matrix, order=None):
+        """With `order`, as desc_act leaves it: column order[k] is the k-th to be grouped."""
         top, size = 2**self.bits - 1, self.group if self.group > 0 else matrix.shape[1]
         group_of = torch.arange(matrix.shape[1]) // size
+        if order is not None:
+            group_of = group_of[order.argsort()]
         scales = (matrix.float().T.unflatten(0, (-1, size)).abs().amax(1) * 2 / top).half()
         zeros = torch.full(scales.shape, (top + 1) // 2)
         if not self.symmetric:  # Any zero that can be stored, whatever that does to the values.

@@ -243,7 +243,7 @@ def test_bad_configs_are_refused():
         ("awq", {"qzeros": torch.ones(2, 32).int()}, {}, r"qzeros'.*must be \[4, 32\]"),
         ("awq", {"scales": torch.ones(4, 128)}, {}, r"scales'.*must be \[4, 256\]"),
         ("awq", {"lora_A.weight": torch.ones(4, 512)}, {}, "lora_A.weight' would change"),
-        ("gptq", {"qzeros": torch.ones(4, 24).int()}, {}, "zeros of 4 or 8 bits"),
+        ("gptq", {"qzeros": torch.ones(4, 24).int()}, {}, "no whole codes of 3 bits"),
         ("gptq", {"scales": torch.ones(8, 256)}, {}, "no 4-bit scheme"),
         ("gptq", {"g_idx": torch.arange(512) % 4}, {}, "g_idx' puts column 1 in group 1"),
         ("gptq", {"g_idx": torch.arange(4)}, {}, r"g_idx'.*must be \[512\]"),

@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 import turnout as tn
 from models import by_module, pack_model, read_config, save_model, write_model
 from producers import PRODUCERS, KFirst
-from support import random, values_of
+from support import MOE, assert_close, random, values_of
 from turnout._core import Importer, model_contents
 
 NAME = "model.layers.0.self_attn.q_proj"
@@ -45,6 +45,73 @@ def test_values_are_exact(device, shape, group, packing, bits, symmetric, settin
     arguments = Importer(producer.config()).codes(NAME, tensors, shape)
     assert ("zero_points" in arguments) != symmetric
     assert torch.equal(values_of(tn.Weight.from_codes(**arguments)), values.double())
+
+
+@pytest.mark.parametrize(("columns", "group"), [(160, 32), (128, 128), (384, 128), (96, -1)])
+@pytest.mark.parametrize("symmetric", [False, True])
+@pytest.mark.parametrize("bits", [2, 3, 8])
+@pytest.mark.parametrize(
+    ("packing", "settings"),
+    [("gptq", {}), ("gptq_v2", {}), ("gptq", {"packing_format": "auto_round:auto_gptq"})],
+)
+def test_other_widths_are_exact(device, columns, group, symmetric, bits, packing, settings):
+    producer, shape = KFirst(packing, bits, group, symmetric, **settings), (96, columns)
+    stored, values = producer.pack(random(*shape))
+    importer = Importer(producer.config())
+    wanted = importer.tensors(NAME, shape)
+    assert all(tensor.shape == wanted[suffix]["shape"] for suffix, tensor in stored.items())
+    arguments = importer.codes(NAME, {k: t.to(device) for k, t in stored.items()}, shape)
+    layout = tn.WeightLayout(shape=shape, scale_dtype="float16", **importer.scheme(NAME))
+    assert arguments.pop("format") == layout.format == producer.format
+    memory = torch.zeros(layout.nbytes, dtype=torch.uint8, device=device)
+    layout.pack(memory, **arguments)
+    assert torch.equal(values_of(layout.view(memory)), values.double())
+
+
+def test_narrow_experts(tmp_path, device):
+    producer = KFirst("gptq_v2", 3, 32, symmetric=False)
+    plain, folder = save_model(tmp_path / "plain", "qwen3"), tmp_path / "packed"
+    pack_model(plain, folder, producer.config(), by_module(producer))
+    x = random(9, 256, dtype=torch.bfloat16).to(device)
+    found, expected = (tn.Checkpoint(path).moe(1, device=device)(x) for path in (folder, plain))
+    assert_close(found, expected.double().cpu(), MOE)
+
+
+def test_narrow_zeros_in_the_wrong_convention_are_refused(tmp_path):
+    stored, _ = KFirst("gptq", 2).pack(random(16, 256))
+    with pytest.raises(tn.CheckpointError, match=r"gives a zero of 1.*zeros of 2"):
+        save(tmp_path, KFirst("gptq_v2", 2).config(), stored).weight(NAME)
+
+
+@pytest.mark.parametrize("bits", [2, 3, 4, 8])
+def test_desc_act_loads_with_its_columns_sorted(tmp_path, device, bits):
+    producer = KFirst("gptq", bits, 32, symmetric=False, desc_act=True)
+    shuffled = torch.randperm(160, generator=torch.Generator().manual_seed(bits))
+    stored, values = producer.pack(random(64, 160), shuffled)
+    weight, order = save(tmp_path, producer.config(), stored).sorted_weight(NAME, device=device)
+    order = torch.from_dlpack(order)
+    assert torch.equal(order, stored["g_idx"].argsort(stable=True).int())
+    assert torch.equal(values_of(weight), values[:, order].double())
+
+    importer, tensors = Importer(producer.config()), {k: t.to(device) for k, t in stored.items()}
+    arguments = importer.codes(NAME, tensors, (64, 160), sort_columns=True)
+    assert torch.equal(torch.from_dlpack(arguments.pop("column_order")), order)
+    assert torch.equal(values_of(tn.Weight.from_codes(**arguments)), values_of(weight))
+
+
+@pytest.mark.parametrize(
+    ("order", "cause"),
+    [
+        (torch.arange(256) // 129, "more than 128 columns in group 0"),
+        (torch.arange(256) % 3, "column 2 in group 2, but"),
+        (torch.arange(256) % 2 - 1, "column 0 in group -1, but"),
+    ],
+)
+def test_groups_that_cannot_be_sorted_are_refused(tmp_path, order, cause):
+    producer = KFirst("gptq", desc_act=True)
+    stored = producer.pack(random(16, 256))[0] | {"g_idx": order}
+    with pytest.raises(tn.CheckpointError, match=cause):
+        save(tmp_path, producer.config(), stored).sorted_weight(NAME)
 
 
 def test_awq_as_compressed_tensors_reads_it():
@@ -180,14 +247,13 @@ def test_a_symmetric_module_among_asymmetric_ones_keeps_its_zero_points():
         ("awq", {"version": "gemv_fast"}, 'version is "gemv_fast"'),
         ("awq", {"backend": "llm-awq"}, 'backend is "llm-awq"'),
         ("awq", {"bits": 8, "zero_point": False}, "has bits 8"),
-        ("gptq", {"bits": 2}, "has bits 2"),
-        ("gptq", {"bits": 8, "sym": False}, "bits 8 and sym false"),
+        ("gptq", {"bits": 6}, "has bits 6"),
         ("gptq", {"group_size": 16}, "group_size 16"),
         ("gptq", {"format": "marlin"}, 'format is "marlin"'),
         ("gptq", {"is_marlin_format": True}, "is_marlin_format"),
         ("gptq", {"checkpoint_format": "gptq_v2"}, "contradicts checkpoint_format"),
         ("gptq", {"adapter": {"name": "lora"}}, "adapter changes"),
-        ("gptq", {"dynamic": {"up": {"bits": 3}}}, "dynamic.up has bits 3"),
+        ("gptq", {"dynamic": {"up": {"bits": 1}}}, "dynamic.up has bits 1"),
         ("auto-round", {"packing_format": "auto_round:fp8"}, 'is "auto_round:fp8"'),
         ("auto-round", {"data_type": "mx_fp"}, 'data_type is "mx_fp"'),
         ("auto-round", {"rotation_config": {"block_size": 32}}, "rotation_config changes"),

@@ -21,8 +21,8 @@ bool ModuleName::is_listed(const Json& settings, std::initializer_list<const cha
 
 Dims DeclaredTensor::shape_for(const Dims& weight) const {
   std::vector<i64> extents(weight.begin(), weight.end() - 2);
-  const i64 along_n = rows > 0 ? ceil_div(weight[-2], rows) : 1;
-  const i64 along_k = columns > 0 ? ceil_div(weight[-1], columns) : 1;
+  const i64 along_n = rows > 0 ? ceil_div(weight[-2], rows) * row_elements : 1;
+  const i64 along_k = columns > 0 ? ceil_div(weight[-1], columns) * column_elements : 1;
   if (axes == Axes::KFirst) extents.insert(extents.end(), {along_k, along_n});
   if (axes == Axes::Blocks) extents.insert(extents.end(), {along_n, 1, along_k, 1});
   if (axes == Axes::NFirst && rows > 0) extents.push_back(along_n);

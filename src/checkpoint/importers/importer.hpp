@@ -5,6 +5,7 @@
 #include <functional>
 #include <initializer_list>
 #include <memory>
+#include <numeric>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -43,6 +44,9 @@ struct DeclaredTensor {
   Dims last_axes = {};
   Axes axes = Axes::NFirst;
   bool required = true;  ///< Whether every checkpoint of this config has it.
+  /// The elements that each step takes, where codes cross words.
+  i64 row_elements = 1;
+  i64 column_elements = 1;
 
   /// For a weight [N,K] or [E,N,K].
   [[nodiscard]] Dims shape_for(const Dims& weight) const;
@@ -57,6 +61,15 @@ struct Declaration {
   int group_size = 0;
   bool zero_points = false;
   std::vector<DeclaredTensor> tensors = {{"weight", std::nullopt, 1, 1}};
+  int bits = 0;  ///< As in `LayoutOptions`.
+};
+
+/// The fewest codes of a width that fill whole 32-bit words.
+struct WordRun {
+  explicit WordRun(i64 bits) : codes(32 / std::gcd(bits, 32)), words(bits / std::gcd(bits, 32)) {}
+
+  i64 codes;
+  i64 words;
 };
 
 /// A module and its tensors. Stacked experts are a parameter, whose name stands for the module's.

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <limits>
 
-#include "base/rows.hpp"
 #include "checkpoint/contents.hpp"
 #include "checkpoint/family.hpp"
+#include "checkpoint/importers/column_order.hpp"
 #include "checkpoint/importers/describer.hpp"
 #include "checkpoint/importers/transpose_codes.hpp"
 
@@ -13,8 +13,19 @@ namespace turnout::checkpoint {
 namespace {
 
 constexpr i64 kWordBits = 32;
-constexpr const char* kNoReordering =
-    "; Turnout does not reorder columns, so desc_act needs static_groups or a group_size of -1";
+
+/// What holds such codes exactly.
+Format k_first_format(i64 bits, bool zero_points) {
+  if (bits == 4) return Format::W4;
+  return bits == 8 && !zero_points ? Format::W8 : Format::Affine;
+}
+
+bool is_k_first_width(i64 bits, Packing packing) {
+  return bits == 4 || (packing != Packing::Awq && (bits == 2 || bits == 3 || bits == 8));
+}
+
+/// The affine format has no scale for a whole row, so each group of this size repeats it.
+constexpr int kRepeatingGroup = 32;
 
 void require_shape(const NamedTensor& tensor, const Dims& shape, const NamedTensor& codes) {
   if (tensor.shape == shape) return;
@@ -33,12 +44,15 @@ i64 take_k_first_shape(Describer& describer, const NamedTensor& zeros, Packing p
                             ? zeros.shape[-1] * kWordBits
                             : 0;
   const i64 bits = zero_bits % outputs == 0 ? zero_bits / outputs : 0;
-  if (bits != 4 && (bits != 8 || awq)) {
+  if (!is_k_first_width(bits, packing)) {
     zeros.reject("has the shape ", zeros.shape, ", but the ", outputs, " outputs of a qweight ",
-                 codes.shape, " need zeros of ", awq ? "4" : "4 or 8", " bits in whole words");
+                 codes.shape, " need zeros of ", awq ? "4" : "2, 3, 4 or 8",
+                 " bits in whole words");
   }
   weight.shape[-2] = outputs;
-  weight.shape[-1] = codes.shape[-2] * (awq ? 1 : kWordBits / bits);
+  if (!awq && codes.shape[-2] * kWordBits % bits != 0)
+    codes.reject("has the shape ", codes.shape, ", which is no whole codes of ", bits, " bits");
+  weight.shape[-1] = awq ? codes.shape[-2] : codes.shape[-2] * kWordBits / bits;
   if (awq && weight.shape[-1] % 8 != 0)
     codes.reject("has ", weight.shape[-1], " inputs, but only multiples of 8 load");
   return bits;
@@ -67,41 +81,45 @@ bool take_k_first_groups(Describer& describer, i64 bits) {
   return asymmetric;
 }
 
-/// The kernels take a group's columns to be neighbours.
-void require_groups_in_order(const StoredWeight& weight, std::optional<i64> index) {
-  const Array values = contiguous_on(Device::cpu(), weight.group_index->read(index));
-  const AnyInts groups = any_ints(values);
-  const i64 count = values.element_count();
+void take_k_first_format(Describer& describer, const NamedTensor& zeros, i64 bits) {
+  StoredWeight& weight = describer.weight;
+  const bool asymmetric = take_k_first_groups(describer, bits);
+  weight.format = k_first_format(bits, asymmetric);
+  (asymmetric ? weight.zero_points : weight.middle_zero_points) = &zeros;
+  if (weight.format != Format::Affine) return;
+  weight.zero_points = &zeros;
+  weight.bits = static_cast<int>(bits);
+  if (weight.group_size != kPerRow) return;
   const i64 columns = weight.shape[-1];
-  const i64 size = weight.group_size == kPerRow ? columns : weight.group_size;
-  // A slice along K goes on counting where the one before it stopped.
-  const i64 first = weight.may_be_slice ? std::clamp<i64>(groups[0], 0, i64{1} << 32) : 0;
-  for (i64 start = 0; start < count; start += size) {
-    const i64 expected = first + start % columns / size;
-    for (i64 at = start; at < start + size; ++at) {
-      if (groups[at] == expected) continue;
-      weight.group_index->reject("puts column ", at % columns, " in group ", groups[at], ", not ",
-                                 expected, kNoReordering);
-    }
+  if (columns % kRepeatingGroup != 0) {
+    describer.codes.reject("has ", columns, " inputs, but at ", bits, " bits only multiples of ",
+                           kRepeatingGroup, " load");
   }
+  const bool one_group = describer.has_scheme({"int", bits, columns, asymmetric});
+  weight.group_size = one_group ? static_cast<int>(columns) : kRepeatingGroup;
 }
 
-/// The zeros [G,N] less the middle code, which is what Turnout's codes are offset by.
-Array centred_zeros(const NamedTensor& tensor, const Array& words, Packing packing, int bits) {
-  const int per_word = static_cast<int>(kWordBits) / bits;
+/// The zeros [G,N]. As int8 they are less the middle code, which signed codes are offset by.
+Array unpack_zeros(const NamedTensor& tensor, const Array& words, Packing packing, int bits,
+                   DType dtype) {
+  const WordRun run(bits);
   const u32 top = (u32{1} << bits) - 1;
   const u32 less = packing == Packing::GptqV1 ? 1 : 0;
-  Array zeros(DType::Int8, {words.shape()[0], words.shape()[1] * per_word});
+  const u32 middle = dtype == DType::Int8 ? (top + 1) / 2 : 0;
+  Array zeros(dtype, {words.shape()[0], words.shape()[1] * kWordBits / bits});
   const auto* stored = static_cast<const u32*>(words.data());
-  auto* centred = static_cast<u8*>(zeros.data());
-  const i64 count = words.element_count();
+  auto* unpacked = static_cast<u8*>(zeros.data());
+  const i64 count = words.element_count() / run.words;
   u32 highest = 0;
-  for (int place = 0; place < per_word; ++place) {
+  for (int place = 0; place < run.codes; ++place) {
     const int output = packing == Packing::Awq ? kAwqOrder[place] : place;
-    for (i64 word = 0; word < count; ++word) {
-      const u32 zero = (stored[word] >> place * bits & top) + less;
+    const u32* first = stored + place * bits / kWordBits;
+    const u32* last = stored + (place * bits + bits - 1) / kWordBits;
+    for (i64 index = 0; index < count; ++index) {
+      const u64 both = first[index * run.words] | u64{last[index * run.words]} << kWordBits;
+      const u32 zero = (both >> place * bits % kWordBits & top) + less;
       highest = std::max(highest, zero);
-      centred[word * per_word + output] = static_cast<u8>(zero - (top + 1) / 2);
+      unpacked[index * run.codes + output] = static_cast<u8>(zero - middle);
     }
   }
   // Some readers wrap it, some carry it into the next zero, and some do neither.
@@ -116,10 +134,12 @@ Array centred_zeros(const NamedTensor& tensor, const Array& words, Packing packi
 void require_middle_zeros(const NamedTensor& tensor, const Array& zeros, int bits) {
   const auto* begin = static_cast<const signed char*>(zeros.data());
   const auto* end = begin + zeros.element_count();
-  const auto* other = std::find_if(begin, end, [](signed char zero) { return zero != 0; });
-  if (other == end) return;
   const int middle = 1 << (bits - 1);
-  tensor.reject("gives a zero of ", *other + middle, ", but quantization_config says that the ",
+  const int less = zeros.dtype() == DType::Int8 ? middle : 0;
+  const auto* other =
+      std::find_if(begin, end, [&](signed char zero) { return zero + less != middle; });
+  if (other == end) return;
+  tensor.reject("gives a zero of ", *other + less, ", but quantization_config says that the ",
                 "weight is symmetric, with zeros of ", middle, "; is its format labelled wrongly?");
 }
 
@@ -132,14 +152,12 @@ Scheme read_integer_scheme(const Json& settings, Packing packing, const Scheme& 
   Scheme scheme = {
       "int", settings.integer_or("bits", 1, 64, base.bits), std::max<i64>(group, 0),
       !settings.boolean_or("sym", !settings.boolean_or("zero_point", base.zero_points))};
-  if (scheme.bits != 4 && (scheme.bits != 8 || awq)) {
+  if (!is_k_first_width(scheme.bits, packing)) {
     settings.reject("has bits ", scheme.bits, ", but only ",
-                    awq ? "4 bits load in AWQ's packing" : "4 and 8 bits load");
+                    awq ? "4 bits load in AWQ's packing" : "2, 3, 4 and 8 bits load");
   }
   if (group > 0 && std::ranges::count(kIntegerGroups, group) == 0)
     settings.reject("has group_size ", group, ", but only 32, 64, 128 and -1 load");
-  if (scheme.bits == 8 && scheme.zero_points)
-    settings.reject("has bits 8 and sym false, but only 4-bit weights load with zero points");
   return scheme;
 }
 
@@ -164,19 +182,31 @@ bool is_quantized_by_default(const std::string& module) {
 Declaration KFirstImporter::declare(const ModuleName& module) const {
   const std::optional<Scheme> scheme = scheme_of(module);
   if (!scheme) return {};
-  const i64 per_word = kWordBits / scheme->bits;
+  const WordRun run(scheme->bits);
   const i64 group = scheme->group_size;
   const bool awq = packing_ == Packing::Awq;
   constexpr auto kKFirst = DeclaredTensor::Axes::KFirst;
   // Tensors do not tell a symmetric module from its asymmetric neighbour, so both get zero points.
-  Declaration declared = {
-      scheme->bits == 8 ? Format::W8 : Format::W4,
-      group > 0 ? static_cast<int>(group) : kPerRow,
-      allows({"int", scheme->bits, group, true}),
-      {{"qweight", DType::Int32, awq ? per_word : 1, awq ? 1 : per_word, {}, kKFirst},
-       {"qzeros", DType::Int32, per_word, group, {}, kKFirst},
-       // As these producers write them, whatever the model's type.
-       {"scales", DType::Float16, 1, group, {}, kKFirst}}};
+  const bool asymmetric = allows({"int", scheme->bits, group, true});
+  const Format format = k_first_format(scheme->bits, asymmetric);
+  const bool affine = format == Format::Affine;
+  const int whole_row = affine ? kRepeatingGroup : kPerRow;
+  Declaration declared = {format,
+                          group > 0 ? static_cast<int>(group) : whole_row,
+                          asymmetric || affine,
+                          {{"qweight",
+                            DType::Int32,
+                            awq ? run.codes : 1,
+                            awq ? 1 : run.codes,
+                            {},
+                            kKFirst,
+                            true,
+                            1,
+                            run.words},
+                           {"qzeros", DType::Int32, run.codes, group, {}, kKFirst, true, run.words},
+                           // As these producers write them, whatever the model's type.
+                           {"scales", DType::Float16, 1, group, {}, kKFirst}},
+                          affine ? static_cast<int>(scheme->bits) : 0};
   if (!awq) {
     declared.tensors.push_back({.suffix = "g_idx",
                                 .dtype = DType::Int32,
@@ -198,17 +228,16 @@ void KFirstImporter::recognize(Describer& describer) const {
   require_float(*weight.scales);
 
   const i64 bits = take_k_first_shape(describer, zeros, packing_);
-  weight.format = bits == 8 ? Format::W8 : Format::W4;
-  (take_k_first_groups(describer, bits) ? weight.zero_points : weight.middle_zero_points) = &zeros;
+  take_k_first_format(describer, zeros, bits);
   Dims shape = weight.shape;
   shape[-2] = weight.scales->shape[-2];
   shape[-1] = weight.shape[-2];
   require_shape(*weight.scales, shape, codes);
-  shape[-1] /= kWordBits / bits;
+  shape[-1] = shape[-1] * bits / kWordBits;
   require_shape(zeros, shape, codes);
-  describer.require_whole_parts(zeros, kWordBits / bits);
+  describer.require_whole_parts(zeros, WordRun(bits).codes);
 
-  const bool needs_order = may_reorder_ && weight.group_size != kPerRow;
+  const bool needs_order = may_reorder_ && weight.scales->shape[-2] > 1;
   if (!needs_order && !module.tensors.contains(module.name + ".g_idx")) return;
   const NamedTensor& order = *(weight.group_index = &module.tensors.at(module.name + ".g_idx"));
   require_dtype(order, {DType::Int32, DType::Int64});
@@ -220,25 +249,37 @@ void KFirstImporter::recognize(Describer& describer) const {
   require_shape(order, weight.is_stack() ? Dims{weight.shape[0], length} : Dims{length}, codes);
   if (!needs_order || !module.headers_only) return;
   // Where only the headers were fetched, the values read as zeros, and the config must decide.
-  if (is_all_zero(order)) order.reject("comes with desc_act", kNoReordering);
+  if (is_all_zero(order)) order.reject("comes with desc_act", kNeedsSorting);
   require_groups_in_order(weight, std::nullopt);
 }
 
 Codes KFirstImporter::convert(const StoredMatrix& matrix, const Array& codes) const {
   const StoredWeight& weight = *matrix.weight;
   if (codes.dtype() != DType::Int32) return Importer::convert(matrix, codes);
-  if (weight.group_index != nullptr) require_groups_in_order(weight, matrix.index);
-  const int bits = weight.format == Format::W8 ? 8 : 4;
-  const bool symmetric = weight.zero_points == nullptr;
+  // AWQ packs along N, and never reorders.
+  const bool sorts = weight.sorts_columns && packing_ != Packing::Awq;
+  if (weight.group_index != nullptr && !sorts) require_groups_in_order(weight, matrix.index);
+  const bool affine = weight.format == Format::Affine;
+  const int bits = affine ? weight.bits : (weight.format == Format::W8 ? 8 : 4);
+  const bool symmetric = weight.middle_zero_points != nullptr;
   const NamedTensor& stored = symmetric ? *weight.middle_zero_points : *weight.zero_points;
-  const Array zeros = centred_zeros(stored, contiguous_on(Device::cpu(), stored.read(matrix.index)),
-                                    packing_, bits);
+  const Array zeros = unpack_zeros(stored, contiguous_on(Device::cpu(), stored.read(matrix.index)),
+                                   packing_, bits, affine ? DType::UInt8 : DType::Int8);
   if (symmetric) require_middle_zeros(stored, zeros, bits);
 
-  const Array words = packing_ == Packing::Awq ? transpose_nibbles(codes) : transpose_words(codes);
-  Codes converted = {matrix.as_bytes(words, weight.shape[-1] * bits / 8),
-                     transposed_view(weight.scales->read(matrix.index))};
-  if (!symmetric) converted.zero_points = transposed_view(contiguous_on(codes.device(), zeros));
+  const Array sorted = sorts ? sort_columns(codes, bits, column_order(matrix)) : codes;
+  const Array words =
+      packing_ == Packing::Awq ? transpose_nibbles(sorted) : transpose_words(sorted);
+  const auto by_row = [&](const Array& groups) {
+    if (!affine || groups.shape()[0] > 1) return transposed_view(groups);
+    return view_of(groups, groups.dtype(), {weight.shape[-2], weight.shape[-1] / weight.group_size},
+                   {groups.strides()[1], 0});
+  };
+  Codes converted = {.codes = affine ? words : matrix.as_bytes(words, weight.shape[-1] * bits / 8),
+                     .scales = by_row(weight.scales->read(matrix.index)),
+                     .bits = weight.bits};
+  if (weight.zero_points != nullptr)
+    converted.zero_points = by_row(contiguous_on(codes.device(), zeros));
   return converted;
 }
 

@@ -38,12 +38,13 @@ void refuse_transforms(const Json& settings, std::initializer_list<const char*> 
   }
 }
 
+bool is_mlx(const Json& settings) {
+  return settings.excerpt().starts_with('{') && !settings.find("desc_act") &&
+         settings.find("bits") && settings.find("group_size");
+}
+
 void refuse_mlx(const Json& settings) {
-  if (!settings.excerpt().starts_with('{') || settings.find("desc_act") || !settings.find("bits") ||
-      !settings.find("group_size"))
-    return;
-  settings.reject("has bits and a group_size but no quant_method, as in MLX's checkpoints, which ",
-                  "do not load: no format has a float bias for each group");
+  if (is_mlx(settings)) settings.reject("is MLX's, and loads only as quantization_config");
 }
 
 }  // namespace turnout::checkpoint

@@ -23,7 +23,9 @@ namespace turnout::checkpoint {
 /// Refuses any of these keys that is set. Each turns on a rotation, an adapter or the like.
 void refuse_transforms(const Json& settings, std::initializer_list<const char*> keys);
 
-/// Refuses settings that have no quant_method, if they are MLX's.
+/// Whether settings that have no quant_method are MLX's.
+[[nodiscard]] bool is_mlx(const Json& settings);
+/// Refuses a config's `quantization`, if it is MLX's.
 void refuse_mlx(const Json& settings);
 
 }  // namespace turnout::checkpoint

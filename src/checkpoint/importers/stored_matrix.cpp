@@ -77,8 +77,9 @@ bool is_uniform(const Array& array, u32 mask) {
 void check_scales(const StoredMatrix& matrix, const Codes& read) {
   const StoredWeight& weight = *matrix.weight;
   if (!read.scales || read.scales->dtype() == DType::UInt8) return;  // Exponents are never zero.
-  // A float code's zero has either sign, and codes under a global scale are two to a byte.
-  const u32 magnitude = read.global_scale ? 0x77 : weight.format == Format::Fp8 ? 0x7f : 0xff;
+  // A float code's zero has either sign, and NVFP4's are two to a byte.
+  u32 magnitude = weight.format == Format::Fp8 ? 0x7f : ~0U;
+  if (weight.format == Format::Nvfp4) magnitude = 0x77;
   const auto check = [&](const NamedTensor& stored, const Array& scales, const Array& codes) {
     const u32 unsigned_bits = (u32{1} << (8 * size_of(scales.dtype()) - 1)) - 1;
     if ((first_bits(scales) & unsigned_bits) != 0 || !is_uniform(scales, unsigned_bits) ||
@@ -142,7 +143,8 @@ Codes StoredMatrix::read(const Array& stored) const {
     if (codes.scales && codes.scales->shape()[0] != weight->shape[-2])
       codes.scales = unblocked(*codes.scales);
     codes.codes = rows.of(codes.codes);
-    for (std::optional<Array>* other : {&codes.scales, &codes.global_scale, &codes.zero_points}) {
+    for (std::optional<Array>* other :
+         {&codes.scales, &codes.global_scale, &codes.zero_points, &codes.biases}) {
       if (*other) *other = rows.of(**other);
     }
   }

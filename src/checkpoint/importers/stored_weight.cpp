@@ -26,6 +26,7 @@ std::string StoredWeight::describe() const {
   if (!is_quantized()) return std::string(to_string(*codes->dtype));
   std::string name(to_string(format));
   if (format != Format::Fp8 && !quant::info_of(format).has_free_groups()) return name;
+  if (bits != 0) name += std::to_string(bits);
   const std::string groups = concat(format == Format::Fp8 ? "blocks of " : "group ", group_size);
   return name + " (" + (group_size == kPerRow ? "no groups" : groups) +
          (zero_points != nullptr ? ", zero points)" : ")");

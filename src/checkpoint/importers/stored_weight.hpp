@@ -23,17 +23,21 @@ struct StoredWeight {
   Format format = Format::BFloat16;  ///< What it loads as, unless it is quantized at load.
   Dims shape;                        ///< [N,K] or [E,N,K].
   int group_size = 0;
+  int bits = 0;               ///< As in `LayoutOptions`.
   bool transposed = false;    ///< Whether the codes and the scales have N as their last axis.
   std::vector<i64> parts;     ///< As in `Module`.
   bool may_be_slice = false;  ///< Whether the caller gave its shape.
+  /// Whether its reader applies `column_order`. Otherwise reordered columns are refused.
+  bool sorts_columns = false;
   const NamedTensor* codes = nullptr;
   const NamedTensor* scales = nullptr;
   const NamedTensor* global_scale = nullptr;
   const NamedTensor* original_shape = nullptr;
   const NamedTensor* zero_points = nullptr;
+  const NamedTensor* biases = nullptr;
   // These change nothing, which is checked when a matrix is read.
   const NamedTensor* middle_zero_points = nullptr;
-  const NamedTensor* group_index = nullptr;
+  const NamedTensor* group_index = nullptr;  ///< Unless `sorts_columns`.
   // These decide its scales if it is quantized at load. See quantizing.hpp.
   std::optional<DType> model_dtype;
   std::vector<StoredWeight> fused_with;
@@ -41,9 +45,9 @@ struct StoredWeight {
   [[nodiscard]] bool is_stack() const noexcept { return shape.size() == 3; }
   [[nodiscard]] bool is_quantized() const noexcept { return scales != nullptr; }
   /// Null for those that it lacks.
-  [[nodiscard]] std::array<const NamedTensor*, 7> tensors() const noexcept {
-    return {codes,      scales, global_scale, original_shape, zero_points, middle_zero_points,
-            group_index};
+  [[nodiscard]] std::array<const NamedTensor*, 8> tensors() const noexcept {
+    return {codes,       scales, global_scale, original_shape, zero_points, middle_zero_points,
+            group_index, biases};
   }
   /// Whether a tensor of its module is neither one of those nor the bias.
   [[nodiscard]] bool leaves_unused(const NamedTensor& tensor) const;

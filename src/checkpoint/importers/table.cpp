@@ -7,12 +7,13 @@
 namespace turnout::checkpoint {
 
 extern const Producer kUnquantized, kModelOpt, kCompressedTensors, kFineGrainedFp8, kGptOssMxfp4,
-    kGptq, kAwq, kAutoRound;
+    kGptq, kAwq, kAutoRound, kMlx;
 
 namespace {
 
 constexpr std::array kProducers = {
-    &kModelOpt, &kCompressedTensors, &kFineGrainedFp8, &kGptOssMxfp4, &kGptq, &kAwq, &kAutoRound};
+    &kModelOpt, &kCompressedTensors, &kFineGrainedFp8, &kGptOssMxfp4, &kGptq, &kAwq, &kAutoRound,
+    &kMlx};
 
 /// If the codes are missing, it is the name that the tensors beside them imply.
 std::optional<std::string> codes_name(const NamedTensors& tensors, const std::string& module) {
@@ -46,7 +47,7 @@ std::shared_ptr<const Importer> open_importer(const std::optional<Json>& setting
     if (settings->find("quant_algo")) return kModelOpt.open(*settings);
     if (const std::optional<Json> nested = settings->find("quantization"))
       return kModelOpt.open(*nested);
-    refuse_mlx(*settings);
+    if (is_mlx(*settings)) return kMlx.open(*settings);
   }
   const Json method = settings->at("quant_method");
   // vLLM writes "modelopt_fp4" and the like.
