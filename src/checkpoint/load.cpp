@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "checkpoint/quantizing.hpp"
+#include "quant/formats.hpp"
 #include "weight/layout.hpp"
 #include "weight/parts.hpp"
 
@@ -20,13 +21,15 @@ void check_options(const StoredWeight& weight, const LoadOptions& options) {
   if (!options.quantize) return;
   if (weight.is_quantized()) {
     const bool same_groups = options.group_size == 0 || options.group_size == weight.group_size;
-    if (options.quantize == weight.format && same_groups) return;
+    const bool same_bits = options.bits == 0 || options.bits == weight.bits;
+    if (options.quantize == weight.format && same_groups && same_bits) return;
     fail(ErrorCode::InvalidArgument, "Checkpoint: '", without_controls(weight.module),
          "' is already ", weight.describe(), "; load it without quantizing it again to ",
-         *options.quantize);
+         *options.quantize, options.bits == 0 ? "" : concat(options.bits));
   }
   (void)detail::quantized_layout("Checkpoint: '" + without_controls(weight.module) + "'",
-                                 *options.quantize, {options.group_size}, weight.shape);
+                                 *options.quantize, {options.group_size, false, options.bits},
+                                 weight.shape);
 }
 
 /// 16-bit activations have no use for wider weights.
@@ -45,13 +48,13 @@ Weight load_on_cpu(std::span<const StoredMatrix> matrices, const Dims& shape,
     if (!stored || previous->weight != matrix.weight || previous->index != matrix.index)
       stored = matrix.weight->codes->read(matrix.index);
     previous = &matrix;
-    const auto& [codes, scales, global_scale, zero_points] =
+    const auto& [codes, scales, global_scale, zero_points, biases, bits] =
         held.emplace_back(matrix.read(*stored));
     const std::string name = matrix.name_of(*matrix.weight->codes);
     if (first.is_quantized()) {
       coded.push_back({name,
                        matrix.name_of(*matrix.weight->scales),
-                       {codes, scales, global_scale, zero_points}});
+                       {codes, scales, global_scale, zero_points, biases, bits}});
     } else {
       dense.push_back({name, codes});
     }
@@ -61,7 +64,7 @@ Weight load_on_cpu(std::span<const StoredMatrix> matrices, const Dims& shape,
     const bool halves = options.half_activations || options.device.is_cuda();
     const Format format =
         options.quantize.value_or(halves ? for_halves(first.format) : first.format);
-    return detail::quantize_parts(format, {options.group_size}, shape, dense,
+    return detail::quantize_parts(format, {options.group_size, false, options.bits}, shape, dense,
                                   scaling_of(matrices, format));
   });
 }
@@ -117,8 +120,11 @@ Weight load_weight(const StoredWeight& weight, const LoadOptions& options, bool 
 i64 loaded_bytes(const StoredWeight& weight) {
   quant::Layout layout =
       detail::layout_for(without_controls(weight.module), for_halves(weight.format),
-                         {weight.group_size, weight.zero_points != nullptr}, weight.shape);
-  const bool integers = weight.format == Format::W4 || weight.format == Format::W8;
+                         {.group_size = weight.group_size,
+                          .zero_points = weight.zero_points != nullptr,
+                          .bits = weight.bits},
+                         weight.shape);
+  const bool integers = quant::info_of(weight.format).has_free_groups();
   if (integers && layout.group_size > 0 && weight.scales->dtype == DType::Float32)
     layout.encoding.scale = quant::ScaleType::Float32;
   return layout.bytes();

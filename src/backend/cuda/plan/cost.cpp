@@ -33,8 +33,10 @@ double decode_cycles(const quant::Encoding& encoding, kernels::Operand operand,
     if (kernels::is_fp8_operand(encoding)) return constants.fp8_direct;
     return encoding.code_bits() < 8 ? constants.fp8_narrow_4bit : constants.fp8_narrow_8bit;
   }
-  if (encoding.code_bits() == 4) return constants.decode_4bit;
-  return encoding.code_bits() == 8 ? constants.decode_int8 : constants.decode_plain;
+  const int bits = encoding.code_bits();
+  // In proportion to their instructions, for the widths whose codes cross words.
+  if (bits < 8) return constants.decode_4bit * (bits > 4 ? 1.25 : (bits == 3 ? 1.1 : 1));
+  return bits == 8 ? constants.decode_int8 : constants.decode_plain;
 }
 
 class Model {
