@@ -18,8 +18,8 @@ std::shared_ptr<const Importer> importer_for(const Json& config,
   if (!settings) settings = text_config(config).find("quantization_config");
   if (!settings) settings = config.find("compression_config");  // Early compressed-tensors.
   if (!settings && file_text) settings = Json::parse(*file_text, folder / kQuantizationFile);
-  if (const std::optional<Json> mlx = settings ? std::nullopt : config.find("quantization"))
-    refuse_mlx(*mlx);
+  if (const std::optional<Json> mlx = config.find("quantization"); !settings && mlx && is_mlx(*mlx))
+    settings = mlx;
   return open_importer(settings);
 }
 

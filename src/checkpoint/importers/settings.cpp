@@ -43,8 +43,4 @@ bool is_mlx(const Json& settings) {
          settings.find("bits") && settings.find("group_size");
 }
 
-void refuse_mlx(const Json& settings) {
-  if (is_mlx(settings)) settings.reject("is MLX's, and loads only as quantization_config");
-}
-
 }  // namespace turnout::checkpoint

@@ -25,7 +25,5 @@ void refuse_transforms(const Json& settings, std::initializer_list<const char*> 
 
 /// Whether settings that have no quant_method are MLX's.
 [[nodiscard]] bool is_mlx(const Json& settings);
-/// Refuses a config's `quantization`, if it is MLX's.
-void refuse_mlx(const Json& settings);
 
 }  // namespace turnout::checkpoint
