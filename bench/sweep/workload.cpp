@@ -68,11 +68,11 @@ Weights::Weights(const Shape& shape)
     auto* data =
         static_cast<u8*>(copies_.emplace_back(DType::UInt8, Dims{layout_.bytes()}, kGpu).data());
     upload_repeated(data, codes, one.data, one_codes);
-    const i64 peaks = layout_.row_peak_offset(0, 0);
-    upload_repeated(data + codes, peaks - codes, one.data + one_codes, 4 * layout_.padded_rows());
-    if (!layout_.has_row_peaks()) continue;
-    upload_repeated(data + peaks, layout_.bytes() - peaks,
-                    one.data + one.layout.row_peak_offset(0, 0), layout_.padded_rows());
+    const i64 shifts = layout_.row_shift_offset(0, 0);
+    upload_repeated(data + codes, shifts - codes, one.data + one_codes, 4 * layout_.padded_rows());
+    if (!layout_.has_row_shifts()) continue;
+    upload_repeated(data + shifts, layout_.bytes() - shifts,
+                    one.data + one.layout.row_shift_offset(0, 0), layout_.padded_rows());
   }
 }
 

@@ -4,7 +4,7 @@
 // codes of its four 16-row tiles, then their scales and any offsets. Chunks follow each other
 // along K, so any run of them is one TMA copy. After the last expert come the row scales: one
 // float per padded row, which multiplies that row's accumulators. Padding decodes to zero.
-// Under E4M3 scales, a byte per padded row follows those: its peak.
+// Under E4M3 scales, a byte per padded row follows those: its shift.
 //
 // Within a tile, codes are in the order of the tensor cores' A operand, so that a lane's 16-byte
 // load needs no shuffle.
@@ -113,14 +113,14 @@ struct Layout {
   [[nodiscard]] constexpr i64 row_scale_offset(i64 expert, i64 row) const {
     return chunk_offset(experts, 0, 0) + (expert * padded_rows() + row) * 4;
   }
-  /// A global scale does not tell how large one row's group scales are.
-  [[nodiscard]] constexpr bool has_row_peaks() const { return encoding.scale == ScaleType::E4M3; }
-  /// A row's peak is the largest of its stored scale bytes, or 0 for padding.
-  [[nodiscard]] constexpr i64 row_peak_offset(i64 expert, i64 row) const {
+  /// A row's E4M3 scales are stored times 2^shift, and its row scale is the global scale over that.
+  /// So each row decodes to the top of the range, and loses nothing when it is rounded to 8 bits.
+  [[nodiscard]] constexpr bool has_row_shifts() const { return encoding.scale == ScaleType::E4M3; }
+  [[nodiscard]] constexpr i64 row_shift_offset(i64 expert, i64 row) const {
     return row_scale_offset(experts, 0) + expert * padded_rows() + row;
   }
   [[nodiscard]] constexpr i64 bytes() const {
-    return row_peak_offset(has_row_peaks() ? experts : 0, 0);
+    return row_shift_offset(has_row_shifts() ? experts : 0, 0);
   }
 };
 

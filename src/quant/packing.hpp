@@ -102,13 +102,14 @@ class Packer {
   template <class Reduce>
   TURNOUT_FLATTEN void store_row_scale(i64 padded, Lanes lanes, const Reduce& reduce) const {
     const i64 index = index_of(padded);
-    const float scale = index < 0 ? 0 : row_scale(source_row(index), lanes, reduce);
+    float scale = index < 0 ? 0 : row_scale(source_row(index), lanes, reduce);
+    if (layout_.has_row_shifts()) {
+      const int largest = index < 0 ? 0 : reduce(largest_scale(source_row(index), lanes));
+      const int shift = row_shift_for(float_from_magnitude(largest), scale);
+      scale *= e8m0_to_float(127 - shift);
+      if (lanes.own == 0) packed_[layout_.row_shift_offset(0, padded)] = static_cast<u8>(shift);
+    }
     if (lanes.own == 0) store_piece<4>(row_scale_of(padded), &scale);
-    if (!layout_.has_row_peaks()) return;
-    const int largest = index < 0 ? 0 : reduce(largest_scale(source_row(index), lanes));
-    if (lanes.own != 0) return;
-    packed_[layout_.row_peak_offset(0, padded)] =
-        static_cast<u8>(store_scale(ScaleType::E4M3, float_from_magnitude(largest), scale));
   }
 
   /// Some steps of the rows `padded` and `padded + 1`, which share their words: from `first` to
@@ -212,7 +213,9 @@ class Packer {
       const Encoding& encoding = layout_.encoding;
       if (kept_) return;
       const u32 bits[4] = {
-          group_.scale == 0 ? 0 : store_scale(encoding.scale, group_.scale, row_scale_)};
+          group_.scale == 0
+              ? 0
+              : store_scale(encoding.scale, old_.shifted(group_.scale, 1), row_scale_)};
       if (encoding.scale == ScaleType::BlockFloat32) {
         if (leads_panel) store_piece<16>(place, bits);
       } else {

@@ -257,13 +257,19 @@ class PackedRow {
         panel_(packed + padded / kPanelRows * layout.chunks() * chunk_bytes_),
         row_(static_cast<int>(padded % kPanelRows)),
         row_scale_(float_from(load_word(packed + layout.row_scale_offset(0, padded)))),
+        shift_(layout.has_row_shifts() ? packed[layout.row_shift_offset(0, padded)] : 0),
         first_column_(first_column) {}
   PackedRow(const RowSource& source, const Layout& /*layout*/, i64 row)
       : PackedRow(source.packed.data, source.packed.layout, source.packed.layout.padded_index(row),
                   source.first_column) {}
 
   [[nodiscard]] float global_scale() const {
-    return layout_.encoding.scale == ScaleType::E4M3 ? row_scale_ : 1;
+    return layout_.encoding.scale == ScaleType::E4M3 ? shifted(row_scale_, 1) : 1;
+  }
+
+  /// `scale` times 2^shift, or with a `direction` of -1 divided by it.
+  [[nodiscard]] float shifted(float scale, int direction) const {
+    return layout_.has_row_shifts() ? scale * e8m0_to_float(127 + direction * shift_) : scale;
   }
 
   [[nodiscard]] Group group(i64 column) const {
@@ -279,8 +285,8 @@ class PackedRow {
     }
     if (encoding.scale != ScaleType::None) {
       const u8* stored = chunk_of(at) + encoding.scale_offset(row_, index);
-      group.scale =
-          load_scale(encoding.scale, load_bytes(stored, encoding.scale_bytes()), row_scale_);
+      group.scale = shifted(
+          load_scale(encoding.scale, load_bytes(stored, encoding.scale_bytes()), row_scale_), -1);
     }
     if (encoding.chunk_zeros() > 0 && at < layout_.columns) {
       group.zero_point = (chunk_of(at)[encoding.zero_offset(row_, index)] >> row_ % 2 * 4 & 0xf) -
@@ -355,6 +361,7 @@ class PackedRow {
   const u8* panel_;
   int row_;
   float row_scale_;
+  int shift_;
   i64 first_column_;
 };
 

@@ -14,8 +14,8 @@ namespace turnout::quant {
 
 enum class ScaleType : u8 {
   None,  ///< The row scale is the only one.
-  /// E4M3 under a global scale, which is the row scale. It is stored as unsigned E5M3, in which
-  /// every E4M3 magnitude is normal, and its sign moves to the codes.
+  /// E4M3 under a global scale. It is stored as unsigned E5M3, in which every E4M3 magnitude is
+  /// normal, and its sign moves to the codes.
   E4M3,
   E8M0,  ///< A power of two. A row's largest is stored as byte 254, which stands for 2^7.
   // The row scale of these is the power of two that puts the largest in (32752, 65504].
@@ -138,6 +138,14 @@ inline float row_scale_for(Element element, ScaleType type, float largest) {
                         ? ((magnitude_bits(largest) + 0x1fff) >> 23) - 15
                         : exponent_field(largest) - 14;
   return at_least_normal(e8m0_to_float(field));
+}
+
+/// What brings a row's largest E4M3 scale into the top binade, as far as its row scale stays
+/// normal.
+inline int row_shift_for(float largest, float global_scale) {
+  const int wanted = largest == 0 ? 0 : exponent_field(kMaxE4M3) - exponent_field(largest);
+  const int room = exponent_field(global_scale) - 1;
+  return room < 0 ? 0 : (room < wanted ? room : wanted);
 }
 
 inline u32 store_scale(ScaleType type, float scale, float row_scale) {

@@ -34,8 +34,8 @@ bool copy_panels(const quant::RowRun& run, const WeightData& data, Stream stream
   move(source / quant::kPanelRows * panel_bytes, destination / quant::kPanelRows * panel_bytes,
        rows / quant::kPanelRows * panel_bytes);
   move(from.row_scale_offset(0, source), to.row_scale_offset(0, destination), rows * 4);
-  if (to.has_row_peaks())
-    move(from.row_peak_offset(0, source), to.row_peak_offset(0, destination), rows);
+  if (to.has_row_shifts())
+    move(from.row_shift_offset(0, source), to.row_shift_offset(0, destination), rows);
   return true;
 }
 

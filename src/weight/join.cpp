@@ -100,7 +100,7 @@ Weight resize_halves(const Weight& gate_up, i64 rows) {
 
 }  // namespace
 
-// A packed expert is one run each of chunks, row scales and any peaks, so its bytes need only be
+// A packed expert is one run each of chunks, row scales and any shifts, so its bytes need only be
 // copied.
 std::optional<Weight> detail::stack_alike(i64 count, Device device,
                                           const std::function<Weight(i64)>& expert) {
@@ -120,8 +120,8 @@ std::optional<Weight> detail::stack_alike(i64 count, Device device,
     copy_bytes(source, data->layout.chunk_offset(index, 0, 0), chunk_bytes);
     copy_bytes(source + chunk_bytes, data->layout.row_scale_offset(index, 0),
                4 * one.padded_rows());
-    if (one.has_row_peaks()) {
-      copy_bytes(source + one.row_peak_offset(0, 0), data->layout.row_peak_offset(index, 0),
+    if (one.has_row_shifts()) {
+      copy_bytes(source + one.row_shift_offset(0, 0), data->layout.row_shift_offset(index, 0),
                  one.padded_rows());
     }
     synchronize(device);

@@ -1,4 +1,4 @@
-// The byte that tells a kernel how large an NVFP4 row's group scales are.
+// Each NVFP4 row is stored at the top of its scales' range, which 8-bit operands rely on.
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -12,8 +12,7 @@
 namespace turnout::test {
 namespace {
 
-/// Compares every padded row's peak with the scale bytes in its chunks.
-testing::AssertionResult has_true_peaks(const Weight& weight) {
+testing::AssertionResult fills_the_range(const Weight& weight) {
   const Weight host = weight.to(Device::cpu());
   const auto [data, layout, borrowed] = detail::WeightData::of(host).packed();
   for (i64 index = 0; index < layout.experts * layout.padded_rows(); ++index) {
@@ -25,17 +24,16 @@ testing::AssertionResult has_true_peaks(const Weight& weight) {
       const auto own = static_cast<int>(row % quant::kPanelRows);
       largest = std::max<int>(largest, chunk[layout.encoding.scale_offset(own, group % 4)]);
     }
-    const int peak = data[layout.row_peak_offset(expert, row)];
-    if (peak != largest || (row >= layout.rows && peak != 0))
-      return testing::AssertionFailure()
-             << "row " << index << " has " << peak << ", not " << largest;
+    const float scale = quant::load_scale(quant::ScaleType::E4M3, largest, 1);
+    if (scale != 0 && (scale < 256 || scale > 448))
+      return testing::AssertionFailure() << "the largest scale of row " << index << " is " << scale;
   }
   return testing::AssertionSuccess();
 }
 
-TURNOUT_SUITE_ON_BOTH_DEVICES(RowPeaks);
+TURNOUT_SUITE_ON_BOTH_DEVICES(RowShifts);
 
-TEST_P(RowPeaks, FollowTheirRows) {
+TEST_P(RowShifts, FollowTheirRows) {
   Random random(1);
   const auto coded = [&](i64 rows) {
     const PlainWeight plain = random.weight(kNvfp4, {rows, 80});
@@ -43,30 +41,33 @@ TEST_P(RowPeaks, FollowTheirRows) {
     // Of either sign, with subnormals, and a first row of zeros.
     for (i64 i = 5; i < rows * 5; ++i)
       bytes[i] = static_cast<double>(random.integer(0, i % 127) + 128 * random.integer(0, 1));
-    return Weight::from_codes(Format::Nvfp4,
-                              {copy_to(device(), plain.codes.codes),
-                               make_array(DType::UInt8, {rows, 5}, bytes, device())});
+    Weight weight =
+        Weight::from_codes(Format::Nvfp4, {copy_to(device(), plain.codes.codes),
+                                           make_array(DType::UInt8, {rows, 5}, bytes, device())});
+    for (double& byte : bytes) byte = std::fmod(byte, 128);
+    EXPECT_TRUE(has_values(*weight.to_codes().scales, bytes));
+    return weight;
   };
   const Weight ragged = coded(70);
   const Weight whole = coded(64);
-  EXPECT_TRUE(has_true_peaks(ragged));
+  EXPECT_TRUE(fills_the_range(ragged));
   EXPECT_TRUE(
-      has_true_peaks(quantize(random.array(kFloat32, {2, 70, 80}, device()), Format::Nvfp4)));
-  EXPECT_TRUE(has_true_peaks(Weight::concat(std::array{whole, ragged, whole})));
+      fills_the_range(quantize(random.array(kFloat32, {2, 70, 80}, device()), Format::Nvfp4)));
+  EXPECT_TRUE(fills_the_range(Weight::concat(std::array{whole, ragged, whole})));
   const Weight stack = Weight::stack(std::array{ragged, coded(70), coded(70)});
-  EXPECT_TRUE(has_true_peaks(stack));
-  EXPECT_TRUE(has_true_peaks(detail::pad_halves(stack)));
-  EXPECT_TRUE(has_true_peaks(*detail::stack_alike(3, device(), [&](i64) { return coded(70); })));
-  EXPECT_TRUE(has_true_peaks(stack.slice(0, 1, 3)));
-  EXPECT_TRUE(has_true_peaks(stack.slice(1, 3, 68)));
-  EXPECT_TRUE(has_true_peaks(stack.slice(2, 16, 48)));
+  EXPECT_TRUE(fills_the_range(stack));
+  EXPECT_TRUE(fills_the_range(detail::pad_halves(stack)));
+  EXPECT_TRUE(fills_the_range(*detail::stack_alike(3, device(), [&](i64) { return coded(70); })));
+  EXPECT_TRUE(fills_the_range(stack.slice(0, 1, 3)));
+  EXPECT_TRUE(fills_the_range(stack.slice(1, 3, 68)));
+  EXPECT_TRUE(fills_the_range(stack.slice(2, 16, 48)));
 
   const WeightLayout layout = stack.layout();
   const auto size = static_cast<i64>(layout.nbytes());
   const Array memory = make_array(DType::UInt8, {size}, Values(size), device());
   layout.pack(memory, stack);
   layout.pack(memory, coded(9), {1, 31});
-  EXPECT_TRUE(has_true_peaks(layout.view(memory)));
+  EXPECT_TRUE(fills_the_range(layout.view(memory)));
 }
 
 }  // namespace
