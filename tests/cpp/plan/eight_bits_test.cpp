@@ -132,19 +132,20 @@ TEST_F(GpuEightBits, RowsTooWideForTheRegisters) {
 }
 
 TEST_F(GpuEightBits, SmallLayerWithEveryFeature) {
-  constexpr i64 kMany = 500;
+  constexpr i64 kMany = 320;
   constexpr i64 kHidden = 256;
+  constexpr i64 kWidth = 768;
   constexpr DType kType = DType::BFloat16;
   const auto weight = [&](const Dims& shape) {
     return random_.weight(test::kMxfp4, shape).pack(kGpu);
   };
   const Array x = random_.array(kType, {kMany, kHidden}, kGpu);
-  const Array first_bias = random_.array(kType, {2, 512});
+  const Array first_bias = random_.array(kType, {2, 2 * kWidth});
   const Array down_bias = random_.array(kType, {2, kHidden});
-  const MoE layer(random_.array(kType, {2, kHidden}, {}, 0.1), weight({2, 512, kHidden}),
-                  weight({2, kHidden, 256}), {1, {Routing::Kind::SigmoidInput}},
+  const MoE layer(random_.array(kType, {2, kHidden}, {}, 0.1), weight({2, 2 * kWidth, kHidden}),
+                  weight({2, kHidden, kWidth}), {1, {Routing::Kind::SigmoidInput}},
                   {{.gate_up = first_bias, .down = down_bias},
-                   {{weight({512, kHidden}), weight({kHidden, 256})}}});
+                   {{weight({2 * kWidth, kHidden}), weight({kHidden, kWidth})}}});
   const backend::ExpertsOp op = detail::whole_layer(layer);
   const BatchKind batch = {kType, kType, plan::bucket(kMany)};
   ASSERT_EQ(std::ranges::count(ExpertKernels::sources(slow_store(), op, batch), "turnout_quantize",

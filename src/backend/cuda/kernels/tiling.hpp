@@ -10,6 +10,7 @@ namespace turnout::kernels {
 enum class Loop : u8 {
   Mma,    ///< mma.sync: few tokens, and any number on GPUs without wgmma.
   Wgmma,  ///< Pipelined wgmma: many tokens on Hopper.
+  Gemv,   ///< mma.sync in a kernel of its own, which starts and ends sooner: very few tokens.
 };
 
 /// How activations reach shared memory.
@@ -25,9 +26,11 @@ enum class Operand : u8 {
   Fp8,
 };
 
-/// Whether a weight can be rounded to an 8-bit operand.
+/// Whether a weight can be rounded to an 8-bit operand. With an offset of any size, a row's values
+/// could lie anywhere in the decoder's range.
 constexpr bool has_fp8_operand(const quant::Encoding& encoding) {
-  return traits_of(encoding.element).is_quantized();
+  const quant::ElementTraits traits = traits_of(encoding.element);
+  return traits.is_quantized() && !traits.is_unsigned;
 }
 
 /// Whether a weight's codes are an 8-bit operand as they are.
@@ -67,6 +70,7 @@ struct Tiling {
   /// that a TMA feed leaves idle beside wgmma.
   bool staged = false;
   Operand operand = Operand::Half;
+  int items = 0;  ///< For the GEMV: the tiles whose partial sums a block has room for.
 
   /// The steps in one tensor-core instruction, and the chunks in one row of the swizzle.
   [[nodiscard]] constexpr int operand_steps() const { return operand == Operand::Fp8 ? 2 : 1; }
@@ -121,9 +125,10 @@ struct Tiling {
            stage_chunks() * panels() * encoding.chunk_bytes();
   }
   [[nodiscard]] constexpr int staged_panels() const { return staged ? panels() : 0; }
+  [[nodiscard]] constexpr int staged_scales() const { return operand == Operand::Fp8 ? tokens : 1; }
   [[nodiscard]] constexpr int shared_bytes(const quant::Encoding& encoding) const {
     const int barrier_bytes = (2 * stages + 3) * 8;
-    const int staging_bytes = staged_panels() * tokens * kTokenChunkBytes;
+    const int staging_bytes = staged_panels() * tokens * kTokenChunkBytes + 2 * staged_scales();
     return round_up(stages * stage_bytes(encoding) + staging_bytes + barrier_bytes,
                     kSwizzleAlignment);
   }

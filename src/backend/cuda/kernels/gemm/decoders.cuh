@@ -170,7 +170,7 @@ struct IntegerDecoder : FloatScaled<Half, kEncoding> {
                                  kEncoding.scale == quant::ScaleType::BFloat16;
   static constexpr float kAccumulatorScale =
       kFused ? 0x1p21F : FloatScaled<Half, kEncoding>::kAccumulatorScale;
-  static constexpr float kLargest = (kEncoding.zero_points ? 2 : 1) * 0x1p-10F *
+  static constexpr float kLargest = (kEncoding.chunk_zeros() > 0 ? 2 : 1) * 0x1p-10F *
                                     (1 << kEncoding.code_bits()) *
                                     (kEncoding.chunk_scales > 0 ? 65504 : 1);
 

@@ -125,15 +125,6 @@ struct Gemm : Spec {
   __device__ static void consume(const GemmParams& params, Ring& ring, const WarpCoord& coord) {
     MainLoop<Gemm> loop(ring, coord);
     u32 stored_parity = 1;
-#ifdef STAGGER
-    ptx::wait_for_predecessor();
-    if (coord.row_group > 0) {
-      ring.barriers[0].full.wait(0);
-      long long t = clock64();
-      while (clock64() - t < STAGGER * coord.row_group) {
-      }
-    }
-#endif
     if (Spec::RowMap::kMayBeFirst && params.borrowed_weights) ptx::wait_for_predecessor();
     for (TileScheduler scheduler(params); scheduler.open();) {
       const WorkTile work = scheduler.work();

@@ -85,11 +85,7 @@ class DirectOperand {
 
  public:
   using Types = ptx::Fp8Types<false>;
-#ifdef NO_RESCALE
-  static constexpr bool kRescales = false;
-#else
   static constexpr bool kRescales = Gemm::kEncoding.chunk_scales > 0;
-#endif
   static constexpr float kAccumulatorScale = 1;
 
   __device__ DirectOperand(const GemmParams& /*params*/, const WorkTile& /*work*/,
@@ -120,7 +116,4 @@ class DirectOperand {
   float2 units_[kPanels];
 };
 
-#ifdef NARROW
-#define DirectOperand NarrowedOperand
-#endif
 }  // namespace turnout::kernels

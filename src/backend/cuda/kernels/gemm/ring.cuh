@@ -25,6 +25,7 @@ struct alignas(kSwizzleAlignment) Ring {
   StageBarriers barriers[kStages];
   StageBarriers staging_barriers;
   ptx::Barrier partials_arrived;
+  u16 token_scales[kTiling.staged_scales()];  ///< For the store warps, as bfloat16.
 
   __device__ u8* activations(int stage, int tile = 0) { return tiles[stage * kTiles + tile]; }
   __device__ u8* staging(int output) { return activations(kStages, output); }

@@ -7,7 +7,6 @@
 #include "backend/cuda/kernels/gemm/panel_map.cuh"
 #include "backend/cuda/kernels/gemm/ring.cuh"
 #include "backend/cuda/kernels/gemm/row_maps.cuh"
-#include "backend/cuda/kernels/ptx/copy.cuh"
 #include "backend/cuda/kernels/tiling.hpp"
 #include "base/integers.hpp"
 
@@ -21,7 +20,7 @@ struct StagedResults {
   __device__ StagedResults(const GemmParams& /*params*/, const TokenTile& /*tile*/,
                            const GemmTarget& /*target*/, int /*first_column*/) {}
 
-  __device__ uint4 piece(const u8* place, int /*token*/) const {
+  __device__ uint4 piece(const u8* place, const u16* /*token_scale*/) const {
     return *reinterpret_cast<const uint4*>(place);
   }
 };
@@ -39,7 +38,7 @@ class StagedResults<Gemm, true> {
   /// For a whole warp.
   __device__ StagedResults(const GemmParams& params, const TokenTile& tile,
                            const GemmTarget& target, int first_column)
-      : params_(params), scales_(params.token_scales + tile.first) {
+      : params_(params) {
     const int lane = threadIdx.x % kWarpThreads;
 #pragma unroll
     for (int input = 0; input < kInputs; ++input) {
@@ -53,8 +52,8 @@ class StagedResults<Gemm, true> {
     }
   }
 
-  __device__ uint4 piece(const u8* place, int token) const {
-    const u32 scale = ptx::broadcast(__float_as_uint(__ldg(scales_ + token)), 1);
+  __device__ uint4 piece(const u8* place, const u16* token_scale) const {
+    const u32 scale = ptx::broadcast(*token_scale, 0);
     uint4 sums[kInputs];
 #pragma unroll
     for (int input = 0; input < kInputs; ++input) {
@@ -78,7 +77,6 @@ class StagedResults<Gemm, true> {
 
  private:
   const GemmParams& params_;
-  const float* scales_;
   u32 biases_[kInputs][4];
 };
 
@@ -93,11 +91,7 @@ class StoreWarps {
   __device__ void run(const GemmParams& params, const WorkTile& work, ChunkRange /*range*/) {
     const PanelMap<Gemm> map(params, work);
     constexpr bool kScattered = Gemm::RowMap::kScattered;
-    if constexpr (Gemm::kScaledTokens) {
-      ptx::wait_for_predecessor();
-      ptx::prefetch(params.token_scales + work.tile.first +
-                    min((first_token_ * 8 + piece_) * 4, work.tile.tokens - 1));
-    }
+    if constexpr (Gemm::kScaledTokens) fetch_scales(params, work.tile);
     ring_.staging_barriers.full.wait(parity_);
 #pragma unroll 1
     for (int output = 0; output < Gemm::kTiling.panels() / kInputs; ++output) {
@@ -119,14 +113,14 @@ class StoreWarps {
 #pragma unroll(Results::kInFlight)
         for (int token = first_token_; token < work.tile.tokens; token += kPassTokens) {
           deliver<Gemm>(reinterpret_cast<uint4*>(destination + scatter(token)),
-                        results.piece(source, token));
+                        results.piece(source, ring_.token_scales + token));
           source += kSwizzleAlignment;
           if constexpr (!kScattered) destination += kPassTokens * stride;
         }
       } else {
 #pragma unroll 1
         for (int token = first_token_; token < work.tile.tokens; token += kPassTokens) {
-          const uint4 piece = results.piece(source, token);
+          const uint4 piece = results.piece(source, ring_.token_scales + token);
 #pragma unroll 1
           for (int i = skipped; i < min(8, room); ++i) {
             const u32 pair = i < 4 ? (i < 2 ? piece.x : piece.y) : (i < 6 ? piece.z : piece.w);
@@ -146,6 +140,19 @@ class StoreWarps {
   static constexpr int kInputs = Gemm::Epilogue::kInputs;
   static constexpr int kPassTokens = kThreads / 8;
   static_assert(kPassTokens * kTokenChunkBytes == kSwizzleAlignment);
+
+  /// Each warp fetches the scales of its own tokens, while the consumers still multiply.
+  __device__ void fetch_scales(const GemmParams& params, const TokenTile& tile) const {
+    ptx::wait_for_predecessor();
+    __syncwarp();
+#pragma unroll
+    for (int pass = 0; pass < Gemm::kTiling.tokens; pass += kThreads) {
+      if (const int token = pass + piece_ * kPassTokens + first_token_; token < tile.tokens)
+        ring_.token_scales[token] =
+            __float_as_uint(__ldcg(params.token_scales + tile.first + token)) >> 16;
+    }
+    __syncwarp();
+  }
 
   typename Gemm::Ring& ring_;
   int first_token_;

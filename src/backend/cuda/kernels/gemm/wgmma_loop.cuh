@@ -35,11 +35,7 @@ class WgmmaLoop {
         const u64 activations = ptx::swizzled_operand(reader_.activations(i));
         const bool ends_stage = i + 1 == kGroupChunks;
         if constexpr (Gemm::Operand::kRescales) {
-          if (i % kBlockChunks == 0) {
-            ptx::wgmma_wait<0>();
-            rescale<kTokens>(
-                acc, [&](int panel) { return operand.enter_block(current.panels[panel], panel); });
-          }
+          if (i % kBlockChunks == 0) enter_block<kTokens>(operand, current, acc);
         }
 #pragma unroll
         for (int step = 0; step < quant::kChunkSteps; step += kBatchSteps) {
@@ -113,6 +109,21 @@ class WgmmaLoop {
     }
     ptx::wgmma_commit();
     ptx::wgmma_wait<1>();
+  }
+
+  /// The factors are worked out while the last block's wgmma still runs.
+  template <int kTokens>
+  __device__ static void enter_block(typename Gemm::Operand& operand, const Decoders& decoders,
+                                     typename Gemm::Accumulators& acc) {
+    float2 factors[kPanels];
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+      factors[panel] = operand.enter_block(decoders.panels[panel], panel);
+      ptx::pin(factors[panel].x);
+      ptx::pin(factors[panel].y);
+    }
+    ptx::wgmma_wait<0>();
+    rescale<kTokens>(acc, [&](int panel) { return factors[panel]; });
   }
 
   /// Multiplies each panel's even and odd rows by `factors(panel)`. No wgmma may be in flight.
