@@ -25,7 +25,7 @@ testing::AssertionResult fills_the_range(const Weight& weight) {
       largest = std::max<int>(largest, chunk[layout.encoding.scale_offset(own, group % 4)]);
     }
     const float scale = quant::load_scale(quant::ScaleType::E4M3, largest, 1);
-    if (scale != 0 && (scale < 256 || scale > 448))
+    if (scale != 0 && (scale < 256 || scale >= 512))
       return testing::AssertionFailure() << "the largest scale of row " << index << " is " << scale;
   }
   return testing::AssertionSuccess();

@@ -76,7 +76,7 @@ template <class Half, quant::Encoding kEncoding>
 struct E2M1Decoder : LaneChunk<kEncoding> {
   static constexpr bool kExponents = kEncoding.scale == quant::ScaleType::E8M0;
   static constexpr float kAccumulatorScale = kExponents ? 0x1p6F : 0x1p7F;
-  static constexpr float kLargest = kExponents ? 12 : 21;
+  static constexpr float kLargest = kExponents ? 12 : 22.5F;
 
   __device__ void decode(int step, u32 (&a)[4]) const {
     const u32 scales = kExponents ? powers(step / 2) : step_scales(step);
