@@ -6,12 +6,16 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
+import producers
 import turnout as tn
 from engine import STEPS
 from models import FAMILIES, SIZES, read_config, write_model
-from producers import PRODUCERS, pack_gpt_oss
+from producers import KFirst, pack_gpt_oss
 from support import random
 
+PRODUCERS = producers.PRODUCERS | {
+    "auto-round-8": KFirst("gptq_v2", bits=8, group=64, packing_format="auto_round")
+}
 REQUESTS = [
     ([(7 * i * i + length) % 30 + 2 for i in range(length)], length % 29 + 2)
     for length in (1, 2, 5, 9, 17, 33, 70)
@@ -48,10 +52,40 @@ def quantization_config(producer):
     return config | {"ignore": KEPT} if config["quant_method"] == "modelopt" else config
 
 
-def stored_and_decoded(producer, name, tensor):
+def mixed_config(producer, special):
+    """`special` gives some modules, by the ends of their names, another producer or None."""
+    config = quantization_config(producer)
+    if config["quant_method"] == "auto-round":
+        entries = {
+            f".*{end}": PRODUCERS[other].config() if other else {"bits": 16}
+            for end, other in special.items()
+        }
+        keys = ("bits", "group_size", "sym")
+        extra = {name: {k: e[k] for k in keys if k in e} for name, e in entries.items()}
+        return config | {"extra_config": extra}
+    config["ignore"] = [name for name in config["ignore"] if name not in special]
+    config["format"] = "mixed-precision"
+    config["config_groups"]["group_0"]["format"] = PRODUCERS[producer].storage
+    for end, other in special.items():
+        if other is None:
+            config["ignore"].append(f"re:.*{end}$")
+            continue
+        group = PRODUCERS[other].config()["config_groups"]["group_0"]
+        targets = ["Embedding" if end == "embed_tokens" else f"re:.*{end}$"]
+        config["config_groups"][end] = group | {
+            "targets": targets,
+            "format": PRODUCERS[other].storage,
+        }
+    return config
+
+
+def stored_and_decoded(producer, name, tensor, is_special=False):
     if producer == "gpt-oss":
         return pack_gpt_oss(name, tensor) or ({name: tensor}, tensor)
-    if producer is None or not PROJECTION.search(name):
+    if producer is not None and name.endswith("_proj"):  # gpt-oss's stacks, in floats.
+        values = torch.from_dlpack(tn.quantize(tensor.mT.contiguous(), producer).dequantize())
+        return {name: tensor}, values.mT
+    if producer is None or not (is_special or PROJECTION.search(name)):
         return {name: tensor}, tensor
     if producer in PRODUCERS:
         parts, values = PRODUCERS[producer].pack(tensor)
@@ -63,19 +97,26 @@ def stored_and_decoded(producer, name, tensor):
 
 
 class Case:
-    """`producer` is one of PRODUCERS, "gpt-oss", or a format to quantize to while loading."""
+    """`producer` is one of PRODUCERS, "gpt-oss", or a format to quantize to while loading.
 
-    def __init__(self, folder, family, producer, seed=0, **sizes):
+    `special` is as for `mixed_config`.
+    """
+
+    def __init__(self, folder, family, producer, seed=0, special=None, **sizes):
         floats, config = save_floats(folder / "decoded", family, seed, sizes)
         stored, self.decoded = {}, {}
         for number, (name, tensor) in enumerate(floats.items()):
             # Matrices that vLLM merges get different global scales.
             scale = [0.5, 1, 0.7][number % 3] if PROJECTION.search(name) else 1
-            parts, self.decoded[name] = stored_and_decoded(producer, name, tensor * scale)
+            end = name.split(".")[-2]
+            own = (special or {}).get(end, producer), name, tensor * scale, end in (special or {})
+            parts, self.decoded[name] = stored_and_decoded(*own)
             stored |= parts
         write_model(folder / "decoded", self.decoded, config)
         self.options = {}
-        if producer in (*PRODUCERS, "gpt-oss"):
+        if special:
+            config |= {"quantization_config": mixed_config(producer, special)}
+        elif producer in (*PRODUCERS, "gpt-oss"):
             config |= {"quantization_config": quantization_config(producer)}
         else:
             self.options = {"additional_config": {"turnout": {"quantize": producer}}}

@@ -25,7 +25,6 @@ ON_THE_CPU = {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_CPU_CI_ENV": "1",  # Dynamo traces, and Inductor does not run.
     "VLLM_MLA_DISABLE": "1",
-    "VLLM_USE_V2_MODEL_RUNNER": "0",
 }
 HOST_ENTRY_POINTS = """
 [vllm.platform_plugins]
@@ -60,11 +59,19 @@ def start(device, tmp_path_factory):
     """Starts vLLM's Python with some arguments."""
     settings = environment(tmp_path_factory.mktemp("vllm"), device)
 
-    def popen(*arguments, **options):
+    def popen(*arguments, variables=None, **options):
         command = [os.environ["TURNOUT_VLLM_PYTHON"], *arguments]
-        return subprocess.Popen(command, env=settings, text=True, **options)
+        return subprocess.Popen(command, env=settings | (variables or {}), text=True, **options)
 
     return popen
+
+
+@pytest.fixture(scope="session")
+def release(start):
+    """vLLM's version, as numbers."""
+    program = "import importlib.metadata as m; print(m.version('vllm').partition('+')[0])"
+    text, _ = start("-c", program, stdout=subprocess.PIPE).communicate()
+    return tuple(map(int, text.split(".")))
 
 
 @pytest.fixture(scope="session")

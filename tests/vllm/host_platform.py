@@ -1,7 +1,21 @@
 """Lets vLLM's CUDA wheel run on the CPU, by doing the work of its missing C++ in PyTorch."""
 
+from importlib.util import find_spec
+from unittest import mock
+
 import torch
 from vllm.platforms.cpu import CpuPlatform
+
+import host_runner
+
+# Nothing reads these kernels' results. The last two serve only a warm-up with random sampling.
+UNUSED = (
+    "init_cpu_memory_env",
+    "silu_and_mul",
+    "get_scheduler_metadata",
+    "sample_recovered_tokens_kernel_impl",
+    "rejection_random_sample_kernel_impl",
+)
 
 
 class HostPlatform(CpuPlatform):
@@ -12,8 +26,13 @@ class HostPlatform(CpuPlatform):
         """The wheel has none for the CPU."""
 
     @classmethod
+    def uses_standalone_cpu_model_runner(cls):
+        return True
+
+    @classmethod
     def check_and_update_config(cls, vllm_config):
-        super().check_and_update_config(vllm_config)
+        with mock.patch("vllm.triton_utils.HAS_TRITON", True):  # Newer releases want it on x86.
+            super().check_and_update_config(vllm_config)
         vllm_config.compilation_config.custom_ops = ["none"]
 
 
@@ -53,14 +72,46 @@ def softmax_top_k(topk_weights, topk_ids, _indices, gating_output, renormalize, 
         topk_weights /= chosen.values.sum(-1, keepdim=True)
 
 
+def accept_drafts(output, ends, drafts, choices, bonuses, *_):
+    """Up to the first that the model would not choose."""
+    for row, start, end, bonus in zip(output, [0, *ends], ends, bonuses, strict=False):
+        count = int((drafts[start:end] == choices[start:end]).cumprod(0).sum())
+        row[: count + 1] = torch.cat([choices[start:end], bonus.view(1)])[: count + 1]
+
+
+def all_gatherv(group, tensors, dim, sizes):
+    def gathered(tensor):
+        parts = [None] * group.world_size
+        torch.distributed.all_gather_object(parts, tensor.clone(), group.cpu_group)
+        return torch.cat(parts, dim)
+
+    return list(map(gathered, tensors))
+
+
+def reduce_scatterv(group, tensor, dim, sizes):
+    return group.all_reduce(tensor.clone()).split(sizes, dim)[group.rank_in_group]
+
+
 def install():
     from vllm import _custom_ops
+    from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
+
+    CpuCommunicator.all_gatherv, CpuCommunicator.reduce_scatterv = all_gatherv, reduce_scatterv
 
     native = torch.ops._C
     native.compute_slot_mapping_kernel_impl = find_slots
-    native.init_cpu_memory_env = native.silu_and_mul = lambda *_: None
-    _custom_ops.cpu_attn_get_scheduler_metadata = lambda **_: None
+    native.rejection_greedy_sample_kernel_impl = accept_drafts
+    for name in UNUSED:
+        setattr(native, name, lambda *_: None)
     _custom_ops.topk_softmax = softmax_top_k
+    if find_spec("vllm._cpu_ops"):
+        from vllm import _cpu_ops
+
+        host_runner.install(_cpu_ops)
+    else:
+        from vllm.v1.sample import rejection_sampler
+
+        rejection_sampler.apply_sampling_constraints = lambda logits, *_: logits
 
     from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackendImpl
 

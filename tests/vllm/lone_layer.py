@@ -6,24 +6,29 @@ import torch
 from torch.nn import functional
 
 EXPERTS, HIDDEN, WIDTH, TOKENS = 4, 128, 96, 9
+CLAMP = {"swiglu_limit": 1.0, "swiglu_alpha": 1.5, "swiglu_beta": 1.0}
 FUNCTIONS = {
     "gelu": lambda gate, up: functional.gelu(gate) * up,
     "gelu_tanh": lambda gate, up: functional.gelu(gate, approximate="tanh") * up,
+    "swigluoai_uninterleave": lambda gate, up: (
+        (up.clamp(-1, 1) + 1) * gate.clamp(max=1) * torch.sigmoid(1.5 * gate.clamp(max=1))
+    ),
     "relu2_no_mul": lambda first, _: first.relu() ** 2,
 }
 
 
-def relative_error(worker, prefix, activation, weights_on_input):
-    """The checkpoint's config must leave `prefix` in floats."""
+def relative_error(worker, prefix, activation, weights_on_input, with_biases=False):
+    """The checkpoint's config must leave `prefix` in floats, or give it FP8 with a scale a row."""
     from vllm.config import set_current_vllm_config
-    from vllm.model_executor.layers.fused_moe import FusedMoE
+    from vllm.model_executor.layers import fused_moe
     from vllm.platforms import current_platform
 
     config, block = worker.vllm_config, torch.nn.Module()
+    factory = getattr(fused_moe, "FusedMoEFactory", None) or fused_moe.FusedMoE
     # vLLM allows experts with no gate only on the platforms where its own kernels have them.
     allow_no_gate = mock.patch.object(current_platform, "is_xpu", return_value=True)
     with set_current_vllm_config(config), worker.device, allow_no_gate:
-        block.experts = FusedMoE(
+        block.experts = factory(
             EXPERTS,
             1,
             HIDDEN,
@@ -33,24 +38,40 @@ def relative_error(worker, prefix, activation, weights_on_input):
             prefix=prefix,
             activation=activation,
             apply_router_weight_on_input=weights_on_input,
+            has_bias=with_biases,
+            ckpt_names=("gate_proj", "down_proj", None if "no_mul" in activation else "up_proj"),
+            **(CLAMP if "oai" in activation else {}),
         )
     layer, generator = block.experts.routed_experts, torch.Generator().manual_seed(0)
 
     def normal(*shape):
         return torch.randn(shape, generator=generator).bfloat16().float()
 
-    gate, up, down = (normal(EXPERTS, WIDTH, HIDDEN) / 8 for _ in range(3))
-    shards = [("w1", "w13_weight", gate), ("w2", "w2_weight", down.mT), ("w3", "w13_weight", up)]
-    for shard, name, stack in shards[: 3 if layer.activation.is_gated else 2]:
+    def load(name, shard, stack):
         param = getattr(layer, name)
-        for expert, matrix in enumerate(stack):
-            param.weight_loader(param, matrix, name, shard, expert)
-    layer.quant_method.process_weights_after_loading(layer)
+        for expert, tensor in enumerate(stack):
+            param.weight_loader(param, tensor, name, shard, expert)
+
+    def projection(shard, rows, columns):
+        """Loads one, and gives the function that applies each token's expert."""
+        name, codes = "w2" if shard == "w2" else "w13", normal(EXPERTS, rows, columns)
+        codes, bias = codes.to(torch.float8_e4m3fn), normal(EXPERTS, rows) * with_biases
+        if shard != "w3" or layer.activation.is_gated:
+            is_quantized = hasattr(layer, f"{name}_weight_scale")
+            load(f"{name}_weight", shard, codes if is_quantized else codes.float() / 8)
+            if is_quantized:
+                load(f"{name}_weight_scale", shard, torch.full((EXPERTS, rows, 1), 1 / 8))
+            if with_biases:
+                load(f"{name}_bias", shard, bias)
+        return lambda x: torch.einsum("tk,tnk->tn", x, codes.float()[ids] / 8) + bias[ids]
 
     x, weights, ids = normal(TOKENS, HIDDEN), normal(TOKENS, 1), torch.arange(TOKENS) % EXPERTS
+    gate, up = (projection(shard, WIDTH, HIDDEN) for shard in ("w1", "w3"))
+    down = projection("w2", HIDDEN, WIDTH)
+    layer.quant_method.process_weights_after_loading(layer)
+
     inputs = (x.bfloat16(), weights, ids[:, None].int())
     found = layer.forward_modular(*(tensor.to(worker.device) for tensor in inputs)).cpu()
     before, after = (weights, 1) if weights_on_input else (1, weights)
-    products = (torch.einsum("th,tih->ti", x * before, stack[ids]) for stack in (gate, up))
-    expected = torch.einsum("ti,tih->th", FUNCTIONS[activation](*products), down[ids]) * after
+    expected = down(FUNCTIONS[activation](gate(x * before), up(x * before))) * after
     return float((found - expected).norm() / expected.norm())

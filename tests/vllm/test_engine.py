@@ -1,10 +1,16 @@
 """Whole models in vLLM, against transformers in float32 on the decoded weights."""
 
+import contextlib
+import json
+import socket
+from subprocess import PIPE
+
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from cases import Case
+import engine
+from cases import REQUESTS, Case
 from producers import PRODUCERS
 
 TOLERANCE = 0.03
@@ -12,6 +18,13 @@ COMPILED = {"enforce_eager": False}
 TENSOR_PARALLEL = {"tensor_parallel_size": 2}
 EXPERT_PARALLEL = TENSOR_PARALLEL | {"enable_expert_parallel": True}
 SLEEPING = COMPILED | {"enable_sleep_mode": True, "kv_cache_memory_bytes": 2 << 30}
+QWEN2_BY_TRANSFORMERS = (0, 36)
+MIXED = {
+    "lm_head": "ct-nvfp4",
+    "embed_tokens": "ct-w8a16",
+    "k_proj": "ct-fp8-row",
+    "v_proj": "ct-w4a16-zeros",
+}
 MLA = {"kv_lora_rank": 512, "num_attention_heads": 4, "num_key_value_heads": 4}
 
 
@@ -28,7 +41,7 @@ def taken_over(answer):
     return set(zip(answer["own_router"], answer["own_shared"], strict=True))
 
 
-@pytest.mark.parametrize("producer", [name for name in PRODUCERS if name != "modelopt-blocks"])
+@pytest.mark.parametrize("producer", PRODUCERS)
 def test_every_producer(run, tmp_path, producer):
     answer = check(run, Case(tmp_path, "qwen3", producer))
     assert (answer["linear"], answer["own_router"]) == (4, [True, True])
@@ -47,10 +60,12 @@ def test_quantizing_while_loading(run, tmp_path, format):
         ("olmoe", "ct-nvfp4", False),
         ("granite", "w8", False),
         ("gpt-oss", "gpt-oss", False),
+        ("gpt-oss", "w8", False),
         ("glm", "modelopt", True),
     ],
 )
-def test_families(run, tmp_path, family, producer, has_shared):
+def test_families(run, release, tmp_path, family, producer, has_shared):
+    has_shared &= family != "qwen2" or release < QWEN2_BY_TRANSFORMERS
     assert taken_over(check(run, Case(tmp_path, family, producer))) == {(True, has_shared)}
 
 
@@ -97,6 +112,31 @@ def test_activations_on_unquantized_experts(run, tmp_path, activation, weights_o
     assert check(run, Case(tmp_path, "qwen3", "modelopt"), layer=layer)["layer_error"] < 0.01
 
 
+@pytest.mark.parametrize("activation", ["swigluoai_uninterleave", "gelu"])
+def test_biases_and_clamps_on_quantized_experts(run, tmp_path, activation):
+    layer = ["lone.experts", activation, False, True]
+    assert check(run, Case(tmp_path, "qwen3", "ct-fp8-row"), layer=layer)["layer_error"] < 0.01
+
+
+def test_merged_projections_of_different_bits(run, tmp_path):
+    special = {"k_proj": "auto-round-8", "v_proj": None}
+    assert check(run, Case(tmp_path, "qwen3", "auto-round", special=special))["linear"] == 2
+
+
+@pytest.mark.parametrize(
+    "options", [{}, COMPILED, TENSOR_PARALLEL], ids=["eager", "compiled", "two ranks"]
+)
+def test_a_quantized_head_and_embeddings_and_mixed_formats(run, tmp_path, device, options):
+    if device == "cuda" and options is TENSOR_PARALLEL and torch.cuda.device_count() < 2:
+        pytest.skip("one GPU")
+    # vLLM pads this vocabulary, and both ranks have the one head of keys and values.
+    sizes = {"special": MIXED, "vocab_size": 248, "num_key_value_heads": 1}
+    old, new = (Case(tmp_path / str(s), "qwen3", "ct-nvfp4", s, **sizes) for s in (0, 1))
+    answer = check(run, old, options, reload=str(new.folder))
+    assert new.error_of(answer["after"]) < TOLERANCE
+    assert answer["after"]["addresses"] == answer["addresses"]
+
+
 def test_float16(run, tmp_path):
     check(run, Case(tmp_path, "qwen3", "ct-w4a16"), {"dtype": "float16"})
 
@@ -116,14 +156,23 @@ def test_compiled(run, tmp_path, family):
         ("qwen2", "w8", EXPERT_PARALLEL | COMPILED, {"num_experts": 5}),
         ("glm", "ct-nvfp4", TENSOR_PARALLEL, {}),
         ("glm", "ct-nvfp4", EXPERT_PARALLEL, {}),
+        ("qwen3", "modelopt-blocks", {"pipeline_parallel_size": 2}, {}),
     ],
-    ids=["widths that miss a tile", "zero points", "uneven shares of experts", "GLM", "GLM shares"],
+    ids=[
+        "widths that miss a tile",
+        "zero points",
+        "uneven shares of experts",
+        "GLM",
+        "GLM shares",
+        "pipeline",
+    ],
 )
-def test_two_ranks(run, tmp_path, device, family, producer, options, sizes):
+def test_two_ranks(run, release, tmp_path, device, family, producer, options, sizes):
     if device == "cuda" and torch.cuda.device_count() < 2:
         pytest.skip("one GPU")
     answer = check(run, Case(tmp_path, family, producer, **sizes), options)
-    assert taken_over(answer) == {(True, family != "qwen3")}
+    has_shared = family == "glm" or (family == "qwen2" and release < QWEN2_BY_TRANSFORMERS)
+    assert taken_over(answer) == {(True, has_shared)}
 
 
 @pytest.mark.parametrize(
@@ -144,6 +193,33 @@ def test_reloading_keeps_addresses(run, tmp_path, device, family, producer, size
         answer = check(run, old, reload=str(new.folder))
     assert new.error_of(answer["after"]) < TOLERANCE < new.error_of(answer) / 10
     assert answer["after"]["addresses"] == answer["addresses"] != []
+
+
+def test_data_parallel_ranks(start, tmp_path, device):
+    if device == "cuda" and torch.cuda.device_count() < 2:
+        pytest.skip("one GPU")
+    case = Case(tmp_path, "glm", "ct-nvfp4")
+    with socket.create_server(("127.0.0.1", 0)) as holder:
+        common = {"VLLM_DP_SIZE": "2", "VLLM_DP_MASTER_PORT": str(holder.getsockname()[1])}
+    job, ranks = case.job({"enable_expert_parallel": True}), []
+    with contextlib.ExitStack() as stack:
+        for rank, order in (("0", 1), ("1", -1)):  # So that their batches differ.
+            variables = common | {"VLLM_DP_RANK": rank, "VLLM_DP_RANK_LOCAL": rank}
+            process = start(engine.__file__, variables=variables, stdin=PIPE, stdout=PIPE)
+            ranks.append(stack.enter_context(process))
+            print(json.dumps(job | {"requests": REQUESTS[::order]}), file=process.stdin, flush=True)
+        first, second = (json.loads(process.stdout.readline()) for process in ranks)
+    assert case.error_of(first) < TOLERANCE
+    steps = torch.tensor(second["logprobs"]).unflatten(0, (len(REQUESTS), -1))
+    assert case.error_of({"logprobs": steps.flip(0).flatten(0, 1).tolist()}) < TOLERANCE
+
+
+def test_speculation_by_ngrams(run, tmp_path, device, release):
+    if device == "cpu" and release >= (0, 34):
+        pytest.skip("this release cannot speculate on the CPU")
+    drafts = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_min": 1}
+    options = {"speculative_config": drafts | {"prompt_lookup_max": 2}}
+    check(run, Case(tmp_path, "qwen3", "ct-nvfp4"), options)
 
 
 def test_reloading_shares_of_experts(run, tmp_path, device):

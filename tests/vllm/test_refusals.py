@@ -34,8 +34,8 @@ def test_settings(run, case, options, words):
         ("1.mlp.experts.2.up_proj.weight_scale", {}, "11 of the 12 tensors for w13_weight_scale"),
         ("0.self_attn.k_proj.weight", {}, "2 of the 3 tensors for weight"),
         (None, {"quant_method": "bitsandbytes"}, "bitsandbytes"),
-        (None, {"ignore": ["re:.*gate$"]}, "a quantized lm_head"),
-        (None, {"ignore": ["lm_head", "re:.*(gate|k_proj)$"]}, "quantizes differently"),
+        (None, {"ignore": ["re:.*gate$"]}, "lm_head.weight: it is torch.bfloat16"),
+        (None, {"ignore": ["lm_head", "re:.*(gate|up_proj)$"]}, "are one product"),
         (None, {"ignore": ["lm_head", "re:.*(gate|o_proj)$"]}, "o_proj.weight: it is torch.float8"),
     ],
 )
@@ -48,10 +48,6 @@ def test_checkpoints(run, case, tmp_path, dropped, settings, words):
     assert words in run(case.job() | {"folder": str(tmp_path)})["error"]
 
 
-def test_the_blocks_of_modelopt(run, tmp_path):
-    assert "ModelOpt's FP8 blocks" in run(Case(tmp_path, "qwen3", "modelopt-blocks").job())["error"]
-
-
 OTHER_USERS = """
 import sys, vllm
 from vllm.engine.arg_utils import EngineArgs
@@ -59,7 +55,7 @@ from vllm.engine.arg_utils import EngineArgs
 model = EngineArgs(sys.argv[1], skip_tokenizer_init=True).create_model_config()
 print("chosen:", model.quantization)
 print("imported:", "turnout.integrations.vllm._methods" in sys.modules)
-vllm.__version__ = "0.27.0"
+vllm.__version__ = "0.25.1"
 try:
     EngineArgs(sys.argv[1], skip_tokenizer_init=True, quantization="turnout").create_engine_config()
 except ValueError as error:
@@ -71,4 +67,4 @@ def test_other_users_and_other_releases(start, case):
     output, _ = start("-c", OTHER_USERS, case.folder, stdout=subprocess.PIPE).communicate()
     assert "chosen: compressed-tensors" in output
     assert "imported: False" in output
-    assert "does not support vLLM 0.27.0" in output
+    assert "does not support vLLM 0.25.1" in output

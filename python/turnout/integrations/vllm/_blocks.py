@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from turnout import _core
+from turnout.integrations.vllm import _engine
 from turnout.integrations.vllm._expert_weights import PANEL_ROWS
 from turnout.integrations.vllm._gates import GateMethod, RouterParts, is_in_floats
 from turnout.integrations.vllm._layer import Layer
@@ -21,16 +22,23 @@ _GATES = {
     "gpt_oss.MLPBlock": "router",
     "granitemoe.GraniteMoeMoE": "gate",
     "mixtral.MixtralMoE": "gate",
+    "modeling_olmoe.OlmoeSparseMoeBlock": "gate",
+    "modeling_qwen2_moe.Qwen2MoeSparseMoeBlock": "gate",
     "olmoe.OlmoeMoE": "gate",
     "qwen2_moe.Qwen2MoeSparseMoeBlock": "gate",
     "qwen3_moe.Qwen3MoeSparseMoeBlock": "gate",
 }
+# These do what a layer's routing settings say, and no more.
+_ROUTERS = ("CPURouter", "FusedTopKBiasRouter", "FusedTopKRouter", "GroupedTopKRouter")
 
 
 def take_over_block(config: Any, block: Any, runner: Any, native: Layer) -> None:
     """Leaves to vLLM whatever Turnout cannot compute in the same way."""
     kind = f"{type(block).__module__.rpartition('.')[2]}.{type(block).__name__}"
-    if kind not in _GATES or config.model_config.enable_return_routed_experts:
+    if kind not in _GATES or _engine.reports_routing(config):
+        return
+    # Each rank computes its own tokens' logits and shared expert, before all are gathered.
+    if config.parallel_config.data_parallel_size > 1:
         return
     layer, gate = runner.routed_experts, getattr(block, _GATES[kind])
     # In float16 DeepSeek's decoder wants the shared expert divided by the routed scale.
@@ -54,17 +62,20 @@ def take_over_block(config: Any, block: Any, runner: Any, native: Layer) -> None
 
 
 def _routing_of(runner: Any, scale: float) -> _core.Routing | None:
-    layer, kind = runner.routed_experts, type(runner.router).__name__
-    if kind == "FusedTopKRouter" and layer.scoring_func == "softmax":
+    layer = runner.routed_experts
+    if type(runner.router).__name__ not in _ROUTERS or layer.custom_routing_function:
+        return None
+    groups, is_biased = layer.num_expert_group or 1, layer.e_score_correction_bias is not None
+    scale *= layer.routed_scaling_factor
+    if layer.scoring_func == "softmax" and (groups, is_biased, scale) == (1, False, 1):
         return _core.Routing("softmax_topk", renormalize=layer.renormalize)
-    is_biased = layer.scoring_func == "sigmoid" and layer.e_score_correction_bias is not None
-    if kind in ("GroupedTopKRouter", "FusedTopKBiasRouter") and is_biased:
+    if layer.scoring_func == "sigmoid" and is_biased:
         return _core.Routing(
             "sigmoid_groups",
             renormalize=layer.renormalize,
-            groups=layer.num_expert_group or 1,
+            groups=groups,
             top_groups=layer.topk_group or 1,
-            scale=layer.routed_scaling_factor * scale,
+            scale=scale,
         )
     return None
 
@@ -72,6 +83,8 @@ def _routing_of(runner: Any, scale: float) -> _core.Routing | None:
 def _take_over_shared(config: Any, runner: Any, native: Layer) -> None:
     """A rank has a slice of it, so the runner's sum over the ranks completes it too."""
     mlp = runner.shared_experts._layer
+    if not hasattr(mlp, "gate_up_proj"):  # It is still transformers' own.
+        return
     first, down = mlp.gate_up_proj.quant_method, mlp.down_proj.quant_method
     if not isinstance(first, TurnoutLinearMethod) or not isinstance(down, TurnoutLinearMethod):
         return

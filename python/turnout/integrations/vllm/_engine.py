@@ -12,11 +12,15 @@ _DEFAULT_FORMAT = "w8"
 
 def check_supported(config: Any) -> None:
     parallel, kernels, offload = config.parallel_config, config.kernel_config, config.offload_config
+    drafter = config.speculative_config and config.speculative_config.method
     asked = {
         "LoRA (--enable-lora)": config.lora_config is not None,
-        "speculative decoding (--speculative-config)": config.speculative_config is not None,
-        "--data-parallel-size": parallel.data_parallel_size > 1,
-        "--pipeline-parallel-size": parallel.pipeline_parallel_size > 1,
+        f"speculative decoding by {drafter}": drafter not in (None, "ngram"),
+        f"--all2all-backend {parallel.all2all_backend}": (
+            parallel.data_parallel_size > 1
+            and parallel.all2all_backend != "allgather_reducescatter"
+        ),
+        "--enable-elastic-ep": parallel.enable_elastic_ep,
         "--prefill-context-parallel-size": parallel.prefill_context_parallel_size > 1,
         "--enable-eplb": parallel.enable_eplb,
         "--enable-dbo": parallel.enable_dbo,
@@ -24,10 +28,19 @@ def check_supported(config: Any) -> None:
         "--offload-group-size": offload.prefetch.offload_group_size > 0,
         f"--moe-backend {kernels.moe_backend}": kernels.moe_backend != "auto",
         f"--linear-backend {kernels.linear_backend}": kernels.linear_backend != "auto",
+        "linear_backend_per_quant": getattr(kernels, "linear_backend_per_quant", None),
+        "--quantization-config": config.model_config.quantization_config is not None,
         "VLLM_BATCH_INVARIANT": envs.VLLM_BATCH_INVARIANT,
+        "VLLM_RELOAD_MODE=direct": getattr(envs, "VLLM_RELOAD_MODE", None) == "direct",
     }
     if refused := [name for name, is_on in asked.items() if is_on]:
         raise ValueError(f"--quantization turnout does not support {' or '.join(refused)}")
+
+
+def reload_by_layer() -> None:
+    """Newer releases would load over a layer's final tensors, which here are packed bytes."""
+    if hasattr(envs, "VLLM_RELOAD_MODE"):
+        envs.VLLM_RELOAD_MODE = "layerwise"
 
 
 def format_to_encode(config: Any, is_quantized: bool) -> str | None:
@@ -57,6 +70,25 @@ def max_tokens(config: Any) -> int:
     """The most rows that a layer sees, padding included."""
     captured = config.compilation_config.max_cudagraph_capture_size or 0
     return int(max(config.scheduler_config.max_num_batched_tokens, captured))
+
+
+def max_expert_tokens(config: Any) -> int:
+    """Experts see all data-parallel ranks' tokens, which may be padded for tensor parallelism."""
+    parallel, tokens = config.parallel_config, max_tokens(config)
+    if parallel.data_parallel_size == 1:
+        return tokens
+    return int(parallel.data_parallel_size * (tokens + -tokens % parallel.tensor_parallel_size))
+
+
+def reports_routing(config: Any) -> bool:
+    """Whether requests get their tokens' experts, which vLLM notes in its own top-k."""
+    outputs = getattr(config, "aux_output_config", config.model_config)
+    return bool(outputs.enable_return_routed_experts)
+
+
+def is_dummy(config: Any) -> bool:
+    """Whether the weights are loaded from no checkpoint."""
+    return bool(config.load_config.load_format == "dummy")
 
 
 def stored_dtype(config: Any) -> torch.dtype:

@@ -7,11 +7,19 @@ from weakref import WeakMethod
 import torch
 from torch import Tensor
 
-from turnout.integrations.vllm._source import Source
+from turnout.integrations.vllm._source import Source, as_matrix
 from turnout.integrations.vllm._staging import Arrivals, Staging
 
 # `Experts` takes a view of a gated weight only if its halves start at multiples of this.
 PANEL_ROWS = 64
+
+
+class _LoadedParameter(torch.nn.Parameter):
+    """gpt-oss copies unquantized experts into their parameters, past the loaders."""
+
+    def copy_(self, other: Tensor, non_blocking: bool = False) -> Tensor:
+        vars(self)["weight_loader"](self, other, "", None, None)
+        return self
 
 
 class ExpertStack:
@@ -41,12 +49,13 @@ class ExpertStack:
             else:
                 sizes = [parts]
             declared[suffix] = tensor | {"shape": (self._experts, *sizes)}
-        layout = source.layout((self._experts, parts * self._pitch, columns))
-        self.staging = Staging(prefix, layout, declared, source.is_online)
+        self._layout = source.layout((self._experts, parts * self._pitch, columns))
+        self.staging = Staging(prefix, self._layout.nbytes, declared, source.is_online)
+        self.weight = self._layout.view(self.staging.packed.data)
         self.arrivals = Arrivals(layer.layer_name)
 
         def parameter(name: str, tensor: dict[str, Any], data: Tensor) -> torch.nn.Parameter:
-            param = torch.nn.Parameter(data, requires_grad=False)
+            param = _LoadedParameter(data, requires_grad=False)
             sliced = "channel" if tensor["input_dim"] is None else "group"
             vars(param).update(
                 weight_loader=_checked_loader(name, layer, self.arrivals, parts),
@@ -69,7 +78,7 @@ class ExpertStack:
                 for part in range(self._parts):
                     tensors = {s: self._part(s, stack[expert], part) for s, stack in stacks.items()}
                     place = (expert, part * self._pitch)
-                    self._source.pack(staging.layout, memory, tensors, [self._rows], *place)
+                    self._source.pack(self._layout, memory, tensors, [self._rows], *place)
 
     def _part(self, suffix: str, merged: Tensor, part: int) -> Tensor:
         declared = self._matrix[suffix]
@@ -80,7 +89,37 @@ class ExpertStack:
         return merged.chunk(self._parts, axis)[part].contiguous()
 
 
-def load_whole(param: Tensor, loaded_weight: Tensor, *_: object, **__: object) -> None:
+def bias_parameter(layer: Any, size: int, parts: int) -> torch.nn.Parameter:
+    """[experts, size], where `parts` projections share `size`."""
+    local_id, rank = layer.expert_map_manager.map_global_to_local, layer.moe_config.tp_rank
+
+    def load_bias(
+        param: Tensor,
+        loaded_weight: Tensor,
+        weight_name: str,
+        shard_id: str | None,
+        expert_id: int | None,
+        return_success: bool = False,
+    ) -> bool:
+        if shard_id is None:
+            _load_whole(param, loaded_weight)
+        elif (expert := local_id(expert_id)) < 0:
+            return False
+        elif shard_id == "w2":  # The ranks' results are summed, so only one adds it.
+            param.data[expert].copy_(loaded_weight * (rank == 0))
+        else:
+            own = param.data[expert].chunk(parts)[("w1", "w3").index(shard_id)]
+            own.copy_(loaded_weight.narrow(0, rank * len(own), len(own)))
+        return True
+
+    zeros = torch.zeros(layer.local_num_experts, size, dtype=layer.params_dtype)
+    param = _LoadedParameter(zeros, requires_grad=False)
+    vars(load_bias)["supports_moe_loading"] = True
+    vars(param)["weight_loader"] = load_bias
+    return param
+
+
+def _load_whole(param: Tensor, loaded_weight: Tensor) -> None:
     """gpt-oss cuts a rank's share of all the experts itself."""
     param.data.copy_(loaded_weight.reshape(param.shape))
 
@@ -102,9 +141,9 @@ def _checked_loader(name: str, layer: Any, arrivals: Arrivals, parts: int) -> Ca
             return False
         arrivals.check(name, param, loaded_weight)
         if shard_id is None:
-            load_whole(param, loaded_weight)
+            _load_whole(param, loaded_weight)
             arrivals.add(name, param, range(len(param) * parts))
-        elif load()(param, loaded_weight, name, shard_id, expert_id, True):  # type: ignore[misc]
+        elif load()(param, as_matrix(loaded_weight), name, shard_id, expert_id, True):  # type: ignore[misc]
             experts = range(len(param)) if loaded_weight.dim() == 3 else [expert_id]
             arrivals.add(name, param, [(expert, shard_id) for expert in experts])
         return True

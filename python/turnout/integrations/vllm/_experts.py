@@ -11,7 +11,7 @@ from vllm.model_executor.model_loader.reload.layerwise import initialize_online_
 from turnout import _core
 from turnout.integrations.vllm import _engine
 from turnout.integrations.vllm._blocks import take_over_block
-from turnout.integrations.vllm._expert_weights import ExpertStack, load_whole
+from turnout.integrations.vllm._expert_weights import ExpertStack, bias_parameter
 from turnout.integrations.vllm._gates import on_host
 from turnout.integrations.vllm._layer import Layer
 from turnout.integrations.vllm._source import Source, naming
@@ -22,6 +22,7 @@ _ACTIVATIONS = {
     "gelu_tanh": "geglu_tanh",
     "relu2_no_mul": "relu2",
     "swigluoai": "clamped_swiglu",
+    "swigluoai_uninterleave": "clamped_swiglu",
 }
 _BIASES = {"gate_up": "w13_bias", "down": "w2_bias"}
 
@@ -37,7 +38,7 @@ class TurnoutMoEMethod(FusedMoEMethodBase):
         self._config = config
         self._sources = first, down
         self.uses_meta_device = first.is_online
-        self.native = Layer(self.moe, _engine.max_tokens(config))
+        self.native = Layer(self.moe, _engine.max_expert_tokens(config))
         self._set_experts = self.native.expect("experts")
 
     def create_weights(
@@ -55,8 +56,10 @@ class TurnoutMoEMethod(FusedMoEMethodBase):
         interleaved = is_interleaved(layer)
         with naming(layer.layer_name):
             self._activation = _activation_of(layer)
-            if (interleaved or self.moe.has_bias) and first.importer.quant_method != "mxfp4":
-                raise ValueError("experts with biases or clamps load only from gpt-oss's MXFP4")
+            if interleaved and first.encode is None and first.importer.quant_method != "mxfp4":
+                raise ValueError(
+                    "experts whose gate and up rows alternate load only from MXFP4 or from floats"
+                )
             first.check_slice((width, hidden_size), rows=cut, columns=())
             down.check_slice((hidden_size, width), rows=(), columns=cut)
             self._stacks = (
@@ -65,9 +68,7 @@ class TurnoutMoEMethod(FusedMoEMethodBase):
             )
         if self.moe.has_bias:
             for name, size in zip(_BIASES.values(), (parts * width, hidden_size), strict=True):
-                bias = torch.nn.Parameter(torch.zeros(num_experts, size, dtype=params_dtype), False)
-                vars(bias)["weight_loader"] = load_whole
-                layer.register_parameter(name, bias)
+                layer.register_parameter(name, bias_parameter(layer, size, parts))
         if self.uses_meta_device:
             initialize_online_processing(layer)
 
@@ -87,15 +88,16 @@ class TurnoutMoEMethod(FusedMoEMethodBase):
         _engine.add_to_cache_key(self._config, f"routes={self.native.routes} alone={alone}")
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        first, down = (stack.staging for stack in self._stacks)
-        if first.is_packed(layer):
+        first, down = self._stacks
+        if first.staging.is_packed(layer):
             return
         with naming(layer.layer_name):
             for stack in self._stacks:
-                stack.pack(layer, may_be_empty=self._config.load_config.load_format == "dummy")
+                stack.pack(layer, may_be_empty=_engine.is_dummy(self._config))
             biases = None
             if self.moe.has_bias:
                 biases = {key: on_host(getattr(layer, name)) for key, name in _BIASES.items()}
+            if biases and is_interleaved(layer):
                 biases["gate_up"] = torch.unflatten(biases["gate_up"], 1, (-1, 2)).mT.flatten(1)
             self._set_experts(
                 {
@@ -128,7 +130,11 @@ def _activation_of(layer: Any) -> _core.Activation:
     name = layer.activation.value
     if name not in _ACTIVATIONS:
         raise ValueError(f"the activation {name} is not supported")
-    for option in ("swiglu_limit", "swiglu_alpha", "swiglu_beta"):
-        if getattr(layer, option) is not None:
-            raise ValueError(f"the activation {name} with a {option} is not supported")
-    return _core.Activation(_ACTIVATIONS[name])
+    options = {key: getattr(layer, f"swiglu_{key}") for key in ("limit", "alpha", "beta")}
+    given = {key: value for key, value in options.items() if value is not None}
+    if not given and name != "swigluoai_uninterleave":
+        return _core.Activation(_ACTIVATIONS[name])
+    # Turnout's clamp adds 1 to the up projection, and vLLM's adds beta.
+    if _ACTIVATIONS[name] != "clamped_swiglu" or len(given) < 3 or given["beta"] != 1:
+        raise ValueError(f"the activation {name} with {given} is not supported")
+    return _core.Activation("clamped_swiglu", limit=given["limit"], alpha=given["alpha"])

@@ -30,7 +30,7 @@ class GateMethod(UnquantizedLinearMethod):
     def process_weights_after_loading(self, layer: Any) -> None:
         weight = on_host(layer.weight)
         # A router's size depends on its precision, and real weights must fit there later.
-        if self._config.load_config.load_format == "dummy":
+        if _engine.is_dummy(self._config):
             weight = weight.to(_engine.stored_dtype(self._config))
         self._use(weight, None if layer.bias is None else on_host(layer.bias))
 

@@ -13,8 +13,28 @@ from vllm.model_executor.model_loader.reload.layerwise import initialize_online_
 from turnout import _core
 from turnout.integrations.torch import _operators
 from turnout.integrations.vllm import _engine
-from turnout.integrations.vllm._source import Source, naming
+from turnout.integrations.vllm._source import Source, as_matrix, naming
 from turnout.integrations.vllm._staging import Arrivals, Staging, check_dtype
+
+
+class PackedLinear:
+    """The product with one weight."""
+
+    def __init__(self, config: Any, weight: _core.Weight) -> None:
+        self._config = config
+        self.weight = weight
+        self._descriptor = _core.buffers_of(weight)[1]
+        _engine.add_to_cache_key(config, self._descriptor)
+
+    def prepare(self, dtype: torch.dtype) -> None:
+        _core.prepare_linear(self.weight, dtype, _engine.max_tokens(self._config))
+
+    def __call__(self, x: Tensor, memory: Tensor, bias: Tensor | None = None) -> Tensor:
+        """`memory` is the weight's, as a tensor that a compiler can follow."""
+        if _operators.needs_dispatch(x, bias):
+            result: Tensor = _operators.linear(x, [memory], self._descriptor, bias)
+            return result
+        return _core.linear(x, self.weight, bias)
 
 
 class TurnoutLinearMethod(linear.LinearMethodBase):
@@ -27,7 +47,7 @@ class TurnoutLinearMethod(linear.LinearMethodBase):
     def hand_over(self) -> _core.Weight:
         """Gives the weight to a layer that runs it in this module's place."""
         self._is_called = False
-        return self._staging.weight
+        return self._product.weight
 
     def create_weights(
         self,
@@ -48,11 +68,11 @@ class TurnoutLinearMethod(linear.LinearMethodBase):
                 rows=parts if shape[0] < output_size else parts[:-1],
                 columns=shape[1:] if shape[1] < input_size else (),
             )
-            layout, declared = self._source.layout(shape), self._source.tensors(shape)
+            self._layout, declared = self._source.layout(shape), self._source.tensors(shape)
         for tensor in declared.values():
             if tensor["output_dim"] is None:
                 tensor["shape"] = (len(parts),)
-        self._staging = Staging("", layout, declared, self.uses_meta_device)
+        self._staging = Staging("", self._layout.nbytes, declared, self.uses_meta_device)
         self._arrivals = Arrivals(layer.prefix)
 
         def parameter(name: str, tensor: dict[str, Any], data: Tensor) -> Any:
@@ -60,8 +80,7 @@ class TurnoutLinearMethod(linear.LinearMethodBase):
             return _sliced_parameter(layer, tensor, data=data, weight_loader=loader)
 
         self._staging.register(layer, parameter)
-        self.descriptor = _core.buffers_of(self._staging.weight)[1]
-        _engine.add_to_cache_key(self._config, self.descriptor)
+        self._product = PackedLinear(self._config, self._layout.view(self._staging.packed.data))
         if self.uses_meta_device:
             initialize_online_processing(layer)
 
@@ -70,23 +89,17 @@ class TurnoutLinearMethod(linear.LinearMethodBase):
         if staging.is_packed(layer):
             return
         with naming(layer.prefix), staging.packing(layer) as memory:
-            if self._arrivals or self._config.load_config.load_format != "dummy":
+            if self._arrivals or not _engine.is_dummy(self._config):
                 self._arrivals.finish(dict.fromkeys(staging.required, len(self._parts)))
-                self._source.pack(staging.layout, memory, staging.tensors(layer), self._parts)
+                self._source.pack(self._layout, memory, staging.tensors(layer), self._parts)
         if not hasattr(layer, "weight"):
             layer.weight = getattr(layer, next(iter(staging.required)))
-        # DeepSeek's first projection would read a 16-bit `weight` itself.
-        if hasattr(layer, "_use_min_latency_gemm"):
-            layer._use_min_latency_gemm = False
+        keep_to_method(layer)
         if self._is_called:
-            tokens = _engine.max_tokens(self._config)
-            _core.prepare_linear(staging.weight, layer.params_dtype, tokens)
+            self._product.prepare(layer.params_dtype)
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        if _operators.needs_dispatch(x, bias):
-            result: Tensor = _operators.linear(x, [layer.packed], self.descriptor, bias)
-            return result
-        return _core.linear(x, self._staging.weight, bias)
+        return self._product(x, layer.packed, bias)
 
 
 class UnquantizedLinearMethod(linear.UnquantizedLinearMethod):
@@ -105,6 +118,12 @@ class UnquantizedLinearMethod(linear.UnquantizedLinearMethod):
 linear.register_weight_loader_v2_supported_method(TurnoutLinearMethod)
 
 
+def keep_to_method(layer: Any) -> None:
+    """DeepSeek's first projection would read a 16-bit `weight` itself."""
+    if hasattr(layer, "_use_min_latency_gemm"):
+        layer._use_min_latency_gemm = False
+
+
 def _checked_loader(
     name: str, weight_loader: Callable[..., None], arrivals: Arrivals, parts: int
 ) -> Callable[..., None]:
@@ -116,7 +135,7 @@ def _checked_loader(
         if param.dim() == 1 and loaded_weight.numel() == 1:  # A scalar may be stored as [1, 1].
             loaded_weight = loaded_weight.reshape(1)
         shard = () if loaded_shard_id is None else (loaded_shard_id,)
-        load()(param, loaded_weight, *shard)  # type: ignore[misc]
+        load()(param, as_matrix(loaded_weight), *shard)  # type: ignore[misc]
         several = loaded_shard_id if isinstance(loaded_shard_id, tuple) else shard
         arrivals.add(name, param, several or range(parts))
 

@@ -12,15 +12,24 @@ from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase, ReplicatedLinear
 from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
-from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+from vllm.model_executor.layers.vocab_parallel_embedding import (
+    ParallelLMHead,
+    VocabParallelEmbedding,
+)
 
 from turnout import _core
 from turnout.integrations.vllm import _engine
 from turnout.integrations.vllm._experts import TurnoutMoEMethod, is_interleaved
 from turnout.integrations.vllm._linear import TurnoutLinearMethod, UnquantizedLinearMethod
 from turnout.integrations.vllm._names import merged_modules
+from turnout.integrations.vllm._pieces import (
+    TurnoutEmbeddingMethod,
+    TurnoutHeadMethod,
+    TurnoutMixedMethod,
+)
 from turnout.integrations.vllm._source import Source
 
+_BY_CLASS = "compressed-tensors"
 _ENCODERS = re.compile("visual|vision|audio|projector")
 _logger = init_logger("vllm.turnout")
 
@@ -32,38 +41,54 @@ def method_for(quantization: Any, layer: Any, prefix: str) -> Any:
         return BaseKVCacheMethod(quantization) if has_scales else None
     config = get_current_vllm_config()
     _engine.check_supported(config)
+    _engine.reload_by_layer()
     importer = _importer(json.dumps(quantization.settings))
     encode = _engine.format_to_encode(config, is_quantized=importer.quant_method != "none")
     if encode is not None:
         _logger.info_once("Turnout quantizes this checkpoint to %s while it loads.", encode)
     dtype = config.model_config.dtype
 
-    def source_of(modules: list[str]) -> Source:
-        schemes = {module: importer.scheme(module) for module in modules}
-        if any(scheme != schemes[modules[0]] for scheme in schemes.values()):
-            raise ValueError(
-                f"Turnout cannot load {prefix}: vLLM merges modules that the checkpoint "
-                f"quantizes differently: {schemes}"
-            )
-        if schemes[modules[0]] is not None:
-            return Source(importer, modules[0], _engine.stored_dtype(config))
+    def source_of(module: str, module_class: str = "Linear") -> Source:
+        if importer.scheme(module, module_class=module_class) is not None:
+            return Source(importer, module, _engine.stored_dtype(config), None, module_class)
         floats = "bf16" if dtype == torch.bfloat16 else "fp16"
-        return Source(importer, modules[0], dtype, encode or floats)
+        return Source(importer, module, dtype, encode or floats, module_class)
+
+    def are_alike(modules: list[str]) -> bool:
+        """One format may still be stored in two ways, such as FP8 by row and by tensor."""
+        kinds = [(importer.scheme(m), importer.tensors(m, (128, 128))) for m in modules]
+        return all(kind == kinds[0] for kind in kinds)
 
     if isinstance(layer, LinearBase):
-        source = source_of(merged_modules(prefix, quantization.packed_modules_mapping))
+        modules = merged_modules(prefix, quantization.packed_modules_mapping)
+        if not are_alike(modules):
+            return TurnoutMixedMethod(config, prefix, list(map(source_of, modules)))
+        source = source_of(modules[0])
         # Routers and other gates are the replicated layers.
         is_sensitive = isinstance(layer, ReplicatedLinear) or _ENCODERS.search(prefix)
         if source.encode is None or (source.is_online and not is_sensitive):
             return TurnoutLinearMethod(config, source)
         return UnquantizedLinearMethod()
     if isinstance(layer, RoutedExperts):
-        first, down = map(source_of, _expert_modules(layer, prefix))
-        return TurnoutMoEMethod(config, layer, first, down)
+        first, down = _expert_modules(layer, prefix)
+        if not are_alike(first):
+            raise ValueError(
+                f"Turnout cannot load {prefix}: the checkpoint quantizes {' and '.join(first)} "
+                "differently, but an expert's gate and up projections are one product"
+            )
+        return TurnoutMoEMethod(config, layer, source_of(first[0]), source_of(down))
+    is_tied = getattr(config.model_config.hf_text_config, "tie_word_embeddings", False)
     if isinstance(layer, ParallelLMHead):
-        is_tied = getattr(config.model_config.hf_text_config, "tie_word_embeddings", False)
-        if not is_tied and importer.scheme(prefix or "lm_head") is not None:
-            raise ValueError("--quantization turnout does not support a quantized lm_head")
+        source = source_of(prefix or "lm_head")
+        if source.encode is None and not is_tied:
+            return TurnoutHeadMethod(config, source.module, [source])
+    # The other producers' configs describe linear layers alone.
+    elif isinstance(layer, VocabParallelEmbedding) and importer.quant_method == _BY_CLASS:
+        source = source_of(prefix or "embed_tokens", "Embedding")
+        if source.encode is None and is_tied:
+            raise ValueError("Turnout does not support quantized embeddings tied to the head")
+        if source.encode is None:
+            return TurnoutEmbeddingMethod(config, source)
     return None
 
 
@@ -72,11 +97,11 @@ def _importer(settings: str) -> _core.Importer:
     return _core.Importer(json.loads(settings))
 
 
-def _expert_modules(layer: Any, prefix: str) -> tuple[list[str], list[str]]:
+def _expert_modules(layer: Any, prefix: str) -> tuple[list[str], str]:
     """The modules of the first weight and of the down weight. One expert stands for all."""
     if is_interleaved(layer):
-        return [f"{prefix}.gate_up_proj"], [f"{prefix}.down_proj"]
+        return [f"{prefix}.gate_up_proj"], f"{prefix}.down_proj"
     first = [layer.ckpt_gate_proj_name]
     if layer.activation.is_gated:
         first.append(layer.ckpt_up_proj_name)
-    return [f"{prefix}.0.{name}" for name in first], [f"{prefix}.0.{layer.ckpt_down_proj_name}"]
+    return [f"{prefix}.0.{name}" for name in first], f"{prefix}.0.{layer.ckpt_down_proj_name}"

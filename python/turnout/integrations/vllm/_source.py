@@ -24,20 +24,31 @@ def naming(module: str) -> Iterator[None]:
         raise ValueError(f"Turnout cannot load {module}: {error}") from error
 
 
+def as_matrix(tensor: Tensor) -> Tensor:
+    """ModelOpt's block scales are [rows, 1, columns, 1], but vLLM's loaders cut only matrices."""
+    return tensor[:, 0, :, 0] if tensor.dim() == 4 and tensor.shape[1::2] == (1, 1) else tensor
+
+
 @dataclass(frozen=True)
 class Source:
     importer: _core.Importer
     module: str
     dtype: torch.dtype
     encode: str | None = None  # The format for floats. None if the checkpoint has codes.
+    module_class: str = "Linear"
 
     @property
     def is_online(self) -> bool:
         """Whether it is quantized while it loads."""
         return self.encode in _core.quantized_formats
 
+    def _stored(self, shape: Shape) -> Declared:
+        return self.importer.tensors(
+            self.module, shape, dtype=self.dtype, module_class=self.module_class
+        )
+
     def tensors(self, shape: Shape) -> Declared:
-        declared = self.importer.tensors(self.module, shape, dtype=self.dtype)
+        declared = self._stored(shape)
         for suffix, tensor in declared.items():
             # Each merged part would bring its own, and vLLM has one parameter for them all.
             if (
@@ -46,16 +57,15 @@ class Source:
                 and tensor["input_dim"] is not None
             ):
                 raise ValueError(f"an order of columns ({suffix}, from desc_act) is not supported")
-            # vLLM's loaders cut only matrices.
-            if len(tensor["shape"]) == 4:
-                raise ValueError(f"ModelOpt's FP8 blocks ({suffix} of four axes) are not supported")
+            if len(tensor["shape"]) == 4:  # See `as_matrix`.
+                tensor.update(shape=tensor["shape"][::2], output_dim=0, input_dim=1)
         return declared
 
     def layout(self, shape: Shape) -> _core.WeightLayout:
         """It depends on no value, so reloaded weights fit the same memory."""
         if self.encode is not None:
             return _core.WeightLayout(self.encode, shape)
-        scheme = self.importer.scheme(self.module)
+        scheme = self.importer.scheme(self.module, module_class=self.module_class)
         assert scheme is not None
         scale_dtype = None
         if scheme["format"] in ("w4", "w8"):
@@ -87,7 +97,12 @@ class Source:
         """Writes matrices that were merged along N. Each keeps its own global scale."""
         if self.encode is None:
             shape = (sum(parts), layout.shape[-1])
-            codes = self.importer.codes(self.module, {**tensors}, shape, parts=parts)
+            stored = self._stored(shape)
+            named: dict[str, Any] = {
+                suffix: tensor[:, None, :, None] if len(stored[suffix]["shape"]) == 4 else tensor
+                for suffix, tensor in tensors.items()
+            }
+            codes = self.importer.codes(self.module, named, shape, parts=parts)
             del codes["format"]
             layout.pack(memory, **codes, expert=expert, row=row)
             return

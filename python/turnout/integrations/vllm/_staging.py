@@ -9,10 +9,13 @@ import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
-from turnout import _core
 from turnout.integrations.vllm._source import Declared
 
 _ALIGNMENT = 256
+
+
+def aligned(nbytes: int) -> int:
+    return nbytes + -nbytes % _ALIGNMENT
 
 
 def check_dtype(name: str, wanted: torch.dtype, given: Tensor) -> None:
@@ -39,12 +42,15 @@ class Arrivals:
         return bool(self._pieces)
 
     def check(self, name: str, param: Tensor, given: Tensor) -> None:
+        self.check_open(name, param)
+        check_dtype(f"{self._module}.{name}", param.dtype, given)
+
+    def check_open(self, name: str, param: Tensor) -> None:
         if param.numel() == 0:
             raise ValueError(
                 f"Turnout has already packed {self._module}, so {name} cannot be written; "
                 "update weights through vLLM's reload_weights"
             )
-        check_dtype(f"{self._module}.{name}", param.dtype, given)
 
     def add(self, name: str, param: Tensor, pieces: Iterable[Hashable]) -> None:
         if not param.is_meta:  # vLLM rehearses a load on the meta device, to count its elements.
@@ -65,10 +71,7 @@ class Staging:
     reuse the first. Floats that are quantized while they load wait on the meta device instead.
     """
 
-    def __init__(
-        self, prefix: str, layout: _core.WeightLayout, declared: Declared, on_meta: bool
-    ) -> None:
-        self.layout = layout
+    def __init__(self, prefix: str, nbytes: int, declared: Declared, on_meta: bool) -> None:
         self._prefix = prefix
         self._declared = declared
         self._on_meta = on_meta
@@ -78,10 +81,9 @@ class Staging:
             if tensor["required"] and not on_meta:
                 size = math.prod(tensor["shape"]) * getattr(torch, tensor["dtype"]).itemsize
                 self._spans[suffix] = slice(end, end + size)
-                end += size + -size % _ALIGNMENT
-        self._memory = torch.empty(max(end, layout.nbytes), dtype=torch.uint8)
-        self.packed = Parameter(self._memory[: layout.nbytes], requires_grad=False)
-        self.weight = layout.view(self.packed.data)
+                end += aligned(size)
+        self._memory = torch.empty(max(end, nbytes), dtype=torch.uint8)
+        self.packed = Parameter(self._memory[:nbytes], requires_grad=False)
 
     def name_of(self, suffix: str) -> str:
         """vLLM renames gpt-oss's tensors."""
