@@ -12,7 +12,7 @@ files = $(shell find $(1) -type f -not -path '*/__pycache__/*' -not -name '*.so'
 CXX_FILES := $(filter %.cpp %.hpp %.cuh %.cu,$(call files,include src python tests bench tools examples))
 PACKAGE_FILES := CMakeLists.txt pyproject.toml $(call files,cmake include src python)
 
-.PHONY: demo test packages sanitize races emulate emulate-quick kernels vllm lint format clean
+.PHONY: demo test packages sanitize races emulate emulate-quick kernels vllm vllm-quick lint format clean
 .NOTPARALLEL:
 .PRECIOUS: .venv/group-%
 
@@ -65,9 +65,14 @@ kernels: $(BUILD)/tests/cpp
 	tools/check_compilers.sh $(BUILD)/compile_kernels build/nvrtc $(KERNEL_SHARES)
 
 # vLLM pins other versions of the tests' oracles, so it gets an environment of its own.
-VLLM := $(CURDIR)/build/vllm
+VLLM_RELEASE ?= 0.26.0
+VLLM_TESTS ?= tests/vllm
+VLLM := $(CURDIR)/build/vllm-$(VLLM_RELEASE)
 vllm: .venv/group-test .venv/installed $(VLLM)/installed
-	TURNOUT_VLLM_PYTHON=$(VLLM)/bin/python $(BIN)/pytest tests/vllm
+	TURNOUT_VLLM_PYTHON=$(VLLM)/bin/python $(BIN)/pytest $(VLLM_TESTS)
+
+vllm-quick: VLLM_TESTS = tests/vllm/test_engine.py -k 'test_families and glm'
+vllm-quick: vllm
 
 $(VLLM)/installed: .venv/installed
 	$(PYTHON) -m venv $(VLLM)
@@ -75,7 +80,8 @@ $(VLLM)/installed: .venv/installed
 	$(BIN)/pip wheel --quiet --no-deps --no-build-isolation --config-settings build-dir=$(BUILD) \
 	  --wheel-dir $(VLLM)/wheel .
 	$(VLLM)/bin/pip install --quiet --force-reinstall --no-deps $(VLLM)/wheel/turnout-*.whl
-	$(VLLM)/bin/pip install --quiet "$$(echo $(VLLM)/wheel/turnout-*.whl)[vllm]"
+	$(VLLM)/bin/pip install --quiet --no-compile "$$(echo $(VLLM)/wheel/turnout-*.whl)[vllm]" \
+	  vllm==$(VLLM_RELEASE)
 	touch $@
 
 lint: .venv/group-lint $(BUILD)/tests/cpp
