@@ -86,9 +86,13 @@ def run(start, device):
         return json.loads(process.stdout.readline())
 
     def answer(job):
-        if device == "cpu" or job["options"].get("enforce_eager", True):
+        options = job["options"]
+        has_workers = any(name.endswith("parallel_size") for name in options)
+        if not has_workers and (device == "cpu" or options.get("enforce_eager", True)):
             return ask(shared, job)
-        with engine() as own:  # The pools of graphs and of sleep mode outlive an engine.
+        # The pools of graphs and of sleep mode outlive an engine. So do its workers' sockets,
+        # and collecting those can block the next one.
+        with engine() as own:
             return ask(own, job)
 
     with engine() as shared:

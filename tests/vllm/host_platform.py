@@ -34,6 +34,8 @@ class HostPlatform(CpuPlatform):
         with mock.patch("vllm.triton_utils.HAS_TRITON", True):  # Newer releases want it on x86.
             super().check_and_update_config(vllm_config)
         vllm_config.compilation_config.custom_ops = ["none"]
+        if hasattr(vllm_config.kernel_config, "enable_jit_warmup"):  # It tries every sampler.
+            vllm_config.kernel_config.enable_jit_warmup = False
 
 
 def find_slots(starts, positions, block_table, slots, block_size):

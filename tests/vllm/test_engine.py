@@ -18,7 +18,7 @@ COMPILED = {"enforce_eager": False}
 TENSOR_PARALLEL = {"tensor_parallel_size": 2}
 EXPERT_PARALLEL = TENSOR_PARALLEL | {"enable_expert_parallel": True}
 SLEEPING = COMPILED | {"enable_sleep_mode": True, "kv_cache_memory_bytes": 2 << 30}
-QWEN2_BY_TRANSFORMERS = (0, 36)
+QWEN2_BY_TRANSFORMERS = (0, 35)
 MIXED = {
     "lm_head": "ct-nvfp4",
     "embed_tokens": "ct-w8a16",

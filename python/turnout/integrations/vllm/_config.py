@@ -10,7 +10,7 @@ from turnout import _core
 from turnout.integrations.vllm._names import importer_settings, with_vllm_names
 
 NAME = "turnout"
-_RELEASES = ("0.26.0", "0.36.0")
+_RELEASES = ("0.26.0", "0.35.0", "0.36.0")
 
 
 class TurnoutConfig(QuantizationConfig):
