@@ -36,16 +36,22 @@ struct Routing {
 struct Activation {
   enum class Kind : std::uint8_t {
     SwiGlu,         ///< silu(g) u.
-    ClampedSwiGlu,  ///< (u + 1) g sigmoid(alpha g), with g capped at the limit, and u within it.
+    ClampedSwiGlu,  ///< (u + beta) g sigmoid(alpha g), with g at most the limit, u within it.
     GeGlu,          ///< gelu(g) u.
     GeGluTanh,      ///< The same, with GELU's approximation by tanh.
     Relu2,          ///< max(u, 0)^2. There is no gate, so the first weight has I rows and not 2I.
+    /// cap(g) sigmoid(g) cap(u), where a cap c makes c tanh(x / c) of x.
+    SoftcappedSwiGlu,
   };
 
   Kind kind = Kind::SwiGlu;
   // For ClampedSwiGlu.
   float limit = 7;
   float alpha = 1.702F;
+  float beta = 1;
+  // For SoftcappedSwiGlu.
+  float gate_cap = 4;
+  float up_cap = 25;
 };
 
 struct MoEOptions {

@@ -33,10 +33,13 @@ struct Described<Routing> {
 template <>
 struct Described<Activation> {
   static constexpr const char* kName = "Activation";
-  static constexpr std::array kKinds = {"swiglu", "clamped_swiglu", "geglu", "geglu_tanh", "relu2"};
-  static constexpr const char* kFields = "limit={:.7g}, alpha={:.7g}";
+  static constexpr std::array kKinds = {"swiglu",     "clamped_swiglu", "geglu",
+                                        "geglu_tanh", "relu2",          "softcapped_swiglu"};
+  static constexpr const char* kFields =
+      "limit={:.7g}, alpha={:.7g}, beta={:.7g}, gate_cap={:.7g}, up_cap={:.7g}";
   static nb::tuple fields(const Activation& activation) {
-    return nb::make_tuple(activation.limit, activation.alpha);
+    return nb::make_tuple(activation.limit, activation.alpha, activation.beta, activation.gate_cap,
+                          activation.up_cap);
   }
 };
 
@@ -202,7 +205,9 @@ With renormalize, "softmax_topk" and "sigmoid_groups" rescale a token's weights 
 
 kind is one of:
   "swiglu": silu(g) * u.
-  "clamped_swiglu": (u + 1) * g * sigmoid(alpha * g), with g capped at `limit`, and u within it.
+  "clamped_swiglu": (u + beta) * g * sigmoid(alpha * g), with g at most `limit`, and u within it.
+    The defaults are gpt-oss's. DeepSeek-V4 has alpha=1 and beta=0.
+  "softcapped_swiglu": gate_cap * tanh(g / gate_cap) * sigmoid(g) * up_cap * tanh(u / up_cap).
   "geglu": gelu(g) * u.
   "geglu_tanh": the same, with GELU's approximation by tanh.
   "relu2": max(u, 0) ** 2. There is no gate, so the first weight is [E, I, H].
@@ -210,13 +215,19 @@ kind is one of:
     Activation("clamped_swiglu", limit=7.0))")
       .def(
           "__init__",
-          [](Activation* self, std::string_view kind, float limit, float alpha) {
-            new (self) Activation{parse_kind<Activation>(kind), limit, alpha};
+          [](Activation* self, std::string_view kind, float limit, float alpha, float beta,
+             float gate_cap, float up_cap) {
+            new (self)
+                Activation{parse_kind<Activation>(kind), limit, alpha, beta, gate_cap, up_cap};
           },
           "kind"_a = kind_name(Activation{}), nb::kw_only(), "limit"_a = Activation{}.limit,
-          "alpha"_a = Activation{}.alpha)
+          "alpha"_a = Activation{}.alpha, "beta"_a = Activation{}.beta,
+          "gate_cap"_a = Activation{}.gate_cap, "up_cap"_a = Activation{}.up_cap)
       .def_ro("limit", &Activation::limit, "The clamped activation's bound on g and u.")
-      .def_ro("alpha", &Activation::alpha, "The slope of the clamped activation's sigmoid.");
+      .def_ro("alpha", &Activation::alpha, "The slope of the clamped activation's sigmoid.")
+      .def_ro("beta", &Activation::beta, "What the clamped activation adds to u.")
+      .def_ro("gate_cap", &Activation::gate_cap, "The softcapped activation's bound on g.")
+      .def_ro("up_cap", &Activation::up_cap, "The softcapped activation's bound on u.");
 }
 
 }  // namespace turnout::python

@@ -34,11 +34,18 @@ void visit_layout(Layout& layout, Visitor& visitor) {
                  encoding.scale, encoding.chunk_scales, encoding.zero_points);
 }
 
+template <class Constants, class Visitor>
+void visit_constants(Constants& activation, Visitor& visitor) {
+  visitor.fields(activation.limit, activation.alpha, activation.beta, activation.gate_cap,
+                 activation.up_cap);
+}
+
 template <class Options, class Visitor>
 void visit_options(Options& options, Visitor& visitor) {
   auto& [top_k, routing, activation] = options;
   visitor.fields(top_k, routing.kind, routing.renormalize, routing.groups, routing.top_groups,
-                 routing.scale, activation.kind, activation.limit, activation.alpha);
+                 routing.scale, activation.kind);
+  visit_constants(activation, visitor);
 }
 
 class DescriptorWriter {
@@ -222,7 +229,8 @@ Buffers buffers_of(const Experts& experts) {
          "experts with a shared expert or with weights_on_input become buffers only in a layer");
   }
   DescriptorWriter writer;
-  writer.fields(contents.activation.kind, contents.activation.limit, contents.activation.alpha);
+  writer.fields(contents.activation.kind);
+  visit_constants(contents.activation, writer);
   writer.weight(contents.first);
   writer.weight(contents.down);
   writer.floats(contents.first_bias);
@@ -233,7 +241,8 @@ Buffers buffers_of(const Experts& experts) {
 Experts experts_over(std::span<const Array> memory, std::string_view descriptor) {
   DescriptorReader reader(memory, descriptor, "set of experts");
   Activation activation;
-  reader.fields(activation.kind, activation.limit, activation.alpha);
+  reader.fields(activation.kind);
+  visit_constants(activation, reader);
   ExpertsData::Contents contents = {activation,      false,           reader.weight(),
                                     reader.weight(), reader.floats(), reader.floats()};
   reader.finish();

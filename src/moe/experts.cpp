@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "base/fail.hpp"
+#include "moe/activation.hpp"
 #include "moe/calls.hpp"
 #include "moe/moe_data.hpp"
 #include "moe/parameters.hpp"
@@ -13,27 +14,10 @@
 namespace turnout {
 namespace {
 
+using detail::check_activation;
+using detail::clamp_of;
+using detail::epilogue_of;
 using detail::ExpertsData;
-
-backend::Epilogue epilogue_of(const Activation& activation) {
-  using enum backend::Epilogue;
-  constexpr std::array kByKind = {SwiGlu, ClampedSwiGlu, GeGlu, GeGluTanh, Relu2};
-  return kByKind.at(static_cast<std::size_t>(activation.kind));
-}
-
-void check_activation(std::string_view operation, const Activation& activation) {
-  const bool plain =
-      activation.limit == Activation{}.limit && activation.alpha == Activation{}.alpha;
-  if (activation.kind != Activation::Kind::ClampedSwiGlu && !plain) {
-    fail(
-        ErrorCode::InvalidArgument, operation,
-        ": a limit and an alpha belong to the clamped activation, which these experts do not have");
-  }
-  if (std::isnan(activation.limit) || activation.limit <= 0 || !std::isfinite(activation.alpha)) {
-    fail(ErrorCode::InvalidArgument, operation, ": the activation has limit ", activation.limit,
-         " and alpha ", activation.alpha, ", but needs a positive limit and a finite alpha");
-  }
-}
 
 /// Checks a first weight against its down weight, and pads it if it is gated and not yet padded.
 Weight first_weight(std::string_view operation, std::string_view name, const Weight& first,
@@ -140,7 +124,7 @@ ExpertsData::ExpertsData(Contents given, Device device) : contents(std::move(giv
   packed = {.first = settle(contents.first),
             .down = settle(contents.down),
             .activation = epilogue_of(contents.activation),
-            .clamp = {contents.activation.limit, contents.activation.alpha},
+            .clamp = clamp_of(contents.activation),
             .weights_on_input = contents.weights_on_input,
             .first_bias = move_to(contents.first_bias, device),
             .down_bias = move_to(contents.down_bias, device)};

@@ -17,6 +17,7 @@ enum class Epilogue : u8 {
   GeGlu,
   GeGluTanh,
   Relu2,
+  SoftcappedSwiGlu,
   Count
 };
 
@@ -42,6 +43,7 @@ constexpr EpilogueTraits traits_of(Epilogue epilogue) {
     case Epilogue::ClampedSwiGlu:
     case Epilogue::GeGlu:
     case Epilogue::GeGluTanh:
+    case Epilogue::SoftcappedSwiGlu:
       return {.inputs = 2};
     case Epilogue::Add:
       return {.takes_bias = false, .adds = true};
@@ -52,7 +54,7 @@ constexpr EpilogueTraits traits_of(Epilogue epilogue) {
   }
 }
 
-/// One output. `Math` has the back end's `relu`, `gelu` and `silu(value, slope)`, which is
+/// One output. `Math` has the back end's `relu`, `gelu`, `tanh` and `silu(value, slope)`, which is
 /// value * sigmoid(slope * value). NaN stays NaN.
 template <Epilogue kEpilogue, class Math>
 float finish(const float (&sums)[traits_of(kEpilogue).inputs], const Clamp& clamp) {
@@ -64,7 +66,7 @@ float finish(const float (&sums)[traits_of(kEpilogue).inputs], const Clamp& clam
     if (gate > clamp.limit) gate = clamp.limit;
     if (up > clamp.limit) up = clamp.limit;
     if (up < -clamp.limit) up = -clamp.limit;
-    return (up + 1) * Math::silu(gate, clamp.alpha);
+    return (up + clamp.beta) * Math::silu(gate, clamp.alpha);
   } else if constexpr (kEpilogue == Epilogue::GeGlu) {
     return Math::gelu(gate) * sums[1];
   } else if constexpr (kEpilogue == Epilogue::GeGluTanh) {
@@ -72,6 +74,9 @@ float finish(const float (&sums)[traits_of(kEpilogue).inputs], const Clamp& clam
     return Math::silu(gate, 1.5957691F + 0.071354816F * (gate * gate)) * sums[1];
   } else if constexpr (kEpilogue == Epilogue::Relu2) {
     return gate * Math::relu(gate);
+  } else if constexpr (kEpilogue == Epilogue::SoftcappedSwiGlu) {
+    const auto capped = [](float value, float cap) { return cap * Math::tanh(value * (1 / cap)); };
+    return capped(gate, clamp.gate_cap) * Math::silu(1, gate) * capped(sums[1], clamp.up_cap);
   } else {
     return gate;
   }

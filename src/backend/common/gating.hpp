@@ -23,10 +23,13 @@ struct Gating {
   const float* selection_bias = nullptr;
 };
 
-/// For (u + 1) g sigmoid(alpha g), where g is at most `limit`, and u within it.
+/// The constants of the clamped and the softcapped activation, as `Activation` has them.
 struct Clamp {
   float limit = 0;
   float alpha = 0;
+  float beta = 0;
+  float gate_cap = 0;
+  float up_cap = 0;
 };
 
 }  // namespace turnout::backend

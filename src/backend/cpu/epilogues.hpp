@@ -31,6 +31,7 @@ inline float silu(float value, float slope = 1) { return value / (1 + std::exp(-
 struct ExactMath {
   static float relu(float value) { return std::max(value, 0.0F); }
   static float silu(float value, float slope) { return cpu::silu(value, slope); }
+  static float tanh(float value) { return std::tanh(value); }
   static float gelu(float value) {
     return value / 2 * std::erfc(-value / std::numbers::sqrt2_v<float>);
   }

@@ -38,6 +38,7 @@ void add_layer(Fingerprint& print, const std::pair<Router, Experts>& parts) {
   const Activation& activation = experts.activation;
   print.add(static_cast<int>(routing.kind), routing.renormalize, routing.groups, routing.top_groups,
             routing.scale, static_cast<int>(activation.kind), activation.limit, activation.alpha,
+            activation.beta, activation.gate_cap, activation.up_cap,
             parts.second.intermediate_size());
   for (const Weight& weight : {experts.first, experts.down})
     print.add(static_cast<int>(weight.format()), weight.group_size());

@@ -35,7 +35,11 @@ double activate(const Activation& activation, double gate, double up) {
       return gate * sigmoid(gate) * up;
     case Activation::Kind::ClampedSwiGlu:
       gate = std::min(gate, limit);
-      return (std::clamp(up, -limit, limit) + 1) * gate * sigmoid(activation.alpha * gate);
+      return (std::clamp(up, -limit, limit) + activation.beta) * gate *
+             sigmoid(activation.alpha * gate);
+    case Activation::Kind::SoftcappedSwiGlu:
+      return activation.gate_cap * std::tanh(gate / activation.gate_cap) * sigmoid(gate) *
+             activation.up_cap * std::tanh(up / activation.up_cap);
     case Activation::Kind::GeGlu:
       return gate / 2 * (1 + std::erf(gate / std::sqrt(2.0))) * up;
     case Activation::Kind::GeGluTanh:
@@ -326,6 +330,9 @@ TEST_P(SmallFeatures, Activations) {
   using enum Activation::Kind;
   check(GetParam(), {.experts = 4, .options = {2, {}, {GeGlu}}});
   check(GetParam(), {.experts = 4, .options = {2, {}, {GeGluTanh}}});
+  check(GetParam(), {.experts = 4, .options = {2, {}, {ClampedSwiGlu, 0.5F, 1, 0}}});
+  const Activation softcapped = {.kind = SoftcappedSwiGlu, .gate_cap = 0.5F, .up_cap = 1.5F};
+  check(GetParam(), {.experts = 4, .options = {2, {}, softcapped}});
   check(GetParam(),
         {.experts = 4, .options = {2, {}, {Relu2}}, .biases = true, .shared_width = 160});
 }

@@ -52,7 +52,11 @@ def activate(first: Array, activation: _core.Activation) -> Array:
     gate, up = first[:, :half], first[:, half:]
     if kind == "clamped_swiglu":
         gate, up = gate.clip(None, activation.limit), up.clip(-activation.limit, activation.limit)
-        return gate * sigmoid(activation.alpha * gate) * (up + 1)
+        return gate * sigmoid(activation.alpha * gate) * (up + activation.beta)
+    if kind == "softcapped_swiglu":
+        gate_cap, up_cap = activation.gate_cap, activation.up_cap
+        capped = gate_cap * library.tanh(gate / gate_cap) * up_cap * library.tanh(up / up_cap)
+        return capped * sigmoid(gate)
     if kind == "geglu":
         erf = np.vectorize(math.erf) if library is np else library.erf
         return gate * (1 + erf(gate / math.sqrt(2))) / 2 * up

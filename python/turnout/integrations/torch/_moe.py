@@ -8,6 +8,7 @@ from turnout.integrations.torch._memory import as_tensor
 from turnout.integrations.torch._packed import PackedModule
 from turnout.integrations.torch._state import State, take_weight, weight_state
 
+ACTIVATION_FIELDS = ("kind", "limit", "alpha", "beta", "gate_cap", "up_cap")
 _SHARED = ("shared.gate_up", "shared.down")
 _BIASES = {
     "router": "router.bias",
@@ -86,7 +87,7 @@ class MoE(PackedModule[_core.MoE]):
             "sizes": _sizes(native),
             "parts": _core.layer_extra_names(native),
             "routing": _fields(routing, "kind", "renormalize", "groups", "top_groups", "scale"),
-            "activation": _fields(activation, "kind", "limit", "alpha"),
+            "activation": _fields(activation, *ACTIVATION_FIELDS),
         }
 
     def _from_state(self, state: State, settings: dict[str, Any]) -> _core.MoE:

@@ -14,6 +14,7 @@ __device__ __forceinline__ float silu(float value, float slope = 1) {
 
 struct FastMath {
   __device__ static float relu(float value) { return max(value, 0.0F); }
+  __device__ static float tanh(float value) { return tanhf(value); }
   __device__ static float silu(float value, float slope) { return kernels::silu(value, slope); }
 
   /// The normal distribution function as the sigmoid of an odd polynomial, which costs four more
