@@ -9,6 +9,7 @@
 #include "backend/cuda/gather.hpp"
 #include "backend/cuda/gemm.hpp"
 #include "backend/cuda/kernels/post_op/params.cuh"
+#include "backend/cuda/lookup.hpp"
 #include "backend/cuda/moe_kernels.hpp"
 #include "backend/cuda/packing.hpp"
 #include "backend/cuda/plan/candidates.hpp"
@@ -110,7 +111,8 @@ std::vector<GemmVariant> covering_gemms(const plan::Hardware& hardware) {
     variants.push_back({kind, encoding, tilings.at(turn % tilings.size())});
   }
   // Each further activation, on the tiling with the most accumulators.
-  for (const Epilogue activation : {Epilogue::GeGlu, Epilogue::GeGluTanh, Epilogue::Relu2}) {
+  for (const Epilogue activation :
+       {Epilogue::GeGlu, Epilogue::GeGluTanh, Epilogue::Relu2, Epilogue::SoftcappedSwiGlu}) {
     const GemmKind kind = {DType::BFloat16, RowMap::Gathered, activation,
                            Weights::Packed, {.bias = true},   true};
     const auto accumulators = [](const kernels::Tiling& tiling) {
@@ -165,6 +167,7 @@ std::vector<cuda::KernelSource> covering_kernels(const cuda::Capabilities& devic
                                  kind}
                           .source());
   }
+  sources.push_back(LookupKernel{Element::E2M1}.source());
   sources.push_back(DequantizeKernel{Element::E2M1}.source());
   for (const GemmVariant& variant : covering_gemms(hardware_of(device))) {
     sources.push_back(gemm_source(variant.kind, variant.encoding, variant.tiling));

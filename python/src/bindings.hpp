@@ -12,6 +12,7 @@ void bind_view(nanobind::module_& module);
 void bind_weight(nanobind::module_& module);
 void bind_weight_layout(nanobind::module_& module);
 void bind_operators(nanobind::module_& module);
+void bind_embedding(nanobind::module_& module);
 void bind_moe(nanobind::module_& module);
 void bind_checkpoint(nanobind::module_& module);
 void bind_checkpoint_importer(nanobind::module_& module);

@@ -1,4 +1,5 @@
 // What turnout.torch and turnout.hf need, beyond the public classes.
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/set.h>
 #include <nanobind/stl/string.h>
@@ -114,6 +115,8 @@ ReturnsDict model_contents(const Checkpoint& source, std::optional<std::string_v
   result["quantized"] = contents.quantized;
   result["quantizable"] = contents.quantizable;
   result["plain"] = contents.plain;
+  result["block_bytes"] = contents.block_bytes;
+  result["quantized_bytes"] = contents.quantized_bytes;
   return result;
 }
 
@@ -123,9 +126,11 @@ std::set<std::string> expert_prefixes(const Checkpoint& source) {
 
 void find_experts(checkpoint::LayerExperts* self, const Checkpoint& source,
                   const std::string& prefix, i64 experts, i64 hidden, i64 intermediate,
-                  const Activation& activation, bool biases, bool transposed, bool interleaved) {
-  new (self) checkpoint::LayerExperts(
-      source, prefix, {experts, hidden, intermediate, activation, biases, transposed, interleaved});
+                  const Activation& activation, bool biases, bool transposed, bool interleaved,
+                  const std::vector<std::string>& stacks, bool flattened) {
+  new (self) checkpoint::LayerExperts(source, prefix,
+                                      {experts, hidden, intermediate, activation, biases,
+                                       transposed, interleaved, stacks, flattened});
 }
 
 Experts load_experts(const checkpoint::LayerExperts& stored, bool half_activations,
@@ -135,18 +140,32 @@ Experts load_experts(const checkpoint::LayerExperts& stored, bool half_activatio
   return interruptibly([&] { return stored.load(options); });
 }
 
+Weight load_stack(const Checkpoint& source, const std::string& module, bool transposed,
+                  bool half_activations, std::optional<std::string_view> quantize,
+                  std::optional<int> group_size) {
+  LoadOptions options = load_options(Device::cpu(), quantize, group_size);
+  options.half_activations = half_activations;
+  const checkpoint::WeightFinder finder = detail::CheckpointData::of(source).finder();
+  return interruptibly(
+      [&] { return checkpoint::load_weight(finder.find(module, transposed), options); });
+}
+
 void bind_layer_experts(nb::module_& module) {
   using checkpoint::LayerExperts;
   nb::class_<LayerExperts>(module, "LayerExperts", nb::is_final(),
                            "A block's routed experts in a checkpoint, of any family.")
       .def("__init__", find_experts, "checkpoint"_a, "prefix"_a, "experts"_a, "hidden"_a,
-           "intermediate"_a, "activation"_a, "biases"_a, "transposed"_a, "interleaved"_a)
+           "intermediate"_a, "activation"_a, "biases"_a, "transposed"_a, "interleaved"_a,
+           "stacks"_a, "flattened"_a)
       .def_prop_ro("names", &LayerExperts::names)
       .def_prop_ro("projections", &LayerExperts::projections)
       .def_prop_ro("is_stacked", &LayerExperts::is_stacked)
       .def_prop_ro("is_quantized", &LayerExperts::is_quantized)
+      .def_prop_ro("loaded_bytes", &LayerExperts::loaded_bytes)
       .def("load", load_experts, "half_activations"_a, "quantize"_a = nb::none(),
            "group_size"_a = nb::none());
+  module.def("load_stack", load_stack, "checkpoint"_a, "module"_a, "transposed"_a,
+             "half_activations"_a, "quantize"_a = nb::none(), "group_size"_a = nb::none());
   module.def("expert_prefixes", expert_prefixes, "checkpoint"_a);
 }
 

@@ -14,6 +14,7 @@ NB_MODULE(_core, module) {
   bind_weight_layout(module);
   bind_weight(module);
   bind_operators(module);
+  bind_embedding(module);
   bind_moe(module);
   bind_checkpoint(module);
   bind_checkpoint_importer(module);

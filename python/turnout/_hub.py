@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from turnout import _core
 from turnout._terminal import without_controls
@@ -44,17 +45,20 @@ def fetch_layer(name: str, layer: int | None) -> Path:
     return _download_beside(folder, name, _core.layer_files(folder, layer)[1])
 
 
-def model_folder(model: str | os.PathLike[str], needs: Sequence[str] = ()) -> Path:
+def model_folder(model: str | os.PathLike[str], needs: Sequence[str] = (), **hub: Any) -> Path:
     """The folder itself, or for a hub name one with the whole model.
 
     Offline, the cache may lack a licence or the like, but no file that matches one of `needs`.
+    `hub` has options of `snapshot_download`, such as `revision` and `token`.
     """
     if not isinstance(model, str) or not is_hub_name(model):
         return local_folder(model)
-    folder = _download(model, _SMALL_FILES, [*_DEFINING_FILES, "generation_config.json", *needs])
+    folder = _download(
+        model, _SMALL_FILES, [*_DEFINING_FILES, "generation_config.json", *needs], **hub
+    )
     if (folder / _ADAPTER).exists():
         return folder  # It will be refused, so its weights are not worth fetching.
-    return _download_beside(folder, model, _core.tensor_files(folder))
+    return _download_beside(folder, model, _core.tensor_files(folder), **hub)
 
 
 def local_folder(path: str | os.PathLike[str]) -> Path:
@@ -95,32 +99,30 @@ def fetch_headers(name: str, folder: Path) -> None:
         list(pool.map(fetch, _core.tensor_files(folder)))
 
 
-def _download_beside(snapshot: Path, name: str, files: Sequence[str]) -> Path:
+def _download_beside(snapshot: Path, name: str, files: Sequence[str], **hub: Any) -> Path:
     if all((snapshot / file).exists() for file in files):
         return snapshot
     # A snapshot's folder is named after its commit. Asking for that keeps shards and index in step.
     patterns = [glob.escape(file) for file in files]
-    _download(name, patterns, None, snapshot.name)
+    hub["revision"] = snapshot.name
+    _download(name, patterns, None, **hub)
     if not all((snapshot / file).exists() for file in files):
-        _download(name, [_SINGLE_FILE], None, snapshot.name)  # The index may be another build's.
+        _download(name, [_SINGLE_FILE], None, **hub)  # The index may be another build's.
     return snapshot
 
 
-def _download(
-    name: str, patterns: list[str], needs: list[str] | None, revision: str | None = None
-) -> Path:
+def _download(name: str, patterns: list[str], needs: list[str] | None, **hub: Any) -> Path:
     """Fetches whichever of these the repository has. Failing that, the cache's `needs` will do."""
     from huggingface_hub import snapshot_download
 
     with _reporting(name):
         try:
-            return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+            return Path(snapshot_download(name, allow_patterns=patterns, **hub))
         except OSError:
             if needs is not None:
                 with suppress(OSError):
-                    return Path(
-                        snapshot_download(name, allow_patterns=needs, local_files_only=True)
-                    )
+                    cached: dict[str, Any] = hub | {"local_files_only": True}
+                    return Path(snapshot_download(name, allow_patterns=needs, **cached))
             raise
 
 

@@ -1,7 +1,7 @@
 """Turnout's layers as PyTorch modules, for inference.
 
-`Linear` wraps a `turnout.Weight`, and `MoE` wraps a `turnout.MoE`. Use them, and not the plain
-functions, under `torch.compile`, `torch.export` or any other tracer.
+`Linear` and `Embedding` wrap a `turnout.Weight`, and `MoE` wraps a `turnout.MoE`. Use them, and not
+the plain functions, under `torch.compile`, `torch.export` or any other tracer.
 
     import torch
     import turnout as tn
@@ -13,10 +13,11 @@ functions, under `torch.compile`, `torch.export` or any other tracer.
 hold public codes and scales, which later releases read. `backward` through a module raises.
 """
 
+from turnout.integrations.torch._embedding import Embedding
 from turnout.integrations.torch._linear import Linear
 from turnout.integrations.torch._moe import MoE
 
-__all__ = ["Linear", "MoE"]
+__all__ = ["Embedding", "Linear", "MoE"]
 
 # A pickle names its class by this, so it must be the public path.
-Linear.__module__ = MoE.__module__ = __name__
+Embedding.__module__ = Linear.__module__ = MoE.__module__ = __name__

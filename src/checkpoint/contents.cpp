@@ -76,11 +76,13 @@ Contents contents_of(const Checkpoint& checkpoint, const LoadOptions& options) {
   contents.plain = std::move(found.tensors);
   for (const auto& [layer, block] : found.blocks) {
     contents.blocks.push_back(layer);
+    contents.block_bytes[layer] = block.loaded_bytes;
     if (options.quantize && !block.quantized) contents.quantizable_blocks.push_back(layer);
   }
   for (const StoredWeight& weight : found.modules) {
     if (weight.is_quantized()) {
       contents.quantized.push_back(weight.module);
+      contents.quantized_bytes[weight.module] = loaded_bytes(weight);
       continue;
     }
     contents.plain.push_back(weight.codes->name);

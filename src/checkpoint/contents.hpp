@@ -1,6 +1,7 @@
 // Sorts a whole model's tensors into those that Turnout runs, and those that a framework does.
 #pragma once
 
+#include <map>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -16,6 +17,9 @@ struct Contents {
   std::vector<std::string> quantized;    ///< The other modules that are stored quantized.
   std::vector<std::string> quantizable;  ///< The unquantized ones that the options apply to.
   std::vector<std::string> plain;        ///< Every other tensor in use, and the weights of those.
+  // What each of `blocks` and of `quantized` takes in memory, as it is stored.
+  std::map<int, i64> block_bytes;
+  std::map<std::string, i64> quantized_bytes;
 };
 
 /// Reads only the headers, and throws the first error that `inspect` finds.

@@ -38,6 +38,10 @@ struct BlockStorage {
   bool transposed = false;    ///< Whether a stacked parameter is [E,K,N].
   bool either_order = false;  ///< Whether it may be the other way too. Its shape then tells.
   bool interleaved = false;   ///< Whether gate and up rows alternate where they are fused.
+  /// Stacks under none of the usual names: the first matrix, or gate and up, and then down.
+  std::vector<std::string> stacks = {};
+  /// Whether each is unquantized, and stored as [E*I,H], so that down alone is transposed.
+  bool flattened = false;
 };
 
 /// What a model's config says about its MoE layers.

@@ -157,7 +157,8 @@ class Inspector {
     const StoredLayer layer(finder_, *result_.architecture, number);
     result_.blocks[number] = {layer.prefix(),
                               layer.matrix(Role::Gate, 0).weight->is_quantized() ||
-                                  layer.matrix(Role::Down, 0).weight->is_quantized()};
+                                  layer.matrix(Role::Down, 0).weight->is_quantized(),
+                              layer.loaded_bytes()};
     for (const StoredWeight* weight : layer.weights()) take(*weight);
     for (const StoredTensor* bias : layer.biases()) take(*bias);
     for (const StoredTensor* tensor : layer.unused(store_)) leave_or_refuse(*tensor);
@@ -190,8 +191,10 @@ class Inspector {
     if (is_companion(tensor.name)) return;
     for (const bool transposed : {false, true}) {
       try {
+        // Only a stack that goes by its tensor's name is read transposed.
+        const std::optional<std::string> module = module_of_weight(tensor.name);
         const StoredWeight weight =
-            finder_.find(module_of_weight(tensor.name).value_or(tensor.name), transposed);
+            finder_.find(module && !transposed ? *module : tensor.name, transposed);
         if (!weight.is_quantized()) return;
         take(weight);
         return result_.modules.push_back(weight);

@@ -33,6 +33,7 @@ struct Inspection {
   struct Block {
     std::string prefix;
     bool quantized = false;  ///< Whether any of its routed experts' matrices is.
+    i64 loaded_bytes = 0;
   };
   std::map<int, Block> blocks;        ///< By MoE layer.
   std::vector<StoredWeight> modules;  ///< The matrices outside those.

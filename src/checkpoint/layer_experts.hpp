@@ -19,12 +19,14 @@ struct ExpertsForm {
   bool biases = false;
   bool transposed = false;
   bool interleaved = false;
+  std::vector<std::string> stacks = {};
+  bool flattened = false;
 };
 
 /// Checked against the form from their headers alone.
 class LayerExperts {
  public:
-  /// `prefix` is one of `expert_prefixes`.
+  /// `prefix` is one of `expert_prefixes`, or is empty if the form names its stacks in full.
   LayerExperts(Checkpoint checkpoint, const std::string& prefix, const ExpertsForm& form);
   LayerExperts(const LayerExperts&) = delete;
   LayerExperts& operator=(const LayerExperts&) = delete;
@@ -35,6 +37,8 @@ class LayerExperts {
   [[nodiscard]] std::vector<std::string> projections() const;
   [[nodiscard]] bool is_stacked() const;
   [[nodiscard]] bool is_quantized() const;
+  /// Of their weights in memory, in the formats that they are stored in.
+  [[nodiscard]] i64 loaded_bytes() const { return stored_.loaded_bytes(); }
 
   [[nodiscard]] Experts load(const LoadOptions& options) const;
 

@@ -47,6 +47,10 @@ struct BlockReader {
   }
 
   [[nodiscard]] ExpertNames expert_names() const {
+    if (const std::vector<std::string>& given = architecture.storage.stacks; !given.empty()) {
+      return {"", given.front().c_str(), given.size() == 3 ? given[1].c_str() : nullptr,
+              given.back().c_str()};
+    }
     for (ExpertNames names : kExpertNames) {
       // Without a gate, up is the whole first matrix.
       if (!architecture.has_gate() && names.up != nullptr)
@@ -81,8 +85,21 @@ struct BlockReader {
     return weight(name, {architecture.experts, architecture.hidden});
   }
 
+  [[nodiscard]] StoredLayer::Projection unflattened(const std::string& name, bool is_down) const {
+    const Dims stack = {architecture.experts, architecture.intermediate, architecture.hidden};
+    StoredWeight found = weight(name, {stack[0] * stack[1], stack[2]});
+    if (found.is_quantized()) found.codes->reject("is quantized, which a flat stack cannot be");
+    const auto codes = std::make_shared<StoredTensor>(finder.store.at(found.codes->name));
+    codes->shape = stack;
+    found.codes = codes.get();
+    found.transposed = is_down;
+    found.shape = is_down ? Dims{stack[0], stack[2], stack[1]} : stack;
+    return {{found}, {}, codes};
+  }
+
   [[nodiscard]] StoredLayer::Projection projection(const ExpertNames& names, const char* name,
                                                    i64 rows, i64 columns) const {
+    if (architecture.storage.flattened) return unflattened(prefix + name, name == names.down);
     const i64 experts = architecture.experts;
     const bool stacked = !has(names, 0);
     StoredLayer::Projection result;
@@ -204,6 +221,12 @@ std::vector<const StoredWeight*> StoredLayer::weights() const {
   }
   for (const StoredWeight& weight : shared_) all.push_back(&weight);
   return all;
+}
+
+i64 StoredLayer::loaded_bytes() const {
+  i64 bytes = 0;
+  for (const StoredWeight* weight : weights()) bytes += checkpoint::loaded_bytes(*weight);
+  return bytes;
 }
 
 std::vector<const StoredTensor*> StoredLayer::biases() const {

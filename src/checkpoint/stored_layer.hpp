@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstdint>
+#include <memory>
 #include <set>
 #include <span>
 #include <string>
@@ -35,6 +36,8 @@ class StoredLayer {
   [[nodiscard]] std::vector<const StoredWeight*> weights() const;
   /// The tensors that it applies beside its weights.
   [[nodiscard]] std::vector<const StoredTensor*> biases() const;
+  /// Of its weights in memory, in the formats that they are stored in.
+  [[nodiscard]] i64 loaded_bytes() const;
   /// The block's other tensors.
   [[nodiscard]] std::vector<const StoredTensor*> unused(const TensorStore& store) const;
 
@@ -64,6 +67,8 @@ class StoredLayer {
   struct Projection {
     std::vector<StoredWeight> weights;
     std::vector<const StoredTensor*> biases;
+    /// The codes of a flattened stack, with three axes.
+    std::shared_ptr<const StoredTensor> unflattened;
   };
 
  private:

@@ -40,6 +40,7 @@ SMALL = {
     "num_hidden_layers": 2,
     "unpadded_vocab_size": 32,
 }
+TRANSPOSED = ("aria_text", "ergo")
 HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
 SPECIAL = {
     "dbrx": {
@@ -122,16 +123,19 @@ def pack_experts(plain, packed, producer="ct-fp8-row"):
     config = read_config(plain)
     for name, tensor in values.items():
         stem = name.removesuffix("weight")
-        is_stack = tensor.dim() == 3 and re.search(r"\.experts\.|put_linear\.weight$", name)
+        is_stack = tensor.dim() == 3 and re.search(
+            r"\.experts\.|put_linear\.weight$|forward\.\w+_proj$", name
+        )
         if re.search(r"\.experts\.\d+\.\w+\.weight$", name):
             parts, values[name] = packer.pack(tensor)
             stored |= {stem + key: part for key, part in parts.items()}
         elif is_stack and config["model_type"] not in ("gpt_oss", "llama4_text"):
-            each, matrices = zip(*map(packer.pack, tensor), strict=True)
-            values[name] = torch.stack(matrices)
+            turn = torch.t if config["model_type"] in TRANSPOSED else torch.clone
+            each, matrices = zip(*(packer.pack(turn(one)) for one in tensor), strict=True)
+            values[name] = torch.stack([turn(matrix) for matrix in matrices])
             for key in each[0]:
                 own = stem + key if stem != name else f"{name}_{key}".removesuffix("_weight")
-                stored[own] = torch.stack([parts[key] for parts in each])
+                stored[own] = torch.stack([turn(parts[key]) for parts in each])
         else:
             stored[name] = tensor
     write_model(plain, values, config)

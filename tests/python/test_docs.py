@@ -40,7 +40,7 @@ def test_links_lead_somewhere(page):
 def test_python_examples_run(page, device, folder, monkeypatch):
     """A small model stands in for every model, and one rank for a launcher's."""
     monkeypatch.chdir(folder.parent)
-    monkeypatch.setattr(_hub, "model_folder", lambda _: folder)
+    monkeypatch.setattr(_hub, "model_folder", lambda *_, **__: folder)
     with socket.create_server(("127.0.0.1", 0)) as holder:
         port = holder.getsockname()[1]
     for name, value in {"RANK": 0, "WORLD_SIZE": 1, "MASTER_PORT": port - 1}.items():

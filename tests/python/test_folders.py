@@ -119,9 +119,9 @@ def test_a_model_outlives_its_files(folder, logits):
 def test_a_shard_truncated_during_a_load_is_an_error(folder, monkeypatch):
     from turnout.integrations.hf._plan import ModulePlan
 
-    file, decide = folder / shards_of(folder)[EMBEDDING], ModulePlan.decide
+    file, decide = folder / shards_of(folder)[EMBEDDING], ModulePlan.__init__
     monkeypatch.setattr(
-        ModulePlan, "decide", lambda *given: (decide(*given), os.truncate(file, 99))
+        ModulePlan, "__init__", lambda *given: decide(*given) or os.truncate(file, 99)
     )
     with pytest.raises(tn.CheckpointError, match="has changed"):
         logits_of(folder)

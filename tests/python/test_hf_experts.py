@@ -5,6 +5,7 @@ import io
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file
 from transformers import conversion_mapping, core_model_loading
 from transformers.models.phimoe.modeling_phimoe import PhimoeExperts
@@ -35,13 +36,30 @@ def experts_of(model):
         ("longcat_flash", {}, "swiglu"),  # Some experts are the identity.
         ("jamba", {}, "swiglu"),  # Its code reads a projection's weight.
         ("inkling_text", {}, "swiglu"),  # Its router has more tensors.
+        ("deepseek_v4", {"swiglu_limit": 0.5}, "clamped_swiglu"),  # With alpha 1 and beta 0.
+        ("inkling2_text", {"mlp_gate_softcap": 0.5}, "softcapped_swiglu"),  # Interleaved stacks.
+        ("ergo", {}, "relu2"),  # Transposed stacks, and a norm after each expert.
     ],
 )
 def test_a_type_matches_transformers(tmp_path, model_type, settings, activation):
+    if model_type not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"this version of transformers has no {model_type}")
     model = check(tmp_path, model_type, **settings)
-    assert f"activation={activation})" in repr(experts_of(model)[0])
+    assert experts_of(model)[0].extra_repr().endswith(f"activation={activation}")
+    assert errors(copy.deepcopy(model), model).max() == 0
     assert "gate_up.fp8.codes" in experts_of(model)[0].state_dict()
     assert main(["inspect", str(tmp_path / "packed")]) == 0
+
+
+@pytest.mark.parametrize("model_type", ["aria_text", "dbrx", "jetmoe"])
+def test_experts_in_a_layout_of_their_own(tmp_path, device, model_type):
+    check(tmp_path, model_type)
+    reference = own_model(tmp_path / "plain")
+    model = load(tmp_path / "plain", quantize={"experts": "w8"}, dtype=torch.float16, device=device)
+    assert sum(".w8.codes" in name for name in model.state_dict()) >= 4
+    assert all(one.dim() < 3 for one in model.parameters())
+    assert model.num_parameters() == reference.num_parameters()
+    assert errors(copy.deepcopy(model), reference).median() < 0.04
 
 
 def test_biases_and_transposed_interleaved_stacks(tmp_path, monkeypatch):
@@ -86,9 +104,8 @@ def test_the_experts_compile_whole(phimoe, device):
 @pytest.mark.parametrize(
     ("model_type", "settings", "cause"),
     [
-        ("hy_v4", {}, "HYV4Experts: on random inputs they match none"),  # It clamps a SwiGLU.
         ("phimoe", {"hidden_act": "quick_gelu"}, "PhimoeExperts: on random inputs"),
-        ("dbrx", {}, r"DbrxExperts: they hold mlp\.w1"),
+        ("jamba", {"hidden_act": "relu"}, "JambaExperts: on random inputs"),
     ],
 )
 def test_other_functions_are_refused_by_name(tmp_path, model_type, settings, cause):

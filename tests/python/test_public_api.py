@@ -32,7 +32,9 @@ def signatures(function):
 def with_members(name, value):
     yield name, value
     if isinstance(value, type):
-        for member, attribute in sorted(vars(value).items()):
+        is_own = value.__base__.__module__.startswith("turnout.integrations")
+        members = {**(vars(value.__base__) if is_own else {}), **vars(value)}
+        for member, attribute in sorted(members.items()):
             if member in PROTOCOLS or not member.startswith("_"):
                 yield from with_members(f"{name}.{member}", attribute)
 

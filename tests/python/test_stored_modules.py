@@ -69,7 +69,7 @@ def pickled_again(value):
 def test_whole_models_give_their_logits_and_pickle_under_fixed_names(release):
     old = torch.load(stored(release, "models.pt"), weights_only=False)
     file, named = pickled_again(old)
-    assert named == {"turnout.torch", "turnout.integrations.hf._pickled"}
+    assert named == {"turnout.torch", "turnout.hf", "turnout.integrations.hf._pickled"}
     for model, tokens, logits in (*old.values(), *torch.load(file, weights_only=False).values()):
         assert_close(model(tokens).logits, logits, (1e-5, 1e-5))
 

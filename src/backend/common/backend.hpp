@@ -12,6 +12,8 @@
 
 namespace turnout::backend {
 
+struct Lookup;
+
 /// Where a call runs. `scratch` holds at least what the back end asked for.
 struct Call {
   Stream stream = nullptr;
@@ -41,6 +43,8 @@ class Backend {
   virtual void gather_qmm(const Rows& x, const quant::PackedWeight& weight,
                           const Gathering& gathering, const Rows& out, Call call) const = 0;
   virtual void gather_mm(const StridedProduct& product, const Rows& out, Call call) const = 0;
+
+  virtual void look_up(const Lookup& lookup, Call call) const = 0;
 
   /// `ids` is int32 and `weights` float32.
   virtual void route(const Rows& x, const PackedRouter& router, const Rows& ids,

@@ -6,6 +6,7 @@
 #include "backend/cpu/experts.hpp"
 #include "backend/cpu/gather.hpp"
 #include "backend/cpu/kernel.hpp"
+#include "backend/cpu/lookup.hpp"
 #include "backend/cpu/post_op.hpp"
 #include "backend/cpu/projection.hpp"
 #include "base/environment.hpp"
@@ -49,6 +50,10 @@ class CpuBackend final : public backend::Backend {
   void gather_mm(const backend::StridedProduct& product, const Rows& out,
                  Call call) const override {
     cpu::gather_mm(kernels_({}, DType::Float32), product, out, call.scratch);
+  }
+
+  void look_up(const backend::Lookup& lookup, backend::Call /*call*/) const override {
+    cpu::look_up(lookup);
   }
 
   void route(const Rows& x, const PackedRouter& router, const Rows& ids, const Rows& weights,

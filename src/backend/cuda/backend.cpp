@@ -7,6 +7,7 @@
 #include "backend/cuda/experts.hpp"
 #include "backend/cuda/gather.hpp"
 #include "backend/cuda/kernel_store.hpp"
+#include "backend/cuda/lookup.hpp"
 #include "backend/cuda/moe_kernels.hpp"
 #include "backend/cuda/plan/planner.hpp"
 #include "backend/cuda/projection.hpp"
@@ -61,6 +62,10 @@ class GpuBackend final : public backend::Backend {
   void gather_mm(const backend::StridedProduct& product, const Rows& out,
                  Call call) const override {
     gpu::gather_mm(store_, product, out, call);
+  }
+
+  void look_up(const backend::Lookup& lookup, backend::Call call) const override {
+    gpu::look_up(store_, lookup, call.stream);
   }
 
   void route(const Rows& x, const PackedRouter& router, const Rows& ids, const Rows& weights,

@@ -62,9 +62,11 @@ def _project(attention: torch.nn.Module, args: tuple[Any, ...], keywords: dict[s
 
 
 def join_projections(model: Any) -> None:
-    if not _core.family_traits(model.config.model_type)["shares_qkv_input"]:
+    config = model.config.get_text_config(decoder=True)
+    if not _core.family_traits(config.model_type)["shares_qkv_input"]:
         return
-    for attention in list(model.modules()):
+    # A tower's attention has another config.
+    for attention in [one for one in model.modules() if getattr(one, "config", None) is config]:
         parts: list[Any] = [getattr(attention, name, None) for name in _NAMES]
         if all(isinstance(part, Linear) and part.bias is None for part in parts):
             for part in parts:

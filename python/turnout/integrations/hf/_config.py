@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import transformers
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from turnout import _core
 from turnout._terminal import without_controls
@@ -44,6 +45,15 @@ def language_model(checkpoint: _core.Checkpoint) -> tuple[Any, Any]:
     with errors_about("config.json"):
         config = known[model_type].from_dict(_with_declared_numbers(fields, known[model_type]))
     return classes[type(config)], config
+
+
+def own_model(checkpoint: _core.Checkpoint, folder: Path) -> tuple[Any, Any] | None:
+    """The class and the config in the code that comes with a checkpoint, which this runs."""
+    reference = (checkpoint.config.get("auto_map") or {}).get("AutoModelForCausalLM")
+    if reference is None:
+        return None
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=True)
+    return get_class_from_dynamic_module(reference, folder), config
 
 
 def generation_config(checkpoint: _core.Checkpoint, folder: Path) -> Any:

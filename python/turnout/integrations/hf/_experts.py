@@ -1,5 +1,6 @@
 """The experts of a family that has no row: transformers keeps its own router and block."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,32 +9,36 @@ import torch
 from turnout import _core
 from turnout.integrations.hf._experts_form import Form, form_of, proven_activation, refuse
 from turnout.integrations.hf._names import Names
-from turnout.integrations.hf._packed_experts import PackedExperts
+from turnout.integrations.hf._packed_experts import NORM, packed_experts
+from turnout.integrations.hf._replacements import Loading, Replacement
 
 _STACKING = {"MergeModulelist", "Concatenate"}
+_ONE_EXPERT = re.compile(r"\.experts\.\d+\.")
 
 
-@dataclass(frozen=True)
-class ReplacedExperts:
-    """A module that transformers built, and its tensors in the checkpoint."""
-
+@dataclass(kw_only=True)
+class Experts(Replacement):
     stored: _core.LayerExperts
-    original: Any
     form: Form
 
-    def load(self, dtype: torch.dtype, options: dict[str, Any]) -> PackedExperts:
-        experts = self.stored.load(dtype != torch.float32, **options)
-        return PackedExperts(experts, self.form.identities > 0)
-
-    def names(self) -> set[str]:
-        """The stored modules and tensors that transformers must not load."""
+    def tensors(self) -> set[str]:
         names, form = set(self.stored.names), self.form
         # transformers gives an identity expert a gate and an up, which it never applies.
         for expert in range(form.experts, form.experts + form.identities):
             for module in self.stored.projections[:2]:
                 spare = f".{expert}.".join(module.rsplit(".0.", 1))
                 names |= {spare, f"{spare}.weight"}
-        return names
+        return names | {name.removesuffix(".weight") for name in self.stored.projections}
+
+    def placeholder(self) -> torch.nn.Module:
+        empty = super().placeholder()
+        if self.form.normed:
+            empty.add_module(NORM, self.original.get_submodule(NORM))
+        return empty
+
+    def load(self, loading: Loading, placeholder: Any) -> torch.nn.Module:
+        experts = self.stored.load(loading.dtype != torch.float32, **self.options)
+        return packed_experts(experts, self.form.identities > 0, placeholder)
 
 
 def routed_experts(modules: dict[str, Any]) -> dict[str, Any]:
@@ -48,40 +53,72 @@ def routed_experts(modules: dict[str, Any]) -> dict[str, Any]:
 
 
 def find_experts(
-    checkpoint: _core.Checkpoint, names: Names, modules: dict[str, Any]
-) -> dict[str, ReplacedExperts]:
+    checkpoint: _core.Checkpoint, names: Names, modules: dict[str, Any], stored_names: list[str]
+) -> dict[str, Experts]:
     """Refuses any of these modules that Turnout would not match."""
+    if not modules:
+        return {}
     prefixes = {names.module(f"{one}experts"): one for one in _core.expert_prefixes(checkpoint)}
+    sources = {names.target(one): one for one in stored_names if not _ONE_EXPERT.search(one)}
     found = {}
     for name, module in modules.items():
         form = form_of(name, module)
         activation = proven_activation(name, module, form)
-        if name not in prefixes:
-            refuse(name, module, "the checkpoint has no tensors for them")
+        # A stack is the tensor that transformers would load into it, whatever its name.
+        stacks = [sources[key] for one in form.stacks if (key := f"{name}.{one}") in sources]
+        if len(stacks) < len(form.stacks):
+            stacks = []
+            if name not in prefixes:
+                refuse(name, module, "the checkpoint has no tensors for them")
+        interleaved = bool(stacks) and _is_interleaved(names, stacks[0])
         stored = _core.LayerExperts(
             checkpoint,
-            prefixes[name],
+            "" if stacks else prefixes[name],
             form.experts,
             form.hidden,
             form.intermediate,
             activation,
             form.biases,
             form.transposed,
-            form.interleaved,
+            form.interleaved or interleaved,
+            stacks,
+            form.flattened,
         )
-        if cause := _other_reading(stored, names, form):
+        if cause := _other_reading(stored, names, form, interleaved):
             refuse(name, module, cause)
-        found[name] = ReplacedExperts(stored, module, form)
+        found[name] = Experts(
+            original=module,
+            quantized=stored.is_quantized,
+            stored_bytes=stored.loaded_bytes,
+            stored=stored,
+            form=form,
+        )
     return found
 
 
-def _other_reading(stored: _core.LayerExperts, names: Names, form: Form) -> str | None:
+def _kind(operation: Any) -> str:
+    return type(operation).__name__
+
+
+def _is_interleaved(names: Names, stack: str) -> bool:
+    """Whether transformers sorts its alternating rows into gate and up."""
+    operations = names.conversion(stack)[0]
+    return [(op.dim, op.inverse) for op in operations if _kind(op) == "Interleave"] == [(1, False)]
+
+
+def _other_reading(
+    stored: _core.LayerExperts, names: Names, form: Form, interleaved: bool
+) -> str | None:
     """How transformers would fill the module from these tensors, if not as Turnout reads them."""
     gate, up, _ = stored.projections
     for module, place in zip(stored.projections, (0, int(gate != up), 0), strict=True):
         keys = [module, f"{module}.weight"] if stored.is_stacked else [f"{module}.weight"]
-        operations, found_place = max(map(names.conversion, keys))
-        if others := set(operations) - _STACKING:
+        operations, found_place = max(map(names.conversion, keys), key=lambda one: len(one[0]))
+        # Decoding changes nothing without scales, which Turnout applies or refuses.
+        others = {kind for kind in map(_kind, operations) if "Dequantize" not in kind} - _STACKING
+        if interleaved and module == gate and not (form.interleaved or form.transposed):
+            others.remove("Interleave")
+        if others:
             return f"transformers applies {', '.join(sorted(others))} to '{module}'"
         if operations and (found_place != place or (form.interleaved and gate != up)):
             return f"transformers takes '{module}' for another projection"

@@ -1,7 +1,7 @@
-import os
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+"""One model's loading, in the steps at which transformers calls its quantizer."""
+
+import re
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,180 +10,31 @@ import transformers
 from rich.console import Console
 from rich.progress import Progress
 
-from turnout import _core, _hub
-from turnout._devices import chosen_device
+from turnout import _core
 from turnout.integrations.hf._attention import join_projections
-from turnout.integrations.hf._blocks import block_for, refuse_router_logits
-from turnout.integrations.hf._config import errors_about, generation_config, language_model
-from turnout.integrations.hf._plan import ModulePlan, Replaced
-from turnout.integrations.hf._quantizer import TurnoutConfig, before_loading, target_device
+from turnout.integrations.hf._blocks import refuse_router_logits
+from turnout.integrations.hf._formats import Formats
+from turnout.integrations.hf._placement import devices_for, packed_bytes, run_in_place
+from turnout.integrations.hf._plan import ModulePlan
 from turnout.integrations.hf._ranks import Lockstep
-from turnout.integrations.hf._same_model import failing_together
+from turnout.integrations.hf._replacements import Loading, Tied, check_shape
 from turnout.integrations.torch._memory import as_tensor
-from turnout.torch import Linear
 
-_HALVES = (torch.bfloat16, torch.float16)
-# While it builds a model, transformers changes PyTorch's default dtype and patches classes, and
-# overlapping builds would restore each other's changes. Never wait for a rank while holding it.
-_BUILDING = threading.RLock()
-
-
-@failing_together
-def from_pretrained(
-    path: str | os.PathLike[str],
-    quantize: str | None = None,
-    device: torch.device | str | int | None = None,
-    dtype: torch.dtype | str | None = None,
-    *,
-    group_size: int | None = None,
-    attn_implementation: str | None = None,
-    comm: Any = None,
-    max_tokens: int = 4096,
-    placement: Sequence[int] | None = None,
-) -> transformers.PreTrainedModel:
-    """Loads a causal language model for inference, with Turnout's MoE blocks and linear layers.
-
-    Args:
-        path: A Hugging Face folder, or a hub name such as "owner/model". It holds a dense model or
-            an MoE model, quantized or not. If Turnout has no layer for the MoE family, the model
-            keeps transformers' own router and block, and only its experts are replaced.
-        quantize: The format, such as "nvfp4" or "w8", for the experts and the decoder layers'
-            projections that are stored unquantized. Routers, embeddings and the head stay as they
-            are. By default nothing is quantized.
-        device: By default the current GPU, or else the CPU.
-        dtype: Of activations: bfloat16, float16, or on the CPU float32. By default float16 for a
-            float16 checkpoint, and otherwise bfloat16.
-        group_size: How many weights share a scale, as in `turnout.quantize`.
-        attn_implementation: As in transformers, such as "sdpa".
-        comm: A `turnout.comm.Communicator` or a `torch.distributed` process group, for expert
-            parallelism. Every rank calls this function, and loads only its own experts.
-        max_tokens: With `comm`, the most tokens that a rank gives a layer at once. A longer batch
-            is split.
-        placement: With `comm`, the rank of each expert, as in `Checkpoint.moe`.
-
-    Returns:
-        transformers' own model class, in eval mode. It refuses `save_pretrained`: the command
-        `turnout quantize` writes checkpoints.
-
-    Raises:
-        turnout.CheckpointError: The experts compute something that Turnout does not, or a tensor
-            is missing, has the wrong shape or would not be applied.
-
-    Example:
-        model = from_pretrained("ibm-granite/granite-3.1-1b-a400m-instruct", quantize="nvfp4")
-        logits = model(torch.tensor([[1, 2, 3]], device=model.device)).logits  # [1, 3, vocabulary]
-    """
-    if device is None and isinstance(comm, _core.Communicator):
-        device = comm.device
-    place = _device(device)
-    folder = _hub.model_folder(path)
-    checkpoint = _core.Checkpoint(folder)
-    plan = ModulePlan(checkpoint, quantize, group_size)
-    with _BUILDING, _quiet():
-        model_class, config = language_model(checkpoint)
-        generation = generation_config(checkpoint, folder)
-        float_type = _dtype(dtype, config, place)
-        with torch.device("meta"), errors_about("config.json"):
-            skeleton = model_class(config)
-        plan.decide(skeleton)
-        if plan.experts and comm is not None:
-            raise ValueError(
-                f"comm is given, but a {config.model_type} model keeps transformers' own MoE "
-                "blocks, which run on one rank"
-            )
-        if "lm_head" in plan.linears:
-            config.tie_word_embeddings = False
-        target_device.set(place)
-        result = _load_plain(checkpoint, plan, model_class, config, float_type, attn_implementation)
-    result.to(place)
-    # One at a time, through the CPU, so that the device never holds more than it will in the end.
-    lockstep = Lockstep(comm, place, float_type, max_tokens)
-    parallel = {"comm": comm, "max_tokens": max_tokens, "placement": placement, "dtype": float_type}
-    names = sorted([*plan.linears, *plan.blocks, *plan.experts], key=_layer_order)
-    for name in _with_progress(names):
-        module: torch.nn.Module
-        options = plan.options_for(name)
-        if name in plan.blocks and comm is not None:
-            layer = checkpoint.moe(plan.blocks[name], device=place, **options, **parallel)
-            module = lockstep.block_for(config.model_type, layer)
-        elif name in plan.blocks:
-            whole = checkpoint.moe(plan.blocks[name], dtype=float_type, **options)
-            module = block_for(config.model_type, whole)
-        elif name in plan.experts:
-            module = plan.experts[name].load(float_type, options)
-        else:
-            module = _load_linear(checkpoint, plan.linears[name], float_type, options)
-        result.set_submodule(name, module.to(place))
-    join_projections(result)
-    if comm is not None:
-        lockstep.attach(result)
-
-    for part in {result, result.base_model}:
-        part.hf_quantizer = result.hf_quantizer  # It refuses `save_pretrained`.
-        if plan.blocks:
-            part.register_forward_pre_hook(refuse_router_logits, with_kwargs=True)
-    result.generation_config = generation
-    result.name_or_path = result.config.name_or_path = os.fspath(path)
-    loaded: transformers.PreTrainedModel = result.eval().requires_grad_(False)
-    return loaded
+# A module's attribute: how many of the original's parameters it holds packed.
+PACKED_COUNT = "packed_parameters"
+# A placeholder's buffer on the meta device, by which `device_map="auto"` sees its size.
+_ROOM = "room"
 
 
-def _device(device: torch.device | str | int | None) -> str:
-    if str(device) == "cpu":
-        return "cpu"
-    # PyTorch's choice need not have reached the driver yet.
-    current = f"cuda:{torch.cuda.current_device()}" if torch.cuda.is_available() else None
-    if device is None:
-        return chosen_device(None, current) if current else "cpu"
-    name = f"cuda:{device}" if isinstance(device, int) else str(device)
-    return chosen_device(current if name == "cuda" and current else name)
+@dataclass(frozen=True)
+class Request:
+    """What to load. Only `turnout.hf.from_pretrained` gives more than the checkpoint."""
 
-
-def _with_progress(names: list[str]) -> Iterator[str]:
-    console = Console(stderr=True)
-    # Bars on several threads would leave each other's redirections in place.
-    with Progress(
-        console=console,
-        transient=True,
-        disable=not console.is_terminal,
-        redirect_stdout=False,
-        redirect_stderr=False,
-    ) as bar:
-        yield from bar.track(names, description="loading")
-
-
-def _dtype(given: torch.dtype | str | None, config: Any, device: str) -> torch.dtype:
-    if given is None or given == "auto":
-        return torch.float16 if config.dtype == torch.float16 else torch.bfloat16
-    allowed = (*_HALVES, torch.float32) if device == "cpu" else _HALVES
-    for dtype in allowed:
-        if given == dtype or f"torch.{given}" == str(dtype):
-            return dtype
-    raise ValueError(f"dtype is {given!r}, but on {device} it must be one of {allowed}")
-
-
-def _layer_order(name: str) -> list[str]:
-    """The order in which shards are written, so that a disk reads each once."""
-    return [word.zfill(8) for word in name.split(".")]
-
-
-def _load_linear(
-    checkpoint: _core.Checkpoint, linear: Replaced, dtype: torch.dtype, options: dict[str, Any]
-) -> Linear:
-    weight = checkpoint.weight(linear.stored, **options)
-    _check_shape(linear.stored, weight.shape, linear.original.weight.shape)
-    if linear.original.bias is None:
-        return Linear(weight)
-    bias = as_tensor(checkpoint.tensor(f"{linear.stored}.bias"))
-    _check_shape(f"{linear.stored}.bias", bias.shape, linear.original.bias.shape)
-    return Linear(weight, bias.to(dtype))
-
-
-def _check_shape(name: str, stored: tuple[int, ...], wanted: tuple[int, ...]) -> None:
-    if tuple(stored) != tuple(wanted):
-        raise _core.CheckpointError(
-            f"{name!r} has the shape {list(stored)}, but config.json calls for {list(wanted)}"
-        )
+    checkpoint: _core.Checkpoint
+    device: str | None = None
+    ranks: Lockstep | None = None
+    # It is called once transformers has put the process's state back.
+    before_packing: Callable[[], None] = lambda: None
 
 
 @dataclass(frozen=True)
@@ -197,57 +48,138 @@ class _LazyTensor:
         return as_tensor(self.checkpoint.tensor(self.name))[index]
 
 
-def _load_plain(
-    checkpoint: _core.Checkpoint,
-    plan: ModulePlan,
-    model_class: Any,
-    config: Any,
-    dtype: torch.dtype,
-    attn_implementation: str | None,
-) -> Any:
-    """The model, with empty modules where Turnout's will be."""
-    shapes: dict[str, torch.Size] = {}
+class Load:
+    def __init__(self, request: Request, formats: Formats, model: Any) -> None:
+        """Puts placeholders where Turnout's modules will be, in a model on the meta device."""
+        self._request, self._model = request, model
+        self._plan = plan = ModulePlan(request.checkpoint, formats, model)
+        if plan.keeps_blocks and request.ranks is not None:
+            raise ValueError(
+                f"comm is given, but a {model.config.model_type} model keeps transformers' own MoE "
+                "blocks, which run on one rank"
+            )
+        for name, replacement in plan.modules.items():
+            room = torch.empty(packed_bytes(replacement), dtype=torch.uint8, device="meta")
+            model.set_submodule(name, placeholder := replacement.placeholder())
+            placeholder.register_buffer(_ROOM, room, persistent=False)
+        _untie(model, plan.untied)
+        self._shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
+        self._devices: dict[str, torch.device] = {}
+        self._settings: Any = None
+        self._report: Any = None
 
-    def make_room(model: Any) -> None:
-        plan.make_room(model)
-        shapes.update({name: tensor.shape for name, tensor in model.state_dict().items()})
+    def read_plain(self, read: Callable[[dict[str, Any]], Any], settings: Any) -> Any:
+        """Has transformers `read` the other tensors. `settings` is its LoadStateDictConfig."""
+        plan, self._settings = self._plan, settings
+        self._devices = devices_for(plan.modules, settings.device_map, settings.dtype)
+        for name in plan.modules:
+            delattr(self._model.get_submodule(name), _ROOM)
+        checkpoint = self._request.checkpoint
+        result = read({key: _LazyTensor(checkpoint, name) for key, name in plan.plain.items()})
+        self._report = result[0]
+        if not settings.ignore_mismatched_sizes:
+            # transformers' own error would not name the tensor.
+            for name, stored, wanted in sorted(self._report.mismatched_keys):
+                check_shape(name, stored, wanted)
+            for name, tensor in self._model.state_dict().items():
+                check_shape(name, tensor.shape, self._shapes[name])
+        return result
 
-    before_loading.set(make_room)
-    model, report = model_class.from_pretrained(
-        None,
-        config=config,
-        state_dict={k: _LazyTensor(checkpoint, v) for k, v in plan.plain.items()},
-        dtype=dtype,
-        attn_implementation=attn_implementation,
-        quantization_config=TurnoutConfig(),
-        output_loading_info=True,
-        ignore_mismatched_sizes=True,  # Its own error would not name the tensor.
-    )
-    for name, stored, wanted in sorted(report["mismatched_keys"]):
-        _check_shape(name, stored, wanted)
-    # transformers would only warn, and fill what is missing with random numbers.
-    for fault, cause in (
-        ("missing_keys", f"is missing, though {model_class.__name__} needs it"),
-        ("unexpected_keys", f"may change the result, but {model_class.__name__} does not apply it"),
-    ):
-        if names := sorted(report[fault]):
-            others = f"; so it is with {len(names) - 1} more" if len(names) > 1 else ""
-            raise _core.CheckpointError(f"the tensor {names[0]!r} {cause}{others}")
-    for name, tensor in model.state_dict().items():
-        _check_shape(name, tensor.shape, shapes[name])
-    return model
+    def finish(self) -> None:
+        model, request = self._model, self._request
+        self._require_all_applied()
+        request.before_packing()
+        if request.device is not None:
+            model.to(request.device)
+        self._pack()
+        join_projections(model)
+        for part in _models_in(model).values():
+            part.hf_quantizer = model.hf_quantizer  # It refuses `save_pretrained`.
+        if self._plan.routes:
+            self._keep_no_router_logits()
+        if request.ranks is not None:
+            request.ranks.attach(model)
+        model.eval().requires_grad_(False)
+
+    def _require_all_applied(self) -> None:
+        """transformers would only warn, and fill what is missing with random numbers."""
+        model, kind = self._model, type(self._model).__name__
+        missing = self._report.missing_keys
+        if model.get_output_embeddings() is None and model.base_model is not model:
+            # A new head, such as a classifier's, is there to be trained.
+            missing = {key for key in missing if key.startswith(f"{model.base_model_prefix}.")}
+        for names, cause in (
+            (missing, f"is missing, though {kind} needs it"),
+            (self._report.unexpected_keys, f"may change the result, but {kind} does not apply it"),
+        ):
+            if names:
+                others = f"; so it is with {len(names) - 1} more" if len(names) > 1 else ""
+                raise _core.CheckpointError(f"the tensor {min(names)!r} {cause}{others}")
+
+    def _pack(self) -> None:
+        """One at a time, through the CPU, so that no device holds more than it will in the end."""
+        model, modules, request = self._model, self._plan.modules, self._request
+        loading = Loading(request.checkpoint, model, self._settings.dtype, request.ranks)
+        is_spread = len(set((self._settings.device_map or {}).values())) > 1
+        order = sorted(modules, key=lambda n: (isinstance(modules[n], Tied), _layer_order(n)))
+        for name in _with_progress(order):
+            replacement, device = modules[name], self._devices[name]
+            module = replacement.load(loading, model.get_submodule(name)).to(device)
+            if not isinstance(replacement, Tied):
+                vars(module)[PACKED_COUNT] = _count(replacement.original) - _count(module)
+            if is_spread:
+                run_in_place(module, device)
+            model.set_submodule(name, module)
+
+    def _keep_no_router_logits(self) -> None:
+        model, stored = self._model, self._request.checkpoint.config
+        # A config may have kept this from training.
+        if (stored.get("text_config") or stored).get("output_router_logits"):
+            model.config.get_text_config(decoder=True).output_router_logits = False
+        for part in {model, model.base_model}:
+            part.register_forward_pre_hook(refuse_router_logits, with_kwargs=True)
 
 
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """Hides transformers' progress bar, which counts few tensors, and its loading warnings."""
-    logging: Any = transformers.utils.logging
-    was_enabled, verbosity = logging.is_progress_bar_enabled(), logging.get_verbosity()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(verbosity)
-        if was_enabled:
-            logging.enable_progress_bar()
+def _models_in(model: Any) -> dict[str, Any]:
+    """The model and those inside it, by the prefix of their names."""
+    return {
+        f"{name}." if name else "": part
+        for name, part in model.named_modules()
+        if isinstance(part, transformers.PreTrainedModel)
+    }
+
+
+def _untie(model: Any, targets: set[str]) -> None:
+    """Takes them out of what transformers ties, at load and in any later `tie_weights()`."""
+    for prefix, part in _models_in(model).items():
+        own = {target.removeprefix(prefix) for target in targets if target.startswith(prefix)}
+        for target in own:
+            part.all_tied_weights_keys.pop(target, None)
+        if own and part._tied_weights_keys:
+            part._tied_weights_keys = {
+                pattern: source
+                for pattern, source in part._tied_weights_keys.items()
+                if not any(re.match(pattern, target) for target in own)
+            }
+
+
+def _count(module: torch.nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
+def _layer_order(name: str) -> list[str]:
+    """The order in which shards are written, so that a disk reads each once."""
+    return [word.zfill(8) for word in name.split(".")]
+
+
+def _with_progress(names: list[str]) -> Iterator[str]:
+    console = Console(stderr=True)
+    # Bars on several threads would leave each other's redirections in place.
+    with Progress(
+        console=console,
+        transient=True,
+        disable=not console.is_terminal,
+        redirect_stdout=False,
+        redirect_stderr=False,
+    ) as bar:
+        yield from bar.track(names, description="loading")

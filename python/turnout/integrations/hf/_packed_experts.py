@@ -2,14 +2,18 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from turnout import _core
 from turnout.integrations.torch import _operators
 from turnout.integrations.torch._memory import as_tensor
-from turnout.integrations.torch._moe import _fields
+from turnout.integrations.torch._moe import ACTIVATION_FIELDS, _fields
 from turnout.integrations.torch._packed import PackedModule
 from turnout.integrations.torch._state import State, take_weight, weight_state
+
+# What transformers calls the norm of each expert's output, where there is one.
+NORM = "post_expert_norm"
 
 
 class PackedExperts(PackedModule[_core.Experts]):
@@ -24,7 +28,12 @@ class PackedExperts(PackedModule[_core.Experts]):
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         """From [..., hidden] and two of [..., top_k], under the names that transformers uses."""
-        x, ids, weights = hidden_states, top_k_index, top_k_weights
+        if hidden_states.dim() == top_k_index.dim():
+            return self._sum(hidden_states, top_k_index, top_k_weights)
+        rows = hidden_states.flatten(0, -2)
+        return self._sum(rows, top_k_index, top_k_weights).view(hidden_states.shape)
+
+    def _sum(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         y: Tensor
         if _operators.needs_dispatch(x, weights):
             y = _operators.experts_alone(x, ids, weights, self._packed(), self._descriptor)
@@ -44,7 +53,7 @@ class PackedExperts(PackedModule[_core.Experts]):
     def _settings_of(self, native: _core.Experts) -> dict[str, Any]:
         return {
             "sizes": _sizes(native),
-            "activation": _fields(native.activation, "kind", "limit", "alpha"),
+            "activation": _fields(native.activation, *ACTIVATION_FIELDS),
             "biases": _core.experts_bias_names(native),
         }
 
@@ -63,6 +72,27 @@ class PackedExperts(PackedModule[_core.Experts]):
         if _sizes(experts) != settings["sizes"]:
             raise ValueError(f"the state has {_sizes(experts)}, but the module {settings['sizes']}")
         return experts
+
+
+class NormedExperts(PackedExperts):
+    """Normalizes each expert's output before the sum, with the model's own module."""
+
+    def __init__(self, experts: _core.Experts, norm: torch.nn.Module) -> None:
+        super().__init__(experts)
+        self.post_expert_norm = norm
+
+    def _sum(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        # Each slot goes through as a token of its own.
+        slots, rows = ids.reshape(-1, 1), x.flatten(0, -2).repeat_interleave(ids.shape[-1], dim=0)
+        outputs = super()._sum(rows, slots, weights.new_ones(slots.shape))
+        normed: Tensor = self.post_expert_norm(outputs, slots[:, 0].clamp(max=self.num_experts - 1))
+        return (normed.view(*ids.shape, x.shape[-1]) * weights[..., None]).sum(-2).to(x.dtype)
+
+
+def packed_experts(experts: _core.Experts, identities: bool, owner: Any) -> PackedExperts:
+    """With the norm that `owner` has, if it has one."""
+    norm = getattr(owner, NORM, None)
+    return PackedExperts(experts, identities) if norm is None else NormedExperts(experts, norm)
 
 
 def _sizes(experts: _core.Experts) -> dict[str, int]:

@@ -9,12 +9,17 @@ from typing import Any
 
 from turnout.integrations.hf._attention import AttentionLinear, _project, _Slot
 from turnout.integrations.hf._blocks import MoEWithoutScores, refuse_router_logits
-from turnout.integrations.hf._packed_experts import PackedExperts
+from turnout.integrations.hf._embeddings import DescribedEmbedding, ScaledEmbedding, TiedHead
+from turnout.integrations.hf._grouped import GroupedLinear
+from turnout.integrations.hf._packed_experts import NormedExperts, PackedExperts
 from turnout.integrations.hf._quantizer import TurnoutConfig, TurnoutQuantizer
+from turnout.integrations.hf._weight_uses import DescribedLinear
 
 _NAMED: tuple[Any, ...] = (
     *(AttentionLinear, _project, _Slot),
     *(MoEWithoutScores, PackedExperts, refuse_router_logits),
+    *(GroupedLinear, NormedExperts, ScaledEmbedding, TiedHead),
+    *(DescribedEmbedding, DescribedLinear),
     *(TurnoutConfig, TurnoutQuantizer),
 )
 for _named in _NAMED:

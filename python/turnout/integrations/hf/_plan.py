@@ -1,136 +1,212 @@
 """Decides which of a model's modules become Turnout's, and which tensors transformers loads."""
 
-import functools
-import inspect
-from collections.abc import Callable
-from dataclasses import dataclass
+import re
 from typing import Any
 
 import torch
 
 from turnout import _core
-from turnout.integrations.hf._experts import ReplacedExperts, find_experts, routed_experts
+from turnout.integrations.hf._embeddings import proven_scale
+from turnout.integrations.hf._experts import Experts, find_experts, routed_experts
+from turnout.integrations.hf._experts_form import refuse
+from turnout.integrations.hf._formats import Format, Formats
+from turnout.integrations.hf._grouped import is_grouped, proven_transposed
 from turnout.integrations.hf._names import Names
+from turnout.integrations.hf._replacements import Block, Projection, Replacement, Stack, Table, Tied
+from turnout.integrations.hf._weight_uses import DESCRIPTIVE, weight_uses
 
-
-@dataclass(frozen=True)
-class Replaced:
-    """A module that transformers built, and its name in the checkpoint."""
-
-    stored: str
-    original: Any
-
-
-_source_of: Callable[[type], str] = functools.cache(inspect.getsource)
-
-
-def _is_read_directly(modules: dict[str, Any], name: str) -> bool:
-    """Whether the parent's code uses the module's weight as a tensor, as Mamba's does."""
-    parent, _, own = name.rpartition(".")
-    return name in modules and f"self.{own}.weight" in _source_of(type(modules[parent]))
+# Turnout's blocks read these from config.json, and not from the model's config.
+_ROUTING_KEYS = (
+    *("num_experts_per_tok", "norm_topk_prob", "n_group", "topk_group", "routed_scaling_factor"),
+    *("hidden_act", "swiglu_limit"),
+)
 
 
 class ModulePlan:
-    def __init__(
-        self, checkpoint: _core.Checkpoint, quantize: str | None, group_size: int | None
-    ) -> None:
-        self._checkpoint = checkpoint
-        self._contents = _core.model_contents(checkpoint, quantize, group_size)
-        self._options = {"quantize": quantize, "group_size": group_size}
-        self.blocks: dict[str, int] = {}
-        self.experts: dict[str, ReplacedExperts] = {}
-        self.linears: dict[str, Replaced] = {}
-        self._to_quantize: set[str] = set()
-        # From transformers' names to the checkpoint's.
-        self.plain = {
-            name: stored for stored in self._contents["plain"] if (name := self._name(stored))
-        }
+    """`modules` has the replacements by name. `plain` has the tensors that transformers loads."""
 
-    def decide(self, model: Any) -> None:
-        """Chooses the modules to replace, from a model on the meta device."""
-        modules, names = dict(model.named_modules()), Names(self._checkpoint, model)
-        for layer in self._contents["blocks"]:
-            self.blocks[self._block_name(modules, layer)] = layer
-        if self.blocks:
-            self._refuse_other_experts(modules)
+    def __init__(self, checkpoint: _core.Checkpoint, formats: Formats, model: Any) -> None:
+        self._checkpoint, self._formats, self._model = checkpoint, formats, model
+        self._built: dict[str, Any] = dict(model.named_modules())
+        self._names = Names(checkpoint, model)
+        by_format = {one: _core.model_contents(checkpoint, *one) for one in formats.formats}
+        self._quantizable = {one: set(found["quantizable"]) for one, found in by_format.items()}
+        # Whatever the format, they differ only in what can be quantized.
+        self._contents, *_ = by_format.values() or [_core.model_contents(checkpoint, None, None)]
+        self._quantized: dict[str, int] = self._contents["quantized_bytes"]
+        self._has_other_experts = not self._contents["blocks"] and bool(routed_experts(self._built))
+        self._asked_of_quantized: dict[str, Format] = {}
+        self.modules: dict[str, Replacement] = {}
+        self.untied: set[str] = set()  # The parameters that no longer share another's memory.
+
+        if self._contents["blocks"]:
+            self._add_blocks()
         else:
-            self.experts = find_experts(self._checkpoint, names, routed_experts(modules))
-        ours = {name for experts in self.experts.values() for name in experts.names()}
-        quantized = set(self._contents["quantized"])
-        for stored in (*self._contents["quantized"], *self._contents["quantizable"]):
-            if stored in ours or (name := names.module(stored)) is None:
-                continue
-            if self.experts and stored not in quantized and _is_read_directly(modules, name):
-                continue
-            is_converted = names.conversion(f"{stored}.weight")[0]
-            if type(modules.get(name)) is torch.nn.Linear and not is_converted:
-                self.linears[name] = Replaced(stored, modules[name])
-            elif stored in quantized:
-                raise _core.CheckpointError(
-                    f"{stored!r} is quantized, but is no torch.nn.Linear of "
-                    f"{type(model).__name__}, and only those can stay packed"
-                )
-        self._to_quantize = {
-            *(name for name, one in self.linears.items() if one.stored not in quantized),
-            *(name for name, one in self.experts.items() if not one.stored.is_quantized),
-            *(
-                n
-                for n, layer in self.blocks.items()
-                if layer in self._contents["quantizable_blocks"]
-            ),
+            self._add_experts()
+        self._add_matrices()
+        self._follow_ties()
+        self._check_request()
+        ours = self._tensors()
+        # From the names that transformers gets to the checkpoint's.
+        self.plain = {
+            key: stored
+            for stored in self._contents["plain"]
+            if stored not in ours and (key := self._names.key(stored)) and self._is_wanted(stored)
         }
-        if self._options["quantize"] and not (self.linears or self.blocks or self.experts):
-            raise ValueError(
-                f"quantize is {self._options['quantize']!r}, but the layers of "
-                f"{type(model).__name__} have no torch.nn.Linear whose K fits that format"
+
+    def _tensors(self) -> set[str]:
+        return {name for one in self.modules.values() for name in one.tensors()}
+
+    def _is_wanted(self, stored: str) -> bool:
+        """A model may be built without the checkpoint's head."""
+        return "lm_head" not in stored or self._model.get_output_embeddings() is not None
+
+    def _add(self, name: str, replacement: Replacement, format: Format | None) -> None:
+        self.modules[name] = replacement
+        if format is not None and replacement.quantized:
+            self._asked_of_quantized[name] = format
+        elif format is not None:
+            replacement.options = format._asdict()
+
+    def _add_blocks(self) -> None:
+        self._require_stored_routing()
+        experts = routed_experts(self._built)
+        # transformers renames some families' blocks, but each holds its `experts`.
+        pattern = re.compile(rf"\blayers\.(\d+)\.({'|'.join(_core.block_names())})\.experts$")
+        by_layer = {int(found[1]): name for name in experts if (found := pattern.search(name))}
+        for layer in self._contents["blocks"]:
+            if layer not in by_layer:
+                raise _core.CheckpointError(
+                    f"config.json makes layer {layer} an MoE layer, but transformers builds none"
+                )
+            name = by_layer[layer].removesuffix(".experts")
+            if not type(original := self._built[name]).__module__.startswith("transformers."):
+                refuse(name, original, "its code is the model's own; leave out trust_remote_code")
+            block = Block(
+                original=original,
+                quantized=layer not in self._contents["quantizable_blocks"],
+                stored_bytes=self._contents["block_bytes"][layer],
+                layer=layer,
             )
-        ours |= {
-            f"{r.stored}.{key}" for r in self.linears.values() for key in self._tensor_names(r)
-        }
-        self.plain = {name: stored for name, stored in self.plain.items() if stored not in ours}
+            self._add(name, block, self._formats.choose(by_layer[layer]))
+            del experts[by_layer[layer]]
+        for name in experts:
+            raise _core.CheckpointError(
+                f"config.json makes no MoE layer of '{name}', but transformers builds one"
+            )
 
-    def options_for(self, name: str) -> dict[str, Any]:
-        """The loading options of a module. One that is stored quantized keeps its format.
-
-        If all are, they get the options anyway, so that asking for another format is an error.
-        """
-        return self._options if name in self._to_quantize or not self._to_quantize else {}
-
-    def make_room(self, model: Any) -> None:
-        """Puts empty modules where Turnout's will be, so that transformers loads nothing there."""
-        for name in self.blocks:
-            model.set_submodule(name, torch.nn.Module())
-        # A parent's initializer may write to the tensors that these keep.
-        for name, experts in self.experts.items():
-            empty = torch.nn.Module()
-            vars(empty).update(experts.original.state_dict())
-            model.set_submodule(name, empty)
-        for name, linear in self.linears.items():
-            empty, original = torch.nn.Module(), linear.original
-            vars(empty)["weight"] = original.weight.detach()
-            vars(empty)["bias"] = None if original.bias is None else original.bias.detach()
-            model.set_submodule(name, empty)
-
-    def _name(self, stored: str) -> str | None:
-        return _core.name_in_language_model(self._checkpoint, stored)
-
-    @staticmethod
-    def _tensor_names(linear: Replaced) -> tuple[str, ...]:
-        return ("weight",) if linear.original.bias is None else ("weight", "bias")
-
-    @staticmethod
-    def _block_name(modules: dict[str, Any], layer: int) -> str:
-        """transformers renames some families' blocks, but each holds its `experts`."""
-        for block in _core.block_names():
-            if f"model.layers.{layer}.{block}.experts" in modules:
-                return f"model.layers.{layer}.{block}"
-        raise _core.CheckpointError(
-            f"config.json makes layer {layer} an MoE layer, but transformers builds it dense"
-        )
-
-    def _refuse_other_experts(self, modules: dict[str, Any]) -> None:
-        for name in routed_experts(modules):
-            if name.rpartition(".")[0] not in self.blocks:
-                raise _core.CheckpointError(
-                    f"config.json makes no MoE layer of '{name}', but transformers builds one"
+    def _require_stored_routing(self) -> None:
+        stored, config = self._checkpoint.config, self._model.config.get_text_config(decoder=True)
+        stored = stored.get("text_config") or stored
+        for key in _ROUTING_KEYS:
+            if key in stored and (given := getattr(config, key, stored[key])) != stored[key]:
+                raise ValueError(
+                    f"{key} is {given!r}, but Turnout's MoE blocks follow config.json, which has "
+                    f"{stored[key]!r}"
                 )
+
+    def _add_experts(self) -> None:
+        def is_whole(module: Any) -> bool:
+            """Otherwise its parts are replaced one by one."""
+            parts = module.modules()
+            return not any(isinstance(one, torch.nn.Linear) or is_grouped(one) for one in parts)
+
+        whole = {name: one for name, one in routed_experts(self._built).items() if is_whole(one)}
+        stored = [*self._contents["plain"], *self._quantized]
+        for name, experts in find_experts(self._checkpoint, self._names, whole, stored).items():
+            self._add(name, experts, self._formats.choose(name))
+
+    def _add_matrices(self) -> None:
+        ours = self._tensors()
+        plain = [name for name in self._contents["plain"] if name.endswith(".weight")]
+        for listed in (*self._quantized, *plain):
+            stored = listed.removesuffix(".weight")
+            if stored in ours or (name := self._names.module(stored)) is None:
+                continue
+            if name in self._built and not self._names.conversion(f"{stored}.weight")[0]:
+                self._add_matrix(name, stored, self._quantized.get(listed))
+            if listed in self._quantized and self._is_wanted(stored) and name not in self.modules:
+                raise _core.CheckpointError(
+                    f"{stored!r} is quantized, but is no plain linear layer or embedding of "
+                    f"{type(self._model).__name__}, and only those can stay packed"
+                )
+
+    def _add_matrix(self, name: str, stored: str, quantized_bytes: int | None) -> None:
+        original, quantized = self._built[name], quantized_bytes is not None
+        uses = weight_uses(self._built, name)
+        common: dict[str, Any] = {
+            "original": original,
+            "quantized": quantized,
+            "stored_bytes": quantized_bytes or 0,
+            "stored": stored,
+            "described": bool(uses) and uses <= DESCRIPTIVE,
+        }
+        if isinstance(original, torch.nn.Embedding):
+            if (format := self._formats.choose(name, by_name_only=True)) or quantized:
+                self._add_table(name, common, format)
+        elif type(original) is torch.nn.Linear:
+            is_head = original is self._model.get_output_embeddings()
+            if quantized or is_head:
+                format = self._formats.choose(name, by_name_only=is_head)
+            else:
+                format = self._format_of_projection(name, stored, uses)
+            if format or quantized:
+                self._add(name, Projection(**common), format)
+        elif is_grouped(original):
+            if (transposed := proven_transposed(original)) is None:
+                refuse(name, original, "on random inputs they are no product by runs of rows")
+            format = self._formats.choose(f"{name}.experts")
+            self._add(name, Stack(**common, transposed=transposed), format)
+
+    def _add_table(self, name: str, common: dict[str, Any], format: Format | None) -> None:
+        if (scale := proven_scale(self._built[name])) is not None:
+            kept = getattr(self._model, "_keep_in_fp32_modules_strict", None) or ()
+            float32 = any(word in kept for word in name.split("."))
+            self._add(name, Table(**common, scale=scale, float32=float32), format)
+        elif format:
+            raise ValueError(f"quantize names '{name}', which does more than look up rows")
+
+    def _format_of_projection(self, name: str, stored: str, uses: set[str]) -> Format | None:
+        if not any(stored in taken for taken in self._quantizable.values()):
+            return None
+        # Jamba's Mamba layers compute with a projection's weight.
+        if self._has_other_experts and uses - DESCRIPTIVE:
+            return None
+        format = self._formats.choose(name)
+        return format if format and stored in self._quantizable[format] else None
+
+    def _follow_ties(self) -> None:
+        """A head that has no weight of its own shares a packed table. Any other tie ends."""
+        stored = {self._names.target(name) for name in self._contents["plain"] if "head" in name}
+        for target, source in self._model.all_tied_weights_keys.items():
+            head, table = target.removesuffix(".weight"), source.removesuffix(".weight")
+            if head not in self.modules and table not in self.modules:
+                continue
+            self.untied.add(target)
+            is_linear = type(self._built.get(head)) is torch.nn.Linear
+            is_own = head in self.modules or target in stored
+            if is_linear and not is_own and isinstance(self.modules[table], Table):
+                self.modules[head] = Tied(original=self._built[head], quantized=True, table=table)
+
+    def _check_request(self) -> None:
+        examples = [name for name in self._built if name.endswith(("experts", "o_proj"))]
+        self._formats.require_all_used(examples[:2] or list(self.modules)[:2])
+        if not self._formats.formats or any(one.options for one in self.modules.values()):
+            return
+        if not self._asked_of_quantized:
+            raise ValueError(
+                f"quantize is given, but the layers of {type(self._model).__name__} have no "
+                "torch.nn.Linear whose K fits its format"
+            )
+        # All is quantized already, so loading refuses any format but the stored one.
+        for name, format in self._asked_of_quantized.items():
+            self.modules[name].options = format._asdict()
+
+    @property
+    def routes(self) -> bool:
+        """Whether Turnout's blocks take the place of transformers' routers."""
+        return any(isinstance(one, Block) for one in self.modules.values())
+
+    @property
+    def keeps_blocks(self) -> bool:
+        return any(isinstance(one, Experts | Stack) for one in self.modules.values())

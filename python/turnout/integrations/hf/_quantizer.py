@@ -1,34 +1,79 @@
-"""The hook by which transformers lets modules be replaced before it loads a model's weights."""
+"""Turnout as one of transformers' quantization methods."""
 
-from collections.abc import Callable
-from contextvars import ContextVar
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
-from transformers.quantizers.auto import register_quantizer
+import torch
+from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils import logging
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-_METHOD = "turnout"
+from turnout import _core
+from turnout.integrations.hf._formats import Formats, Quantize
+from turnout.integrations.hf._load import Load, Request
 
-# transformers copies and serializes a config, so the function cannot travel in one.
-before_loading: ContextVar[Callable[[Any], None]] = ContextVar("before_loading")
-# Its own `device_map` argument would need accelerate.
-target_device: ContextVar[str] = ContextVar("target_device")
+METHOD = "turnout"
 
 
+@register_quantization_config(METHOD)
 class TurnoutConfig(QuantizationConfigMixin):
-    def __init__(self) -> None:
-        self.quant_method = _METHOD  # type: ignore[assignment]
+    """Makes transformers load a model with Turnout's MoE blocks and linear layers.
+
+    What the checkpoint stores quantized stays as it is, and stays packed.
+
+    Args:
+        quantize: For the experts and the decoder layers' projections that are stored unquantized:
+            a format such as "nvfp4" or "w8"; "mixed", which is NVFP4 for the experts and "w8" for
+            the rest; or a mapping from patterns to formats. By default nothing is quantized.
+
+            A pattern is a glob for whole words of a module's name, such as "experts" or
+            "layers.0.*.o_proj". A module takes the first that matches, and its value is a format,
+            (format, group_size) or None. An embedding or the head is quantized only by a pattern
+            that ends with its name. A pattern that decides no module is an error.
+        group_size: How many weights share a scale, as in `turnout.quantize`.
+
+    Example:
+        config = TurnoutConfig({"experts": "nvfp4", "o_proj": None, "*": "w8"})
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, quantization_config=config)
+    """
+
+    quantize: Quantize = None
+    group_size: int | None = None
+
+    def __init__(self, quantize: Quantize = None, group_size: int | None = None) -> None:
+        Formats(quantize, group_size)
+        self.quant_method = METHOD  # type: ignore[assignment]
+        self.quantize = dict(quantize) if isinstance(quantize, Mapping) else quantize
+        self.group_size = group_size
+
+    @classmethod
+    def from_dict(cls, config_dict: Any, return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
+        """The inverse of `to_dict`."""
+        fields = {key: value for key, value in config_dict.items() if key != "quant_method"}
+        return super().from_dict(fields, return_unused_kwargs, **kwargs)  # type: ignore[no-untyped-call]
 
 
-@register_quantizer(_METHOD)
+@register_quantizer(METHOD)
 class TurnoutQuantizer(HfQuantizer):
-    def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
-        before_loading.get()(model)
+    """It stays with the model, so it holds the request and the load only while they run."""
 
-    def update_device_map(self, device_map: Any) -> dict[str, Any]:
-        return {"": target_device.get()}
+    quantization_config: TurnoutConfig
+    request: Request | None = None
+    load: Load | None = None
+
+    def _process_model_before_weight_loading(self, model: Any, **given: Any) -> None:
+        request = self.request or Request(_checkpoint_of(given["checkpoint_files"]))
+        config = self.quantization_config
+        # transformers calls this under the meta device.
+        with torch.device("cpu"):
+            self.load = Load(request, Formats(config.quantize, config.group_size), model)
+
+    def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
+        load, self.load, self.request = self.load, None, None
+        assert load is not None
+        load.finish()
 
     def is_serializable(self) -> bool:
         # transformers' error points to its log for the reason.
@@ -44,3 +89,18 @@ class TurnoutQuantizer(HfQuantizer):
     @property
     def is_compileable(self) -> bool:
         return True
+
+
+def _checkpoint_of(files: list[str] | None) -> _core.Checkpoint:
+    """The folder of the files that transformers has found or fetched."""
+    if not files:
+        raise ValueError("Turnout loads a model from its files, and not from a state_dict")
+    first = Path(files[0])
+    folder = next((one for one in first.parents if (one / "config.json").exists()), first.parent)
+    own = {folder / name for name in _core.tensor_files(folder)}
+    for file in files:
+        if Path(file) not in own:
+            raise _core.CheckpointError(
+                f"{file}: Turnout reads only model.safetensors, or the shards that its index lists"
+            )
+    return _core.Checkpoint(folder)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -15,13 +16,32 @@ from turnout.integrations.hf._same_model import require_same_model
 class Lockstep:
     """Keeps the ranks calling each layer equally often. A pass starts by sharing token counts."""
 
-    def __init__(self, comm: Any, device: str, dtype: torch.dtype, max_tokens: int) -> None:
+    def __init__(
+        self,
+        comm: Any,
+        device: str,
+        dtype: torch.dtype,
+        max_tokens: int,
+        placement: Sequence[int] | None,
+    ) -> None:
         self._comm, self._device, self._dtype, self._max_tokens = comm, device, dtype, max_tokens
+        self._placement = placement
         self._layers: list[Any] = []
         self._chunks, self._total = 1, 0
 
-    def block_for(self, model_type: str, layer: Any) -> torch.nn.Module:
-        """Blocks must be made in the order in which the model calls them."""
+    def load_block(
+        self, checkpoint: _core.Checkpoint, number: int, model_type: str, options: dict[str, Any]
+    ) -> torch.nn.Module:
+        """Blocks must be loaded in the order in which the model calls them."""
+        layer = checkpoint.moe(
+            number,
+            device=self._device,
+            comm=self._comm,
+            max_tokens=self._max_tokens,
+            placement=self._placement,
+            dtype=self._dtype,
+            **options,
+        )
         self._layers.append(layer)
         return ParallelBlock(layer, self, _core.family_traits(model_type)["returns_scores"])
 

@@ -1,15 +1,13 @@
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from turnout import _core
 from turnout.integrations.torch import _operators
-from turnout.integrations.torch._packed import PackedModule
-from turnout.integrations.torch._state import State, take_weight, weight_state
+from turnout.integrations.torch._state import State
+from turnout.integrations.torch._weight import WeightModule
 
 
-class Linear(PackedModule[_core.Weight]):
+class Linear(WeightModule):
     """Computes `x @ weight.T + bias`, like `torch.nn.Linear`, with a quantized weight.
 
     Args:
@@ -26,33 +24,18 @@ class Linear(PackedModule[_core.Weight]):
     """
 
     bias: torch.nn.Parameter | None
-    _STATE_NAMES = ("weight",)
 
     def __init__(self, weight: _core.Weight, bias: Tensor | None = None) -> None:
-        super().__init__()
-        if not isinstance(weight, _core.Weight):
-            raise TypeError(
-                f"turnout.torch.Linear: weight is a {type(weight).__name__}, but must be a "
-                "turnout.Weight, such as turnout.quantize gives"
-            )
+        super().__init__(weight)
         if len(weight.shape) != 2 or (bias is not None and bias.shape != weight.shape[:1]):
             raise ValueError(
                 f"turnout.torch.Linear: weight is {weight.shape} and bias is "
                 f"{None if bias is None else tuple(bias.shape)}, but they must be [N, K] and [N]"
             )
         self.out_features, self.in_features = weight.shape
-        self._adopt(weight)
         if bias is not None:
             bias = torch.nn.Parameter(bias.detach().to(weight.device, copy=True), False)
         self.register_parameter("bias", bias)
-
-    @property
-    def weight(self) -> _core.Weight:
-        """The `turnout.Weight` [N, K] on the module's device, for operators such as `linear_add`.
-
-        It is not a tensor: `weight.dequantize()` gives its values.
-        """
-        return self._owned()
 
     def forward(self, x: Tensor) -> Tensor:
         """Takes x [..., K] on the module's device, and returns [..., N] in the dtype of x.
@@ -72,19 +55,11 @@ class Linear(PackedModule[_core.Weight]):
             f"bias={self.bias is not None}, format={self._settings}"
         )
 
-    def _over(self, buffers: list[Any]) -> _core.Weight:
-        return _core.weight_over(buffers, self._descriptor)
-
-    def _settings_of(self, native: _core.Weight) -> str:
-        return native.format
-
-    def _to_state(self, native: _core.Weight) -> State:
-        return weight_state("weight", native)
+    def _shape(self) -> tuple[int, ...]:
+        return self.out_features, self.in_features
 
     def _from_state(self, state: State, settings: object) -> _core.Weight:
-        weight = take_weight("weight", state)
-        if weight.shape != (shape := (self.out_features, self.in_features)):
-            raise ValueError(f"the state's weight is {weight.shape}, but the module's is {shape}")
+        weight, shape = super()._from_state(state, settings), self._shape()
         if isinstance(bias := state.get("bias"), Tensor) and bias.shape != shape[:1]:
             raise ValueError(f"the state's bias is {tuple(bias.shape)}, not {shape[:1]}")
         return weight

@@ -134,3 +134,22 @@ experts_alone = _register(
     ),
     lambda x, ids, weights, packed, descriptor: x.new_empty(x.shape),
 )
+embedding = _register(
+    "embedding(Tensor ids, Tensor[] packed, str descriptor, int width, ScalarType dtype) -> Tensor",
+    lambda ids, packed, descriptor, width, dtype: _core.embedding(
+        ids, _core.weight_over(packed, descriptor), dtype
+    ),
+    lambda ids, packed, descriptor, width, dtype: ids.new_empty((*ids.shape, width), dtype=dtype),
+)
+
+
+def multiply_runs(x: Tensor, ids: Tensor, stack: _core.Weight) -> Tensor:
+    """Each row of x [rows, K] by the matrix that its id names. The ids are in order."""
+    return _core.gather_qmm(x[:, None], stack, rhs_indices=ids, sorted_indices=True)[:, 0]
+
+
+grouped_linear = _register(
+    "grouped_linear(Tensor x, Tensor ids, Tensor[] packed, str descriptor) -> Tensor",
+    lambda x, ids, packed, descriptor: multiply_runs(x, ids, _core.weight_over(packed, descriptor)),
+    lambda x, ids, packed, descriptor: x.new_empty(_result_shape(x, descriptor)),
+)

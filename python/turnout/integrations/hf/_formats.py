@@ -1,0 +1,71 @@
+"""Which format each module is quantized to."""
+
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
+
+from turnout import _core
+
+Quantize = str | Mapping[str, str | Sequence[Any] | None] | None
+
+# The mappings that have a name. A model need not have every part of one.
+PRESETS: dict[str, dict[str, str]] = {"mixed": {"experts": "nvfp4", "*": "w8"}}
+
+
+class Format(NamedTuple):
+    quantize: str
+    group_size: int | None
+
+    def bytes_per_weight(self) -> float:
+        layout = _core.WeightLayout(self.quantize, (128, 4096), group_size=self.group_size)
+        return layout.nbytes / (128 * 4096)
+
+
+class Formats:
+    """Patterns and their formats, of which a module takes the first that matches."""
+
+    def __init__(self, quantize: Quantize, group_size: int | None) -> None:
+        self.is_mapping = isinstance(quantize, Mapping)
+        table: Any = {} if quantize is None else quantize
+        if isinstance(quantize, str):
+            table = PRESETS.get(quantize, {"*": quantize})
+        if not isinstance(table, Mapping) or not all(isinstance(key, str) for key in table):
+            raise TypeError(
+                f"quantize is {quantize!r}, but must be a format or a mapping from patterns to them"
+            )
+        self._rules = {key: _format(key, value, group_size) for key, value in table.items()}
+        self.formats = {one for one in self._rules.values() if one is not None}
+        if group_size is not None and not self.formats:
+            raise ValueError(f"group_size {group_size} needs a format to quantize to")
+        self._used: set[str] = set()
+
+    def choose(self, name: str, by_name_only: bool = False) -> Format | None:
+        """A pattern is a glob that matches whole words of the name, between its dots."""
+        for pattern, format in self._rules.items():
+            is_named = pattern.rpartition(".")[2] == name.rpartition(".")[2]
+            if fnmatchcase(f".{name}.", f"*.{pattern}.*") and (is_named or not by_name_only):
+                self._used.add(pattern)
+                return format
+        return None
+
+    def require_all_used(self, examples: list[str]) -> None:
+        for pattern in self._rules if self.is_mapping else ():
+            if pattern not in self._used:
+                raise ValueError(
+                    f"quantize has the pattern {pattern!r}, but it is the first match of no module "
+                    f"that can be quantized, such as {', '.join(map(repr, examples))}"
+                )
+
+
+def _format(pattern: str, given: Any, group_size: int | None) -> Format | None:
+    if given is None:
+        return None
+    pair = (given, group_size) if isinstance(given, str) else given
+    if not isinstance(pair, tuple | list) or len(pair) != 2 or not isinstance(pair[0], str):
+        raise TypeError(
+            f"quantize maps {pattern!r} to {given!r}, but must map it to a format, to "
+            "(format, group_size) or to None"
+        )
+    format = Format(*pair)
+    format.bytes_per_weight()  # It refuses an unknown format, and a group that the format lacks.
+    return format
