@@ -66,6 +66,8 @@ struct MoEBiases {
   std::optional<Tensor> selection = std::nullopt;  ///< [E], for SigmoidGroups.
   std::optional<Tensor> gate_up = std::nullopt;    ///< [E,2I], or [E,I] for Relu2.
   std::optional<Tensor> down = std::nullopt;       ///< [E,H].
+  /// [E]. No bias, but a factor of each expert's routing weight, after any renormalization.
+  std::optional<Tensor> expert_scales = std::nullopt;
 };
 
 /// An expert that every token uses, with the layer's activation and without biases.

@@ -15,6 +15,7 @@ inline nb::tuple to_python(const detail::LayerExtras& extras) {
   };
   add("router", extras.router_bias);
   add("selection", extras.selection_bias);
+  add("expert_scales", extras.expert_scales);
   add("gate_up", extras.gate_up_bias);
   add("down", extras.down_bias);
   add("shared_gate", extras.shared_gate);

@@ -97,6 +97,7 @@ std::vector<std::string> layer_extra_names(const MoE& layer) {
   };
   add("router", whole.router->logits.bias != nullptr);
   add("selection", whole.router->gating.selection_bias != nullptr);
+  add("expert_scales", whole.router->gating.expert_scales != nullptr);
   add("gate_up", experts.first_bias != nullptr);
   add("down", experts.down_bias != nullptr);
   add("shared", experts.shared.has_value());

@@ -216,7 +216,8 @@ void bind_layer(nb::module_& module) {
           "biases"_a = nb::none(), "shared"_a = nb::none(), "stream"_a = nb::none(),
           R"(router is a float tensor [E, H]. gate_up [E, 2I, H], gate rows first, and down [E, H, I] are Weights.
 
-The keywords are as for Router and Experts. biases also takes the router's, as "router" and "selection".)")
+The keywords are as for Router and Experts. biases also takes the router's, as "router" and "selection",
+and "expert_scales" [E], which multiply each expert's routing weight last.)")
       .def(
           "__init__",
           [](MoE* self, const Router& router, const Experts& experts) {

@@ -113,6 +113,7 @@ MoEBiases parse_layer_biases(nb::handle given, LazyOperands& operands) {
   parse_biases(given,
                {{"router", &biases.router},
                 {"selection", &biases.selection},
+                {"expert_scales", &biases.expert_scales},
                 {"gate_up", &biases.gate_up},
                 {"down", &biases.down}},
                operands);

@@ -44,7 +44,8 @@ BlockStorage storage_of(const WeightFinder& finder, const Json& config, const st
 
 /// Views, which live only as long as `more`.
 MoEExtras as_arguments(const LayerExtras& more) {
-  MoEExtras extras = {{more.router_bias, more.selection_bias, more.gate_up_bias, more.down_bias}};
+  MoEExtras extras = {{more.router_bias, more.selection_bias, more.gate_up_bias, more.down_bias,
+                       more.expert_scales}};
   if (!more.shared.empty()) extras.shared = {more.shared[0], more.shared[1], more.shared_gate};
   return extras;
 }

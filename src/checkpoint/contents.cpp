@@ -4,6 +4,7 @@
 #include <array>
 
 #include "checkpoint/checkpoint_data.hpp"
+#include "checkpoint/family_table.hpp"
 #include "checkpoint/inspection.hpp"
 #include "checkpoint/language_model.hpp"
 #include "checkpoint/load.hpp"
@@ -70,7 +71,8 @@ bool QuantizePolicy::takes(std::string_view module, i64 columns) const {
 
 Contents contents_of(const Checkpoint& checkpoint, const LoadOptions& options) {
   const QuantizePolicy policy(checkpoint, options);
-  Inspection found = inspect(checkpoint);
+  const std::string type = model_type_of(detail::CheckpointData::of(checkpoint).config);
+  Inspection found = inspect(checkpoint, !in_transformers(type).keeps_router);
   if (!found.problems.empty()) throw Error(ErrorCode::Checkpoint, found.problems[0]);
   Contents contents;
   contents.plain = std::move(found.tensors);

@@ -48,6 +48,8 @@ std::string misfit(const Json& config, const Family& family) {
   if (family.may_be_dense &&
       read_typed_layers(config, family.layer_types).value_or(std::vector<int>()).empty())
     return "lists no MoE layer";
+  if (!family.enabling_key.empty() && !config.boolean_or(family.enabling_key, false))
+    return concat("does not set ", family.enabling_key, ", so it has no MoE layer");
   for (const std::string_view key : family.variant_keys) {
     if (const std::optional<Json> given = config.find(key); given && given->excerpt() != "false") {
       return concat("has ", key, " ", given->excerpt(),
@@ -113,6 +115,8 @@ Routing read_routing(const Json& config, const Family& family, i64 experts) {
 Activation read_activation(const Json& config, const Family& family) {
   if (family.activation == Activation::Kind::Relu2) {
     require_if_given(config, family.activation_key, "relu2");
+  } else if (family.activation == Activation::Kind::GeGluTanh) {
+    require_if_given(config, family.activation_key, "gelu_pytorch_tanh");
   } else {
     require_if_given(config, family.activation_key, "silu", "swish");
   }
@@ -207,7 +211,7 @@ Architecture read_architecture(const Json& config) {
   const Routing routing = read_routing(text, family, experts);
   const i64 candidates = experts / routing.groups * routing.top_groups;
   const i64 top_k =
-      text.at("num_experts_per_tok").integer(1, std::min<i64>(candidates, backend::kMaxTopK));
+      text.at(family.top_k_key).integer(1, std::min<i64>(candidates, backend::kMaxTopK));
   const i64 intermediate = text.at(family.intermediate_key).integer(1, kMaxWidth);
   return {.storage = family.storage,
           .moe_layers = read_moe_layers(text, family),

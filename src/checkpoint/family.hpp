@@ -29,9 +29,14 @@ inline constexpr std::array<std::string_view, 6> kLayerPrefixes = {"model.layers
 /// How a family stores its MoE block. Where two names are given, the first is in published
 /// checkpoints, and the second is transformers' own, which it saves on request.
 struct BlockStorage {
-  std::vector<std::string> blocks = {"mlp"};
+  std::vector<std::string> blocks = {"mlp"};    ///< Empty if its parts are the layer's own.
   std::vector<std::string> routers = {"gate"};  ///< Empty if only the experts are read.
   std::string_view selection_bias = "gate.e_score_correction_bias";
+  std::string_view expert_scales = {};
+  /// A router that normalizes the residual itself, and multiplies it by `router_scale` / sqrt(H),
+  /// where the experts get it normalized and multiplied by `input_norm`.
+  std::string_view router_scale = {};
+  std::string_view input_norm = {};
   std::string_view shared = {};  ///< The shared expert's module.
   bool shared_gate = false;
   bool biases = false;        ///< Of the router and of every projection.

@@ -22,6 +22,8 @@ struct InTransformers {
   bool shares_qkv_input = false;  ///< Whether attention passes one input, unchanged, to q, k and v.
   bool returns_scores = false;    ///< Whether the MoE block returns the router's scores too.
   bool numbered_experts = false;  ///< Whether gate, up and down are saved as w1, w3 and w2.
+  /// Whether it has no block for a layer to replace, so that its own router stays.
+  bool keeps_router = false;
   QuantizedLoading quantized = QuantizedLoading::MergesExperts;
 };
 
@@ -39,6 +41,7 @@ struct Family {
   std::string_view intermediate_key = "moe_intermediate_size";
   /// The shared expert's width. Without a key, it is `n_shared_experts` times an expert's.
   std::string_view shared_key = {};
+  std::string_view top_k_key = "num_experts_per_tok";
   /// With transformers' values for the keys that a config leaves out.
   Routing routing = {};
   bool reads_norm_topk_prob = true;
@@ -50,6 +53,7 @@ struct Family {
   int first_dense_layers = 0;
   LayerTypes layer_types = {};  ///< If the config has them, they decide.
   bool may_be_dense = false;    ///< Whether models with no MoE layer have this model_type too.
+  std::string_view enabling_key = {};  ///< Of a flag, without which the model is dense.
   /// Keys that, if set, give the block parts that a Turnout layer does not have.
   std::vector<std::string_view> variant_keys = {};
   InTransformers transformers = {};

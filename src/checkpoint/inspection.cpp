@@ -45,7 +45,7 @@ class Groups {
 
 class Inspector {
  public:
-  explicit Inspector(const detail::CheckpointData& data)
+  Inspector(const detail::CheckpointData& data, bool as_layers)
       : store_(data.store),
         finder_(data.finder()),
         config_(data.config),
@@ -55,7 +55,8 @@ class Inspector {
         tensors_(store_.tensors_under("", [this](auto name) { return !is_needed(name); })) {
     finder_.headers_only = true;
     result_.quant_method = finder_.importer->producer().quant_method;
-    if (is_known_family(data.config)) result_.architecture = read_architecture(data.config);
+    if (as_layers && is_known_family(data.config))
+      result_.architecture = read_architecture(data.config);
   }
 
   Inspection run() && {
@@ -219,8 +220,8 @@ class Inspector {
 
 }  // namespace
 
-Inspection inspect(const Checkpoint& checkpoint) {
-  return Inspector(detail::CheckpointData::of(checkpoint)).run();
+Inspection inspect(const Checkpoint& checkpoint, bool as_layers) {
+  return Inspector(detail::CheckpointData::of(checkpoint), as_layers).run();
 }
 
 }  // namespace turnout::checkpoint

@@ -40,6 +40,7 @@ struct Inspection {
   std::vector<std::string> tensors;   ///< The rest.
 };
 
-[[nodiscard]] Inspection inspect(const Checkpoint& checkpoint);
+/// Without `as_layers`, it goes as for a family that has no row.
+[[nodiscard]] Inspection inspect(const Checkpoint& checkpoint, bool as_layers = true);
 
 }  // namespace turnout::checkpoint

@@ -1,6 +1,7 @@
 #include "checkpoint/stored_layer.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <set>
 #include <utility>
 
@@ -167,17 +168,17 @@ LoadOptions for_shared(LoadOptions options, const StoredWeight& shared,
 
 std::string block_prefix(const TensorStore& store, const Architecture& architecture, int layer) {
   check_layer(architecture, layer);
-  const auto join = [layer](std::string_view layers, std::string_view block) {
-    return std::string(layers).append(std::to_string(layer)).append(".").append(block).append(".");
-  };
+  const std::vector<std::string>& blocks = architecture.storage.blocks;
   for (const std::string_view layers : kLayerPrefixes) {
-    for (const std::string_view block : architecture.storage.blocks) {
-      if (store.contains_under(join(layers, block))) return join(layers, block);
+    std::string prefix = concat(layers, layer, '.');
+    if (blocks.empty() && store.contains_under(prefix + "experts.")) return prefix;
+    for (const std::string& block : blocks) {
+      if (store.contains_under(concat(prefix, block, '.'))) return concat(prefix, block, '.');
     }
   }
-  reject(store.listing(), "has no tensor under '",
-         join(kLayerPrefixes[0], architecture.storage.blocks[0]),
-         "', though config.json makes layer ", layer, " an MoE layer");
+  reject(store.listing(), "has no tensor under '", kLayerPrefixes[0], layer, ".",
+         blocks.empty() ? "experts" : blocks[0], ".', though config.json makes layer ", layer,
+         " an MoE layer");
 }
 
 std::set<std::string> expert_prefixes(const TensorStore& store) {
@@ -211,6 +212,12 @@ StoredLayer::StoredLayer(const WeightFinder& finder, const Architecture& archite
     selection_bias_ = block.floats(prefix_ + std::string(architecture.storage.selection_bias),
                                    {architecture.experts});
   }
+  const auto vector = [&](std::string_view name, i64 size) {
+    return name.empty() ? nullptr : block.floats(concat(prefix_, name), {size});
+  };
+  expert_scales_ = vector(architecture.storage.expert_scales, architecture.experts);
+  router_scale_ = vector(architecture.storage.router_scale, architecture.hidden);
+  input_norm_ = vector(architecture.storage.input_norm, architecture.hidden);
 }
 
 std::vector<const StoredWeight*> StoredLayer::weights() const {
@@ -230,7 +237,8 @@ i64 StoredLayer::loaded_bytes() const {
 }
 
 std::vector<const StoredTensor*> StoredLayer::biases() const {
-  std::vector<const StoredTensor*> all = {router_bias_, selection_bias_};
+  std::vector<const StoredTensor*> all = {router_bias_, selection_bias_, expert_scales_,
+                                          router_scale_};
   for (const Projection& projection : routed_)
     all.insert(all.end(), projection.biases.begin(), projection.biases.end());
   std::erase(all, nullptr);
@@ -244,7 +252,14 @@ std::vector<const StoredTensor*> StoredLayer::unused(const TensorStore& store) c
     for (const NamedTensor* tensor : weight->tensors()) used.insert(tensor);
   }
   std::vector<const StoredTensor*> others = store.tensors_under(prefix_);
-  std::erase_if(others, [&](const StoredTensor* tensor) { return used.contains(tensor); });
+  // Without a block, the prefix is that of the whole decoder layer.
+  const auto is_elsewhere = [&](const std::string& name) {
+    return architecture_.storage.blocks.empty() && !name.starts_with(prefix_ + "experts.") &&
+           !name.starts_with(prefix_ + "router.");
+  };
+  std::erase_if(others, [&](const StoredTensor* tensor) {
+    return used.contains(tensor) || is_elsewhere(tensor->name);
+  });
   return others;
 }
 
@@ -278,7 +293,27 @@ Array StoredLayer::bias(Role role, i64 expert) const {
   return own.rows.of(load_floats(*projection_of(role).biases[own.index ? 0 : expert], own.index));
 }
 
-Array StoredLayer::router() const { return values_of(router_); }
+Array StoredLayer::router() const {
+  Array rows = contiguous_on(Device::cpu(), values_of(router_));
+  if (input_norm_ == nullptr) return rows;
+  const i64 hidden = architecture_.hidden;
+  const Array scale = load_floats(*router_scale_);
+  const Array norm = load_floats(*input_norm_);
+  for (i64 column = 0; column < hidden; ++column) {
+    const double wanted = static_cast<const float*>(scale.data())[column] / std::sqrt(hidden);
+    const double applied = static_cast<const float*>(norm.data())[column];
+    if (applied == 0 && wanted != 0) {
+      input_norm_->reject("is 0 at element ", column,
+                          ", so the experts' input lacks what the router needs; turnout.hf loads "
+                          "the whole model");
+    }
+    for (i64 expert = 0; expert < architecture_.experts; ++expert) {
+      float& value = static_cast<float*>(rows.data())[expert * hidden + column];
+      value = wanted == 0 ? 0 : static_cast<float>(value * wanted / applied);
+    }
+  }
+  return rows;
+}
 
 Weight StoredLayer::gate_up(const LoadOptions& options, Experts experts) const {
   return load_weight(
@@ -337,6 +372,7 @@ Array StoredLayer::all_biases(std::span<const Role> roles, i64 width, Experts ex
 LayerExtras StoredLayer::extras(const LoadOptions& options, Experts experts) const {
   LayerExtras extras;
   if (selection_bias_ != nullptr) extras.selection_bias = load_floats(*selection_bias_);
+  if (expert_scales_ != nullptr) extras.expert_scales = load_floats(*expert_scales_);
   if (router_bias_ != nullptr) extras.router_bias = load_floats(*router_bias_);
   if (architecture_.storage.biases) {
     extras.gate_up_bias = all_biases(first_roles(), architecture_.intermediate, experts);

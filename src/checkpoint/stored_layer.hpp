@@ -51,7 +51,7 @@ class StoredLayer {
   /// float32, for a family that has biases.
   [[nodiscard]] Array bias(Role role, i64 expert) const;
 
-  /// float32 [E,H], on the CPU.
+  /// float32 [E,H], on the CPU. It takes the experts' input, even where the model's own does not.
   [[nodiscard]] Array router() const;
   /// Some of the experts, in this order. Empty means all.
   using Experts = std::span<const int>;
@@ -85,6 +85,9 @@ class StoredLayer {
   StoredWeight router_;
   const StoredTensor* router_bias_ = nullptr;
   const StoredTensor* selection_bias_ = nullptr;
+  const StoredTensor* expert_scales_ = nullptr;
+  const StoredTensor* router_scale_ = nullptr;
+  const StoredTensor* input_norm_ = nullptr;
   std::vector<Projection> routed_;    ///< Gate and up, or the two fused; then down.
   std::vector<StoredWeight> shared_;  ///< Any gate, up and down, and then any gate of its output.
 };

@@ -192,8 +192,8 @@ Buffers buffers_of(const MoE& layer) {
     writer.weight(experts.shared->first);
     writer.weight(experts.shared->down);
   }
-  for (const auto& bias :
-       {router.bias, router.selection_bias, experts.first_bias, experts.down_bias})
+  for (const auto& bias : {router.bias, router.selection_bias, router.expert_scales,
+                           experts.first_bias, experts.down_bias})
     writer.floats(bias);
   return std::move(writer).finish("layer");
 }
@@ -214,7 +214,8 @@ MoE layer_over(std::span<const Array> memory, std::string_view descriptor) {
     experts.shared = {reader.weight(), reader.weight()};
     if (logits > count) experts.shared->gate = router.logits;
   }
-  for (auto* bias : {&router.bias, &router.selection_bias, &experts.first_bias, &experts.down_bias})
+  for (auto* bias : {&router.bias, &router.selection_bias, &router.expert_scales,
+                     &experts.first_bias, &experts.down_bias})
     *bias = reader.floats();
   reader.finish();
   const Device device = memory[0].device();

@@ -91,9 +91,11 @@ std::pair<Router, Experts> detail::layer_parts(const Tensor& router, const Weigh
   const Dims shape = down.shape();
   const i64 routed = is_share && router.rank() == 2 ? router.shape()[0] : shape[0];
   ops::Checks{"MoE", down.device()}.shape("router", router, {routed, shape[1]}, "down", shape);
-  return {RouterData::make(RouterData::read("MoE", router, options.top_k, options.routing,
-                                            biases.router, biases.selection, stream),
-                           down.device()),
+  RouterData::Contents rule = RouterData::read("MoE", router, options.top_k, options.routing,
+                                               biases.router, biases.selection, stream);
+  rule.expert_scales = ParameterReader{"MoE", "router", router.shape(), stream}.bias(
+      "expert_scales", biases.expert_scales, {routed}, routed, routed);
+  return {RouterData::make(std::move(rule), down.device()),
           ExpertsData::make(std::move(experts), down.device())};
 }
 
@@ -121,7 +123,8 @@ detail::LayerArguments detail::arguments_of(const MoE& layer) {
                         unpadded(experts.first_bias, width, {count, inputs * width}),
                         unpadded(experts.down_bias, hidden, {count, hidden}),
                         {},
-                        std::nullopt};
+                        std::nullopt,
+                        unpadded(router.expert_scales, count, {count})};
   if (const auto& shared = experts.shared)
     extras.shared = {unpadded_first(shared->first, shared->down), shared->down.to(Device::cpu())};
   if (data.gate() != nullptr) extras.shared_gate = as_array(gate_row(*data.gate()), hidden);

@@ -27,6 +27,7 @@ struct RouterData {
     Logits logits;  ///< In a layer, the gate of a shared expert comes after the experts'.
     std::optional<Array> bias = {};
     std::optional<Array> selection_bias = {};
+    std::optional<Array> expert_scales = {};
   };
 
   /// Checks the arguments of Router's constructor. Errors start with `operation`.
@@ -96,6 +97,7 @@ struct LayerExtras {
   std::optional<Array> down_bias;
   std::vector<Weight> shared;  ///< Its gate_up and down, if there is a shared expert.
   std::optional<Array> shared_gate;
+  std::optional<Array> expert_scales = {};
 };
 
 /// The arguments that make the same layer again, on the CPU.

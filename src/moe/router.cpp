@@ -96,6 +96,7 @@ RouterData::RouterData(Contents given, Device device) : contents(std::move(given
             contents.top_k,
             gating_of(contents.routing)};
   packed.gating.selection_bias = move_to(contents.selection_bias, device);
+  packed.gating.expert_scales = move_to(contents.expert_scales, device);
 }
 
 Router RouterData::make(Contents contents, Device device) {
@@ -163,7 +164,7 @@ const Routing& Router::routing() const noexcept { return data_->contents.routing
 std::size_t Router::nbytes() const noexcept {
   const RouterData::Contents& contents = data_->contents;
   return contents.logits.weight.nbytes() + detail::nbytes_of(contents.bias) +
-         detail::nbytes_of(contents.selection_bias);
+         detail::nbytes_of(contents.selection_bias) + detail::nbytes_of(contents.expert_scales);
 }
 
 }  // namespace turnout

@@ -1,5 +1,7 @@
 """The families whose configs or tensors depart from the usual, against transformers' own code."""
 
+import copy
+
 import pytest
 import torch
 import transformers
@@ -42,6 +44,45 @@ def test_a_row_matches_the_block_and_the_model(tmp_path, device, model_type):
     model = check(tmp_path, model_type, **ROWS[model_type])
     assert any(isinstance(module, tn.torch.MoE) for module in model.modules())
     assert_layers_match(tmp_path / "packed", own_model(tmp_path / "plain").model, device)
+
+
+def save_gemma4(folder):
+    model = own_model(save_shrunk(folder, "gemma4_text")).requires_grad_(False)
+    layer = model.model.layers[1]
+    for seed, tensor in enumerate((layer.pre_feedforward_layernorm_2.weight, layer.router.scale)):
+        tensor.copy_(3 * random(128, seed=seed))
+    layer.router.per_expert_scale.copy_(torch.tensor([0.5, 2, -1, 1.25]))
+    model.save_pretrained(folder)
+    return model, layer
+
+
+def test_a_gemma4_layer_routes_on_the_experts_input(tmp_path, device):
+    _, own = save_gemma4(tmp_path)
+    residual = 5 * random(20, 128).float()
+    _, weights, ids = own.router(residual)
+    x = own.pre_feedforward_layernorm_2(residual)
+    expected = own.experts(x, ids, weights)
+    module = tn.torch.MoE(tn.Checkpoint(tmp_path).moe(1, device=device))
+    for one in (module, copy.deepcopy(module)):
+        got = one(x if device == "cpu" else x.to(device, torch.float16)).cpu()
+        assert (got - expected).norm() < (1e-5 if device == "cpu" else 1e-2) * expected.norm()
+
+
+def test_gemma4_through_the_commands(tmp_path):
+    folder, out = tmp_path / "plain", tmp_path / "out"
+    model, layer = save_gemma4(folder)
+    assert main(["quantize", str(folder), str(out), "--format", "w8"]) == 0
+    assert main(["run", str(out), "--layer", "1", "--device", "cpu", "--tokens", "4"]) == 0
+    assert errors(load(out), load(folder, quantize="w8")).max() == 0
+
+    layer.pre_feedforward_layernorm_2.weight[7] = 0
+    model.save_pretrained(folder)
+    with pytest.raises(tn.CheckpointError, match=r"layernorm_2\.weight' is 0 at element 7"):
+        tn.Checkpoint(folder).moe(1)
+    assert errors(load(folder), model).max() < 1e-4
+    edit_json(folder / "config.json", {"enable_moe_block": False})
+    with pytest.raises(tn.CheckpointError, match="does not set enable_moe_block"):
+        tn.Checkpoint(folder).moe(1)
 
 
 def test_the_rotary_dim_of_minimax_counts(tmp_path):

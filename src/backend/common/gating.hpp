@@ -21,6 +21,7 @@ struct Gating {
   int top_groups = 1;
   float scale = 1;
   const float* selection_bias = nullptr;
+  const float* expert_scales = nullptr;  ///< If there are any, they multiply the weights last.
 };
 
 /// The constants of the clamped and the softcapped activation, as `Activation` has them.

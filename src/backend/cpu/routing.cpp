@@ -74,6 +74,16 @@ void choose_in_groups(std::span<const float> logits, const backend::Gating& gati
   for (const std::int32_t expert : best) *weights++ = sigmoid(logits[expert]) * factor;
 }
 
+void choose(std::span<const float> logits, const backend::Gating& gating,
+            std::span<std::int32_t> best, float* weights) {
+  if (gating.scoring == backend::Scoring::SigmoidGroups)
+    return choose_in_groups(logits, gating, best, weights);
+  select_best(logits, best);
+  if (gating.scoring == backend::Scoring::Softmax)
+    return softmax(logits, best, gating.renormalize, weights);
+  for (const std::int32_t expert : best) *weights++ = sigmoid(logits[expert]);
+}
+
 }  // namespace
 
 void choose_experts(const backend::PackedRouter& router, const Rows& logits, const Rows& ids,
@@ -83,13 +93,10 @@ void choose_experts(const backend::PackedRouter& router, const Rows& logits, con
     const float* own = static_cast<const float*>(logits.data) + token * logits.stride;
     const std::span best(static_cast<std::int32_t*>(ids.data) + token * router.top_k, router.top_k);
     float* shares = static_cast<float*>(weights.data) + token * router.top_k;
-    const backend::Gating& gating = router.gating;
-    if (gating.scoring == backend::Scoring::SigmoidGroups)
-      return choose_in_groups({own, own + experts}, gating, best, shares);
-    select_best({own, own + experts}, best);
-    if (gating.scoring == backend::Scoring::Softmax)
-      return softmax({own, own + experts}, best, gating.renormalize, shares);
-    for (const std::int32_t expert : best) *shares++ = sigmoid(own[expert]);
+    choose({own, own + experts}, router.gating, best, shares);
+    if (const float* scales = router.gating.expert_scales) {
+      for (const std::int32_t expert : best) *shares++ *= scales[expert];
+    }
   });
 }
 

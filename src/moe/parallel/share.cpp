@@ -43,7 +43,8 @@ void add_layer(Fingerprint& print, const std::pair<Router, Experts>& parts) {
   for (const Weight& weight : {experts.first, experts.down})
     print.add(static_cast<int>(weight.format()), weight.group_size());
   print.add_memory(router.logits.weight.dequantize());
-  for (const std::optional<Array>& bias : {router.bias, router.selection_bias}) {
+  for (const std::optional<Array>& bias :
+       {router.bias, router.selection_bias, router.expert_scales}) {
     if (bias) print.add_memory(*bias);
   }
   print.add(experts.first_bias.has_value(), experts.down_bias.has_value());

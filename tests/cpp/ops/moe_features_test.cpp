@@ -24,6 +24,7 @@ struct Features {
   bool biases = false;
   int64_t shared_width = 0;
   bool gated = false;
+  bool expert_scales = false;
 };
 
 double sigmoid(double value) { return 1 / (1 + std::exp(-value)); }
@@ -105,7 +106,9 @@ class Model {
     MoEExtras extras = {{bias(features.biases, {experts}, 1),
                          bias(options_.routing.kind == Kind::SigmoidGroups, {experts}, 0.2),
                          bias(features.biases, {experts, inputs() * kIntermediate}, 1),
-                         bias(features.biases, {experts, kHidden}, 1)}};
+                         bias(features.biases, {experts, kHidden}, 1),
+                         bias(features.expert_scales, {experts}, 1)}};
+    scales_ = features.expert_scales ? read(*extras.biases.expert_scales) : Values(experts, 1);
     if (extras.biases.selection) selection_ = read(*extras.biases.selection);
     const Fenced router = floats(experts, extras.biases.router);
     const Weight gate_up =
@@ -116,8 +119,11 @@ class Model {
                        matrix({kHidden, features.shared_width})};
     if (features.gated) extras.shared->gate = floats(1, std::nullopt);
     layer = MoE(router, gate_up, down, options_, extras).to(Device::cpu()).to(device);
-    const auto& [bias_of_router, selection, first_bias, down_bias] = extras.biases;
-    own_router = Router(router, options_.top_k, options_.routing, bias_of_router, selection);
+    const auto& [bias_of_router, selection, first_bias, down_bias, scales] = extras.biases;
+    // Only a layer takes scales.
+    own_router = scales
+                     ? layer->parts().first
+                     : Router(router, options_.top_k, options_.routing, bias_of_router, selection);
     own_experts = Experts(gate_up, down,
                           {options_.activation,
                            {first_bias, down_bias},
@@ -141,7 +147,7 @@ class Model {
     if (routing.kind == Kind::SigmoidInput || !routing.renormalize) total = 1;
     for (const int64_t id : best) {
       ids.push_back(static_cast<double>(id));
-      weights.push_back(score(id) / total * routing.scale);
+      weights.push_back(score(id) / total * routing.scale * scales_[id]);
     }
   }
 
@@ -195,6 +201,7 @@ class Model {
   /// Router, gate_up and down, and then those of the shared expert and its gate.
   std::vector<Affine> parts_;
   Values selection_;
+  Values scales_;
 };
 
 void check(const Variant& variant, const Features& features) {
@@ -314,6 +321,10 @@ TEST_P(SmallFeatures, GatedSharedExperts) {
   for (const int64_t width : {kIntermediate, 2 * kIntermediate}) {
     check(GetParam(), {.experts = 6, .options = {2}, .shared_width = width, .gated = true});
   }
+}
+
+TEST_P(SmallFeatures, ExpertScales) {
+  check(GetParam(), {.experts = 6, .options = {2}, .expert_scales = true});
 }
 
 TEST_P(SmallFeatures, WeightsOnTheInputs) {

@@ -77,7 +77,8 @@ def _route(
     distinct = np.diff(np.sort(layer_ids, axis=1), axis=1).all(axis=1)
     agrees = (np.abs(gaps) <= slack).all(axis=1) & distinct
     ids = np.where(agrees[:, None], layer_ids, ids)
-    return ids, _routing_weights(logits, ids, routing), int(np.count_nonzero(~agrees))
+    scales = arrays["expert_scales"][ids] if "expert_scales" in arrays else 1
+    return ids, _routing_weights(logits, ids, routing) * scales, int(np.count_nonzero(~agrees))
 
 
 def _in_top_groups(

@@ -13,6 +13,7 @@ _SHARED = ("shared.gate_up", "shared.down")
 _BIASES = {
     "router": "router.bias",
     "selection": "router.selection_bias",
+    "expert_scales": "router.expert_scales",
     "gate_up": "gate_up.bias",
     "down": "down.bias",
 }

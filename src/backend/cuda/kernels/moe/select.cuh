@@ -145,7 +145,8 @@ __device__ __forceinline__ void select_for_token(const SelectParams& params, int
   const int first_slot = token * params.token_slots;
   if (lane < params.top_k) {
     params.ids[first_slot + lane] = static_cast<int>(chosen.id);
-    params.weights[first_slot + lane] = weight;
+    const float* scales = params.gating.expert_scales;
+    params.weights[first_slot + lane] = scales == nullptr ? weight : weight * scales[chosen.id];
   }
   if (lane == 0 && params.token_slots > params.top_k) {
     const bool gated = params.part_logits > params.experts;
