@@ -68,7 +68,7 @@ def join_projections(model: Any) -> None:
     # A tower's attention has another config.
     for attention in [one for one in model.modules() if getattr(one, "config", None) is config]:
         parts: list[Any] = [getattr(attention, name, None) for name in _NAMES]
-        if all(isinstance(part, Linear) and part.bias is None for part in parts):
+        if all(type(part) is Linear and part.bias is None for part in parts):
             for part in parts:
                 part.__class__, part.slot = AttentionLinear, _Slot()
             attention.register_forward_pre_hook(_project, with_kwargs=True)

@@ -145,9 +145,7 @@ def _device(device: torch.device | str | int | None) -> str:
 def _dtype(given: torch.dtype | str | None, config: Any, device: str) -> torch.dtype:
     if given is None or given == "auto":
         return torch.float16 if config.dtype == torch.float16 else torch.bfloat16
-    dtype: Any = vars(torch).get(given, given) if isinstance(given, str) else given
-    require_dtype(dtype, device)
-    return dtype  # type: ignore[no-any-return]
+    return require_dtype(given, device)
 
 
 @contextmanager

@@ -42,10 +42,12 @@ def devices_for(
     return devices
 
 
-def require_dtype(dtype: object, device: str) -> None:
+def require_dtype(given: torch.dtype | str, device: str) -> torch.dtype:
     allowed = (*_HALVES, torch.float32) if device == "cpu" else _HALVES
-    if dtype not in allowed:
-        raise ValueError(f"dtype is {dtype!r}, but on {device} it must be one of {allowed}")
+    for dtype in allowed:
+        if given == dtype or f"torch.{given}" == str(dtype):
+            return dtype
+    raise ValueError(f"dtype is {given!r}, but on {device} it must be one of {allowed}")
 
 
 def run_in_place(module: torch.nn.Module, device: torch.device) -> None:
