@@ -39,8 +39,11 @@ backend::Epilogue epilogue_of(const Activation& activation) {
 }
 
 backend::Clamp clamp_of(const Activation& activation) {
-  return {activation.limit, activation.alpha, activation.beta, activation.gate_cap,
-          activation.up_cap};
+  return {activation.limit,
+          activation.alpha,
+          activation.beta,
+          {activation.gate_cap, 1 / activation.gate_cap},
+          {activation.up_cap, 1 / activation.up_cap}};
 }
 
 }  // namespace turnout::detail

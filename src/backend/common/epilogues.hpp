@@ -75,8 +75,10 @@ float finish(const float (&sums)[traits_of(kEpilogue).inputs], const Clamp& clam
   } else if constexpr (kEpilogue == Epilogue::Relu2) {
     return gate * Math::relu(gate);
   } else if constexpr (kEpilogue == Epilogue::SoftcappedSwiGlu) {
-    const auto capped = [](float value, float cap) { return cap * Math::tanh(value * (1 / cap)); };
-    return capped(gate, clamp.gate_cap) * Math::silu(1, gate) * capped(sums[1], clamp.up_cap);
+    const auto capped = [](float value, const Softcap& by) {
+      return by.cap * Math::tanh(value * by.reciprocal);
+    };
+    return capped(gate, clamp.gate) * Math::silu(1, gate) * capped(sums[1], clamp.up);
   } else {
     return gate;
   }

@@ -24,13 +24,19 @@ struct Gating {
   const float* expert_scales = nullptr;  ///< If there are any, they multiply the weights last.
 };
 
+/// For `cap` tanh(x / `cap`).
+struct Softcap {
+  float cap = 0;
+  float reciprocal = 0;
+};
+
 /// The constants of the clamped and the softcapped activation, as `Activation` has them.
 struct Clamp {
   float limit = 0;
   float alpha = 0;
   float beta = 0;
-  float gate_cap = 0;
-  float up_cap = 0;
+  Softcap gate = {};
+  Softcap up = {};
 };
 
 }  // namespace turnout::backend

@@ -5,6 +5,7 @@
 #include "backend/cuda/kernels/gemm/params.cuh"
 #include "backend/cuda/kernels/ptx/add.cuh"
 #include "backend/cuda/kernels/ptx/half.cuh"
+#include "backend/cuda/kernels/ptx/tanh.cuh"
 
 namespace turnout::kernels {
 
@@ -14,7 +15,8 @@ __device__ __forceinline__ float silu(float value, float slope = 1) {
 
 struct FastMath {
   __device__ static float relu(float value) { return max(value, 0.0F); }
-  __device__ static float tanh(float value) { return tanhf(value); }
+  /// An exact one would spill registers in the largest tiles.
+  __device__ static float tanh(float value) { return ptx::tanh(value); }
   __device__ static float silu(float value, float slope) { return kernels::silu(value, slope); }
 
   /// The normal distribution function as the sigmoid of an odd polynomial, which costs four more

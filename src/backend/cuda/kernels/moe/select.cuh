@@ -145,14 +145,17 @@ __device__ __forceinline__ void select_for_token(const SelectParams& params, int
   const int first_slot = token * params.token_slots;
   if (lane < params.top_k) {
     params.ids[first_slot + lane] = static_cast<int>(chosen.id);
-    const float* scales = params.gating.expert_scales;
-    params.weights[first_slot + lane] = scales == nullptr ? weight : weight * scales[chosen.id];
+    params.weights[first_slot + lane] = weight;
   }
   if (lane == 0 && params.token_slots > params.top_k) {
     const bool gated = params.part_logits > params.experts;
     params.ids[first_slot + params.top_k] = params.experts;
     params.weights[first_slot + params.top_k] =
         gated ? sigmoid(logit_of(params, token, params.experts)) : 1;
+  }
+  if (params.gating.expert_scales != nullptr && lane < params.top_k) {
+    // It reads them back: holding them would spill registers with the most experts.
+    params.weights[first_slot + lane] *= params.gating.expert_scales[params.ids[first_slot + lane]];
   }
 }
 

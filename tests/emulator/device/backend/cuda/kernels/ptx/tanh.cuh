@@ -1,0 +1,7 @@
+#pragma once
+
+namespace turnout::ptx {
+
+inline float tanh(float value) { return __builtin_tanhf(value); }
+
+}  // namespace turnout::ptx
