@@ -45,7 +45,7 @@ class Groups {
 
 class Inspector {
  public:
-  explicit Inspector(const detail::CheckpointData& data)
+  Inspector(const detail::CheckpointData& data, bool as_layers)
       : store_(data.store),
         finder_(data.finder()),
         config_(data.config),
@@ -55,7 +55,8 @@ class Inspector {
         tensors_(store_.tensors_under("", [this](auto name) { return !is_needed(name); })) {
     finder_.headers_only = true;
     result_.quant_method = finder_.importer->producer().quant_method;
-    if (is_known_family(data.config)) result_.architecture = read_architecture(data.config);
+    if (as_layers && is_known_family(data.config))
+      result_.architecture = read_architecture(data.config);
   }
 
   Inspection run() && {
@@ -157,7 +158,8 @@ class Inspector {
     const StoredLayer layer(finder_, *result_.architecture, number);
     result_.blocks[number] = {layer.prefix(),
                               layer.matrix(Role::Gate, 0).weight->is_quantized() ||
-                                  layer.matrix(Role::Down, 0).weight->is_quantized()};
+                                  layer.matrix(Role::Down, 0).weight->is_quantized(),
+                              layer.loaded_bytes()};
     for (const StoredWeight* weight : layer.weights()) take(*weight);
     for (const StoredTensor* bias : layer.biases()) take(*bias);
     for (const StoredTensor* tensor : layer.unused(store_)) leave_or_refuse(*tensor);
@@ -190,8 +192,10 @@ class Inspector {
     if (is_companion(tensor.name)) return;
     for (const bool transposed : {false, true}) {
       try {
+        // Only a stack that goes by its tensor's name is read transposed.
+        const std::optional<std::string> module = module_of_weight(tensor.name);
         const StoredWeight weight =
-            finder_.find(module_of_weight(tensor.name).value_or(tensor.name), transposed);
+            finder_.find(module && !transposed ? *module : tensor.name, transposed);
         if (!weight.is_quantized()) return;
         take(weight);
         return result_.modules.push_back(weight);
@@ -216,8 +220,8 @@ class Inspector {
 
 }  // namespace
 
-Inspection inspect(const Checkpoint& checkpoint) {
-  return Inspector(detail::CheckpointData::of(checkpoint)).run();
+Inspection inspect(const Checkpoint& checkpoint, bool as_layers) {
+  return Inspector(detail::CheckpointData::of(checkpoint), as_layers).run();
 }
 
 }  // namespace turnout::checkpoint

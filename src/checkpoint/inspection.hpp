@@ -33,12 +33,14 @@ struct Inspection {
   struct Block {
     std::string prefix;
     bool quantized = false;  ///< Whether any of its routed experts' matrices is.
+    i64 loaded_bytes = 0;
   };
   std::map<int, Block> blocks;        ///< By MoE layer.
   std::vector<StoredWeight> modules;  ///< The matrices outside those.
   std::vector<std::string> tensors;   ///< The rest.
 };
 
-[[nodiscard]] Inspection inspect(const Checkpoint& checkpoint);
+/// Without `as_layers`, it goes as for a family that has no row.
+[[nodiscard]] Inspection inspect(const Checkpoint& checkpoint, bool as_layers = true);
 
 }  // namespace turnout::checkpoint

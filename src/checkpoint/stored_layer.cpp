@@ -1,6 +1,7 @@
 #include "checkpoint/stored_layer.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <set>
 #include <utility>
 
@@ -49,6 +50,10 @@ struct BlockReader {
   }
 
   [[nodiscard]] ExpertNames expert_names() const {
+    if (const std::vector<std::string>& given = architecture.storage.stacks; !given.empty()) {
+      return {"", given.front().c_str(), given.size() == 3 ? given[1].c_str() : nullptr,
+              given.back().c_str()};
+    }
     for (ExpertNames names : kExpertNames) {
       // Without a gate, up is the whole first matrix.
       if (!architecture.has_gate() && names.up != nullptr)
@@ -83,8 +88,21 @@ struct BlockReader {
     return weight(name, {architecture.experts, architecture.hidden});
   }
 
+  [[nodiscard]] StoredLayer::Projection unflattened(const std::string& name, bool is_down) const {
+    const Dims stack = {architecture.experts, architecture.intermediate, architecture.hidden};
+    StoredWeight found = weight(name, {stack[0] * stack[1], stack[2]});
+    if (found.is_quantized()) found.codes->reject("is quantized, which a flat stack cannot be");
+    const auto codes = std::make_shared<StoredTensor>(finder.store.at(found.codes->name));
+    codes->shape = stack;
+    found.codes = codes.get();
+    found.transposed = is_down;
+    found.shape = is_down ? Dims{stack[0], stack[2], stack[1]} : stack;
+    return {{found}, {}, codes};
+  }
+
   [[nodiscard]] StoredLayer::Projection projection(const ExpertNames& names, const char* name,
                                                    i64 rows, i64 columns) const {
+    if (architecture.storage.flattened) return unflattened(prefix + name, name == names.down);
     const i64 experts = architecture.experts;
     const bool stacked = !has(names, 0);
     StoredLayer::Projection result;
@@ -153,17 +171,17 @@ LoadOptions for_shared(LoadOptions options, const StoredWeight& shared,
 
 std::string block_prefix(const TensorStore& store, const Architecture& architecture, int layer) {
   check_layer(architecture, layer);
-  const auto join = [layer](std::string_view layers, std::string_view block) {
-    return std::string(layers).append(std::to_string(layer)).append(".").append(block).append(".");
-  };
+  const std::vector<std::string>& blocks = architecture.storage.blocks;
   for (const std::string_view layers : kLayerPrefixes) {
-    for (const std::string_view block : architecture.storage.blocks) {
-      if (store.contains_under(join(layers, block))) return join(layers, block);
+    std::string prefix = concat(layers, layer, '.');
+    if (blocks.empty() && store.contains_under(prefix + "experts.")) return prefix;
+    for (const std::string& block : blocks) {
+      if (store.contains_under(concat(prefix, block, '.'))) return concat(prefix, block, '.');
     }
   }
-  reject(store.listing(), "has no tensor under '",
-         join(kLayerPrefixes[0], architecture.storage.blocks[0]),
-         "', though config.json makes layer ", layer, " an MoE layer");
+  reject(store.listing(), "has no tensor under '", kLayerPrefixes[0], layer, ".",
+         blocks.empty() ? "experts" : blocks[0], ".', though config.json makes layer ", layer,
+         " an MoE layer");
 }
 
 std::set<std::string> expert_prefixes(const TensorStore& store) {
@@ -197,6 +215,12 @@ StoredLayer::StoredLayer(const WeightFinder& finder, const Architecture& archite
     selection_bias_ = block.floats(prefix_ + std::string(architecture.storage.selection_bias),
                                    {architecture.experts});
   }
+  const auto vector = [&](std::string_view name, i64 size) {
+    return name.empty() ? nullptr : block.floats(concat(prefix_, name), {size});
+  };
+  expert_scales_ = vector(architecture.storage.expert_scales, architecture.experts);
+  router_scale_ = vector(architecture.storage.router_scale, architecture.hidden);
+  input_norm_ = vector(architecture.storage.input_norm, architecture.hidden);
 }
 
 std::vector<const StoredWeight*> StoredLayer::weights() const {
@@ -209,8 +233,15 @@ std::vector<const StoredWeight*> StoredLayer::weights() const {
   return all;
 }
 
+i64 StoredLayer::loaded_bytes() const {
+  i64 bytes = 0;
+  for (const StoredWeight* weight : weights()) bytes += checkpoint::loaded_bytes(*weight);
+  return bytes;
+}
+
 std::vector<const StoredTensor*> StoredLayer::biases() const {
-  std::vector<const StoredTensor*> all = {router_bias_, selection_bias_};
+  std::vector<const StoredTensor*> all = {router_bias_, selection_bias_, expert_scales_,
+                                          router_scale_};
   for (const Projection& projection : routed_)
     all.insert(all.end(), projection.biases.begin(), projection.biases.end());
   std::erase(all, nullptr);
@@ -224,7 +255,14 @@ std::vector<const StoredTensor*> StoredLayer::unused(const TensorStore& store) c
     for (const NamedTensor* tensor : weight->tensors()) used.insert(tensor);
   }
   std::vector<const StoredTensor*> others = store.tensors_under(prefix_);
-  std::erase_if(others, [&](const StoredTensor* tensor) { return used.contains(tensor); });
+  // Without a block, the prefix is that of the whole decoder layer.
+  const auto is_elsewhere = [&](const std::string& name) {
+    return architecture_.storage.blocks.empty() && !name.starts_with(prefix_ + "experts.") &&
+           !name.starts_with(prefix_ + "router.");
+  };
+  std::erase_if(others, [&](const StoredTensor* tensor) {
+    return used.contains(tensor) || is_elsewhere(tensor->name);
+  });
   return others;
 }
 
@@ -258,7 +296,27 @@ Array StoredLayer::bias(Role role, i64 expert) const {
   return own.rows.of(load_floats(*projection_of(role).biases[own.index ? 0 : expert], own.index));
 }
 
-Array StoredLayer::router() const { return values_of(router_); }
+Array StoredLayer::router() const {
+  Array rows = contiguous_on(Device::cpu(), values_of(router_));
+  if (input_norm_ == nullptr) return rows;
+  const i64 hidden = architecture_.hidden;
+  const Array scale = load_floats(*router_scale_);
+  const Array norm = load_floats(*input_norm_);
+  for (i64 column = 0; column < hidden; ++column) {
+    const double wanted = static_cast<const float*>(scale.data())[column] / std::sqrt(hidden);
+    const double applied = static_cast<const float*>(norm.data())[column];
+    if (applied == 0 && wanted != 0) {
+      input_norm_->reject("is 0 at element ", column,
+                          ", so the experts' input lacks what the router needs; turnout.hf loads "
+                          "the whole model");
+    }
+    for (i64 expert = 0; expert < architecture_.experts; ++expert) {
+      float& value = static_cast<float*>(rows.data())[expert * hidden + column];
+      value = wanted == 0 ? 0 : static_cast<float>(value * wanted / applied);
+    }
+  }
+  return rows;
+}
 
 Weight StoredLayer::gate_up(const LoadOptions& options, Experts experts) const {
   return load_weight(
@@ -317,6 +375,7 @@ Array StoredLayer::all_biases(std::span<const Role> roles, i64 width, Experts ex
 LayerExtras StoredLayer::extras(const LoadOptions& options, Experts experts) const {
   LayerExtras extras;
   if (selection_bias_ != nullptr) extras.selection_bias = load_floats(*selection_bias_);
+  if (expert_scales_ != nullptr) extras.expert_scales = load_floats(*expert_scales_);
   if (router_bias_ != nullptr) extras.router_bias = load_floats(*router_bias_);
   if (architecture_.storage.biases) {
     extras.gate_up_bias = all_biases(first_roles(), architecture_.intermediate, experts);

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstdint>
+#include <memory>
 #include <set>
 #include <span>
 #include <string>
@@ -35,6 +36,8 @@ class StoredLayer {
   [[nodiscard]] std::vector<const StoredWeight*> weights() const;
   /// The tensors that it applies beside its weights.
   [[nodiscard]] std::vector<const StoredTensor*> biases() const;
+  /// Of its weights in memory, in the formats that they are stored in.
+  [[nodiscard]] i64 loaded_bytes() const;
   /// The block's other tensors.
   [[nodiscard]] std::vector<const StoredTensor*> unused(const TensorStore& store) const;
 
@@ -48,7 +51,7 @@ class StoredLayer {
   /// float32, for a family that has biases.
   [[nodiscard]] Array bias(Role role, i64 expert) const;
 
-  /// float32 [E,H], on the CPU.
+  /// float32 [E,H], on the CPU. It takes the experts' input, even where the model's own does not.
   [[nodiscard]] Array router() const;
   /// Some of the experts, in this order. Empty means all.
   using Experts = std::span<const int>;
@@ -64,6 +67,8 @@ class StoredLayer {
   struct Projection {
     std::vector<StoredWeight> weights;
     std::vector<const StoredTensor*> biases;
+    /// The codes of a flattened stack, with three axes.
+    std::shared_ptr<const StoredTensor> unflattened;
   };
 
  private:
@@ -80,6 +85,9 @@ class StoredLayer {
   StoredWeight router_;
   const StoredTensor* router_bias_ = nullptr;
   const StoredTensor* selection_bias_ = nullptr;
+  const StoredTensor* expert_scales_ = nullptr;
+  const StoredTensor* router_scale_ = nullptr;
+  const StoredTensor* input_norm_ = nullptr;
   std::vector<Projection> routed_;    ///< Gate and up, or the two fused; then down.
   std::vector<StoredWeight> shared_;  ///< Any gate, up and down, and then any gate of its output.
 };

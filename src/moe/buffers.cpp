@@ -34,11 +34,18 @@ void visit_layout(Layout& layout, Visitor& visitor) {
                  encoding.scale, encoding.chunk_scales, encoding.offset);
 }
 
+template <class Constants, class Visitor>
+void visit_constants(Constants& activation, Visitor& visitor) {
+  visitor.fields(activation.limit, activation.alpha, activation.beta, activation.gate_cap,
+                 activation.up_cap);
+}
+
 template <class Options, class Visitor>
 void visit_options(Options& options, Visitor& visitor) {
   auto& [top_k, routing, activation] = options;
   visitor.fields(top_k, routing.kind, routing.renormalize, routing.groups, routing.top_groups,
-                 routing.scale, activation.kind, activation.limit, activation.alpha);
+                 routing.scale, activation.kind);
+  visit_constants(activation, visitor);
 }
 
 class DescriptorWriter {
@@ -185,8 +192,8 @@ Buffers buffers_of(const MoE& layer) {
     writer.weight(experts.shared->first);
     writer.weight(experts.shared->down);
   }
-  for (const auto& bias :
-       {router.bias, router.selection_bias, experts.first_bias, experts.down_bias})
+  for (const auto& bias : {router.bias, router.selection_bias, router.expert_scales,
+                           experts.first_bias, experts.down_bias})
     writer.floats(bias);
   return std::move(writer).finish("layer");
 }
@@ -207,7 +214,8 @@ MoE layer_over(std::span<const Array> memory, std::string_view descriptor) {
     experts.shared = {reader.weight(), reader.weight()};
     if (logits > count) experts.shared->gate = router.logits;
   }
-  for (auto* bias : {&router.bias, &router.selection_bias, &experts.first_bias, &experts.down_bias})
+  for (auto* bias : {&router.bias, &router.selection_bias, &router.expert_scales,
+                     &experts.first_bias, &experts.down_bias})
     *bias = reader.floats();
   reader.finish();
   const Device device = memory[0].device();
@@ -241,7 +249,8 @@ Buffers buffers_of(const Experts& experts) {
          "experts with a shared expert or with weights_on_input become buffers only in a layer");
   }
   DescriptorWriter writer;
-  writer.fields(contents.activation.kind, contents.activation.limit, contents.activation.alpha);
+  writer.fields(contents.activation.kind);
+  visit_constants(contents.activation, writer);
   writer.weight(contents.first);
   writer.weight(contents.down);
   writer.floats(contents.first_bias);
@@ -252,7 +261,8 @@ Buffers buffers_of(const Experts& experts) {
 Experts experts_over(std::span<const Array> memory, std::string_view descriptor) {
   DescriptorReader reader(memory, descriptor, "set of experts");
   Activation activation;
-  reader.fields(activation.kind, activation.limit, activation.alpha);
+  reader.fields(activation.kind);
+  visit_constants(activation, reader);
   ExpertsData::Contents contents = {activation,      false,           reader.weight(),
                                     reader.weight(), reader.floats(), reader.floats()};
   reader.finish();

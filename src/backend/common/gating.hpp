@@ -21,12 +21,22 @@ struct Gating {
   int top_groups = 1;
   float scale = 1;
   const float* selection_bias = nullptr;
+  const float* expert_scales = nullptr;  ///< If there are any, they multiply the weights last.
 };
 
-/// For (u + 1) g sigmoid(alpha g), where g is at most `limit`, and u within it.
+/// For `cap` tanh(x / `cap`).
+struct Softcap {
+  float cap = 0;
+  float reciprocal = 0;
+};
+
+/// The constants of the clamped and the softcapped activation, as `Activation` has them.
 struct Clamp {
   float limit = 0;
   float alpha = 0;
+  float beta = 0;
+  Softcap gate = {};
+  Softcap up = {};
 };
 
 }  // namespace turnout::backend

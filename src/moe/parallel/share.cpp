@@ -38,11 +38,13 @@ void add_layer(Fingerprint& print, const std::pair<Router, Experts>& parts) {
   const Activation& activation = experts.activation;
   print.add(static_cast<int>(routing.kind), routing.renormalize, routing.groups, routing.top_groups,
             routing.scale, static_cast<int>(activation.kind), activation.limit, activation.alpha,
+            activation.beta, activation.gate_cap, activation.up_cap,
             parts.second.intermediate_size());
   for (const Weight& weight : {experts.first, experts.down})
     print.add(static_cast<int>(weight.format()), weight.group_size());
   print.add_memory(router.logits.weight.dequantize());
-  for (const std::optional<Array>& bias : {router.bias, router.selection_bias}) {
+  for (const std::optional<Array>& bias :
+       {router.bias, router.selection_bias, router.expert_scales}) {
     if (bias) print.add_memory(*bias);
   }
   print.add(experts.first_bias.has_value(), experts.down_bias.has_value());

@@ -153,6 +153,10 @@ __device__ __forceinline__ void select_for_token(const SelectParams& params, int
     params.weights[first_slot + params.top_k] =
         gated ? sigmoid(logit_of(params, token, params.experts)) : 1;
   }
+  if (params.gating.expert_scales != nullptr && lane < params.top_k) {
+    // It reads them back: holding them would spill registers with the most experts.
+    params.weights[first_slot + lane] *= params.gating.expert_scales[params.ids[first_slot + lane]];
+  }
 }
 
 template <int kMaxExperts, backend::Scoring kScoring>
