@@ -69,7 +69,7 @@ constexpr auto kKinds = std::to_array<GemmKind>({
      Epilogue::SwiGlu,
      Weights::Packed,
      {.row_factors = true, .shared = true},
-     true},
+     DType::BFloat16},
     {DType::BFloat16,
      RowMap::Grouped,
      Epilogue::Store,
@@ -126,7 +126,7 @@ std::vector<GemmVariant> covering_gemms(const plan::Hardware& hardware) {
   for (const Epilogue activation :
        {Epilogue::GeGlu, Epilogue::GeGluTanh, Epilogue::Relu2, Epilogue::SoftcappedSwiGlu}) {
     const GemmKind kind = {DType::BFloat16, RowMap::Gathered, activation,
-                           Weights::Packed, {.bias = true},   true};
+                           Weights::Packed, {.bias = true},   DType::BFloat16};
     const auto accumulators = [](const kernels::Tiling& tiling) {
       return tiling.tokens * tiling.group_panels;
     };

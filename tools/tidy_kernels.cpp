@@ -28,6 +28,7 @@ template <class T> T __shfl_xor_sync(unsigned mask, T value, int distance);
 template <class T> T __reduce_max_sync(unsigned mask, T value);
 template <class T> T __reduce_min_sync(unsigned mask, T value);
 // clang-format on
+unsigned __ballot_sync(unsigned mask, bool vote);
 int __popc(unsigned bits);
 unsigned __byte_perm(unsigned a, unsigned b, unsigned selector);
 unsigned __float_as_uint(float value);
@@ -48,6 +49,7 @@ void __threadfence();
 #include "backend/cuda/kernels/gather/sort.cuh"
 #include "backend/cuda/kernels/gather/strided_product.cuh"
 #include "backend/cuda/kernels/gemm/gemm.cuh"
+#include "backend/cuda/kernels/gemv/experts.cuh"
 #include "backend/cuda/kernels/moe/combine.cuh"
 #include "backend/cuda/kernels/moe/given_ids.cuh"
 #include "backend/cuda/kernels/moe/permute.cuh"

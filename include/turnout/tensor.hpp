@@ -111,6 +111,8 @@ using Stream = void*;
 struct Numerics {
   /// 16 or 8. With 8, it may round activations and weights to 8-bit floats where that is faster.
   int activation_bits = 16;
+  /// Whether a token's bits must not depend on the rest of its batch. A GPU then keeps 16 bits.
+  bool batch_invariant = false;
 
   friend auto operator<=>(const Numerics&, const Numerics&) = default;
 };

@@ -17,6 +17,8 @@ struct PendingCopy {
   u8* destination;
   const void* source;
   int source_bytes;
+  int bytes = 16;
+  int commits = 0;  ///< Since it started.
 };
 
 struct Thread {
@@ -46,9 +48,12 @@ void sync_block();
 void sync_first(int threads);
 void sync_cluster();
 
-/// Spoils the 16 bytes at once and writes them only when they are waited for, so that using them
+/// Spoils the bytes at once and writes them only when they are waited for, so that using them
 /// too early, or freeing them too early, shows.
 void start_copy(const PendingCopy& copy);
+void commit_copies();
+/// Copies in the last `pending` groups, or in none yet, stay in flight.
+void finish_groups(int pending);
 void finish_copies();
 
 /// What stands in for the driver's opaque tensor map.

@@ -206,17 +206,24 @@ void sync_first(int threads) {
 void sync_cluster() { machine.cluster.meet(); }
 
 void start_copy(const PendingCopy& copy) {
-  std::memset(copy.destination, 0xff, 16);
+  std::memset(copy.destination, 0xff, static_cast<std::size_t>(copy.bytes));
   machine.fiber().copies.push_back(copy);
 }
 
-void finish_copies() {
-  for (const PendingCopy& copy : machine.fiber().copies) {
-    std::memset(copy.destination, 0, 16);
-    std::memcpy(copy.destination, copy.source, static_cast<std::size_t>(copy.source_bytes));
-  }
-  machine.fiber().copies.clear();
+void commit_copies() {
+  for (PendingCopy& copy : machine.fiber().copies) ++copy.commits;
 }
+
+void finish_groups(int pending) {
+  std::erase_if(machine.fiber().copies, [&](const PendingCopy& copy) {
+    if (copy.commits <= pending) return false;
+    std::memset(copy.destination, 0, static_cast<std::size_t>(copy.bytes));
+    std::memcpy(copy.destination, copy.source, static_cast<std::size_t>(copy.source_bytes));
+    return true;
+  });
+}
+
+void finish_copies() { finish_groups(-1); }
 
 const char* run(const Launch& launch) {
   if (launch.cluster > kMaxCluster || launch.blocks % launch.cluster != 0 ||

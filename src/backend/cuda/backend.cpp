@@ -37,7 +37,7 @@ class GpuBackend final : public backend::Backend {
  public:
   GpuBackend(int device, const Numerics& numerics, int sms)
       : store_(device, share_of(device, sms, false), numerics),
-        router_store_(device, share_of(device, sms)) {}
+        router_store_(device, share_of(device, sms), numerics) {}
 
   [[nodiscard]] std::size_t input_alignment() const override { return 16; }
 
@@ -87,7 +87,8 @@ class GpuBackend final : public backend::Backend {
 
   [[nodiscard]] i64 quantized_bytes(const backend::PackedExperts& experts) const override {
     const i64 bytes = fp8_record_bytes(experts.hidden());
-    const bool takes = store_.numerics().activation_bits == 8 && bytes < 2 * experts.hidden() &&
+    const bool takes = plan::may_quantize(store_.numerics(), plan::kFewestQuantizedRows) &&
+                       bytes < 2 * experts.hidden() &&
                        plan::has_fp8_tilings({experts.first.layout}, store_.hardware());
     return takes ? bytes : 0;
   }

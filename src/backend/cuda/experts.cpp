@@ -2,7 +2,9 @@
 
 #include <algorithm>
 
+#include "backend/cuda/kernels/gemv/params.cuh"
 #include "backend/cuda/moe_kernels.hpp"
+#include "backend/cuda/plan/gemv.hpp"
 #include "backend/cuda/plan/planner.hpp"
 #include "backend/cuda/router.hpp"
 #include "backend/cuda/source.hpp"
@@ -16,6 +18,10 @@ using backend::PackedExperts;
 using backend::RowSource;
 
 bool runs_shared_apart(const ExpertsOp& op) { return op.with_shared && !op.experts.folds_shared(); }
+
+SelectKernel select_kernel(const ExpertsOp& op) {
+  return {op.experts.count(), op.router->gating.scoring};
+}
 
 SortKernel sort_kernel(const ExpertsOp& op) {
   return {op.experts.grouped(), op.source, op.local() && op.global_experts > 0,
@@ -109,37 +115,25 @@ class ExpertKernels::Run {
     const int blocks = share_slots(sort, kernels_.hardware_);
     const SortKernel kernel = sort_kernel(op_);
     if (!kernel.maps_ids && !kernel.adds_shared_slot) return start(blocks, sort);
-    const backend::PackedRouter gate = {
-        op_.logits() != nullptr ? *op_.logits() : backend::LogitWeights{}, experts_.count(),
-        op_.top_k};
-    start(blocks,
-          kernels::GivenSortParams{sort, select_params(gate, scratch_.logits, {}, scratch_.weights),
-                                   operands_.expert_map, static_cast<u32>(op_.global_experts)});
+    start(blocks, routing_params(sort));
+  }
+
+  void gemvs() const {
+    kernels::ExpertsGemvParams params = {
+        params_of(first_operands(x_), kernels_.first_.plan),
+        routing_params(sort_params(operands_.ids, operands_.weights)), experts_.weights_on_input};
+    const auto tiles = [&] { return i64{params.gemm.row_blocks} * quant::kPanelTiles; };
+    launch_gemv(kernels_.first_, params.routing.sort.slots * tiles(), &params, kernels_.hardware_,
+                stream_);
+    params.gemm = params_of(down_operands(operands_.out), kernels_.down_.plan);
+    launch_gemv(kernels_.down_, tiles(), &params, kernels_.hardware_, stream_);
   }
 
   void grouped_gemms() const {
-    const bool folds = experts_.folds_shared();
-    gemm(kernels_.first_, {.x = kernels_.permute_ == nullptr ? x_ : permute(),
-                           .weight = experts_.first,
-                           .out = scratch_.hidden,
-                           .bias = floats_at(experts_.first_bias),
-                           .sorted = scratch_.sorted,
-                           .clamp = experts_.clamp,
-                           .shared = folds ? &experts_.shared->first : nullptr,
-                           .order = input_order()});
+    gemm(kernels_.first_, first_operands(kernels_.permute_ == nullptr ? x_ : permute()));
     Rows results = op_.source == RowSource::Windows ? operands_.out : scratch_.results;
     results.count = scratch_.hidden.count;
-    const kernels::SecondTiles second = down_tiles();
-    gemm(kernels_.down_,
-         {.x = scratch_.hidden,
-          .weight = experts_.down,
-          .out = results,
-          .bias = floats_at(experts_.down_bias),
-          .sorted = second.tokens == 0 ? scratch_.sorted
-                                       : kernels::SortedSlots{second.count, second.tiles, nullptr,
-                                                              scratch_.sorted.slots},
-          .shared = folds ? &experts_.shared->down : nullptr,
-          .order = {{scratch_.sorted.tile_count, scratch_.sorted.tiles}}});
+    gemm(kernels_.down_, down_operands(results));
   }
 
   void shared_gemms(const backend::SharedExpert& shared) const {
@@ -171,6 +165,43 @@ class ExpertKernels::Run {
  private:
   void gemm(const Gemm& gemm, const GemmOperands& operands) const {
     launch(gemm, operands, kernels_.gemm_hardware_, {stream_, gemm_scratch_});
+  }
+
+  [[nodiscard]] GemmOperands first_operands(const Rows& x) const {
+    return {.x = x,
+            .weight = experts_.first,
+            .out = scratch_.hidden,
+            .bias = floats_at(experts_.first_bias),
+            .sorted = scratch_.sorted,
+            .clamp = experts_.clamp,
+            .shared = experts_.folds_shared() ? &experts_.shared->first : nullptr,
+            .order = input_order()};
+  }
+
+  [[nodiscard]] GemmOperands down_operands(const Rows& out) const {
+    const kernels::SortedSlots& sorted = scratch_.sorted;
+    const kernels::SecondTiles second = down_tiles();
+    return {.x = scratch_.hidden,
+            .weight = experts_.down,
+            .out = out,
+            .bias = floats_at(experts_.down_bias),
+            .sorted = second.tokens == 0
+                          ? sorted
+                          : kernels::SortedSlots{second.count, second.tiles, nullptr, sorted.slots},
+            .shared = experts_.folds_shared() ? &experts_.shared->down : nullptr,
+            .order = {{sorted.tile_count, sorted.tiles}}};
+  }
+
+  /// Without a router, the only logit is that of any gate of the shared expert.
+  [[nodiscard]] kernels::GivenSortParams routing_params(const kernels::SortParams& sort) const {
+    const backend::PackedRouter gate = {
+        op_.logits() != nullptr ? *op_.logits() : backend::LogitWeights{}, experts_.count(),
+        op_.top_k};
+    kernels::SelectParams select = select_params(op_.router != nullptr ? *op_.router : gate,
+                                                 scratch_.logits, {}, scratch_.weights);
+    select.tokens = static_cast<int>(x_.count);
+    select.token_slots = op_.token_slots();
+    return {sort, select, operands_.expert_map, static_cast<u32>(op_.global_experts)};
   }
 
   [[nodiscard]] int factored_slots() const { return experts_.weights_on_input ? op_.top_k : 0; }
@@ -275,7 +306,8 @@ ExpertKernels::ExpertKernels(const KernelStore& store, const ExpertsOp& op, cons
     return make_gemm(kind, weight.layout, store.plan_for(kind, weight.layout, batch.tokens),
                      kernel_of);
   };
-  GemmKind first = {batch.dtype, RowMap::Dense, experts.activation, Weights::Packed, {}, true};
+  GemmKind first = {batch.dtype, RowMap::Dense,    experts.activation, Weights::Packed,
+                    {},          kIntermediateType};
   GemmKind down = {kIntermediateType, RowMap::Dense, Epilogue::Store};
   if (op.logits() != nullptr) logits_ = dense(logits_kind(batch.dtype), op.logits()->weight);
   if (runs_shared_apart(op)) {
@@ -283,19 +315,35 @@ ExpertKernels::ExpertKernels(const KernelStore& store, const ExpertsOp& op, cons
     shared_down_ = dense(down, experts.shared->down);
   }
 
+  first.row_map = RowMap::Gathered;
+  first.experts = {experts.first_bias != nullptr, experts.weights_on_input, experts.folds_shared()};
+  down.row_map = RowMap::Grouped;
+  down.experts = {experts.down_bias != nullptr, false, experts.folds_shared()};
+  if (const auto gemvs = plan::plan_expert_gemvs(op, batch.tokens, store.numerics(), hardware_)) {
+    const std::string routing =
+        op.router != nullptr ? gemv_routing(select_kernel(op)) : gemv_routing(sort_kernel(op));
+    const auto gemv = [&](const GemmKind& kind, const quant::PackedWeight& weight,
+                          const plan::GemmPlan& plan) {
+      return Gemm{
+          plan, kernel_of(experts_gemv_source(kind, weight.layout.encoding, plan.tiling, routing))};
+    };
+    down.output = batch.out_dtype;
+    first_ = gemv(first, experts.first, gemvs->first);
+    down_ = gemv(down, experts.down, gemvs->down);
+    return;
+  }
+
   plan::ExpertProblems problems = plan::expert_problems(op, batch.tokens, store.numerics());
   if (batch.dtype == DType::UInt8) problems.first.operand = kernels::Operand::Fp8;
   const plan::ExpertPlans plans = plan::plan_experts(problems, hardware_);
   const bool in_windows = op.source == RowSource::Windows;
-  first.row_map = plans.permutes ? RowMap::Grouped : RowMap::Gathered;
-  first.experts = {experts.first_bias != nullptr, experts.weights_on_input, experts.folds_shared()};
-  down.row_map = in_windows ? RowMap::Returned : RowMap::Grouped;
-  down.experts = {experts.down_bias != nullptr, false, experts.folds_shared()};
+  if (plans.permutes) first.row_map = RowMap::Grouped;
+  if (in_windows) down.row_map = RowMap::Returned;
   first_ = make_gemm(first, experts.first.layout, plans.first, kernel_of);
   down_ = make_gemm(down, experts.down.layout, plans.down, kernel_of);
 
   if (op.router != nullptr) {
-    const SelectKernel select = {experts.count(), op.router->gating.scoring};
+    const SelectKernel select = select_kernel(op);
     if (selects_in_sort(experts.count(), batch.tokens, hardware_)) {
       select_and_sort_ = kernel_of(SelectAndSortKernel{select, experts.grouped()}.source());
     } else {
@@ -335,6 +383,7 @@ void ExpertKernels::run(const ExpertsOp& op, const ExpertsOperands& operands,
                         backend::Call call) const {
   const Run run(*this, op, operands, call);
   if (op.logits() != nullptr) run.logits(*op.logits());
+  if (first_.plan.tiling.loop == kernels::Loop::Gemv) return run.gemvs();
   if (op.router != nullptr) {
     run.select_and_sort(*op.router);
   } else {

@@ -127,20 +127,17 @@ Gemm make_gemm(const GemmKind& kind, const quant::Layout& weight, const plan::Ge
 
 std::size_t gemm_scratch_bytes(const Numerics& numerics, i64 rows, i64 columns) {
   Arena counter;
-  if (plan::may_quantize(numerics.activation_bits, rows))
-    static_cast<void>(take_fp8_rows(counter, rows, columns));
+  if (plan::may_quantize(numerics, rows)) static_cast<void>(take_fp8_rows(counter, rows, columns));
   return counter.used();
 }
 
-void launch(const Gemm& gemm, const GemmOperands& operands, const plan::Hardware& hardware,
-            backend::Call call) {
+kernels::GemmParams params_of(const GemmOperands& operands, const plan::GemmPlan& plan) {
   const quant::Layout& layout = operands.weight.layout;
-  const kernels::Tiling& tiling = gemm.plan.tiling;
   kernels::GemmParams params = {
       .x_map = {},
       .weight_map = {},
       .chunks = static_cast<int>(layout.chunks()),
-      .rank_chunks = static_cast<int>(ceil_div(layout.chunks(), gemm.plan.cluster)),
+      .rank_chunks = static_cast<int>(ceil_div(layout.chunks(), plan.cluster)),
       .borrowed_weights =
           operands.weight.borrowed ||
           std::ranges::any_of(operands.further,
@@ -156,7 +153,24 @@ void launch(const Gemm& gemm, const GemmOperands& operands, const plan::Hardware
       .targets = {},
       .matrix_stride_bytes = operands.strides ? operands.strides->matrix_bytes : 0,
       .line_stride_bytes = operands.strides ? operands.strides->line_bytes : 0};
-  set_targets(params, operands, tiling);
+  set_targets(params, operands, plan.tiling);
+  return params;
+}
+
+void launch_gemv(const Gemm& gemm, i64 shares, const void* params, const plan::Hardware& hardware,
+                 Stream stream) {
+  launch_with_pdl(*gemm.kernel, std::min<i64>(narrow(shares, "tiles"), hardware.sms),
+                  gemm.plan.tiling.consumer_threads(), params, stream);
+}
+
+void launch(const Gemm& gemm, const GemmOperands& operands, const plan::Hardware& hardware,
+            backend::Call call) {
+  const quant::Layout& layout = operands.weight.layout;
+  const kernels::Tiling& tiling = gemm.plan.tiling;
+  kernels::GemmParams params = params_of(operands, gemm.plan);
+  if (tiling.loop == kernels::Loop::Gemv)
+    return launch_gemv(gemm, i64{params.row_blocks} * quant::kPanelTiles, &params, hardware,
+                       call.stream);
 
   plan::GemmProblem problem = {
       .weight = layout, .rows = operands.out.count, .grouped = operands.sorted.tiles != nullptr};

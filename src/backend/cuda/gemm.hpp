@@ -39,7 +39,7 @@ struct GemmKind {
   Epilogue epilogue;
   Weights weights = Weights::Packed;
   ExpertFeatures experts = {};
-  bool bfloat16_output = false;  ///< Otherwise, 16-bit results have the type of the activations.
+  std::optional<DType> output = {};  ///< Of 16-bit results, if it is not that of the activations.
 
   bool operator==(const GemmKind&) const = default;
 };
@@ -49,6 +49,13 @@ struct GemmKind {
 
 [[nodiscard]] cuda::KernelSource gemm_source(const GemmKind& kind, const quant::Encoding& encoding,
                                              const kernels::Tiling& tiling);
+
+/// The first of an MoE layer's two GEMVs if `kind` gathers its rows, or else the second. `routing`
+/// is the type that gives them their slots.
+[[nodiscard]] cuda::KernelSource experts_gemv_source(const GemmKind& kind,
+                                                     const quant::Encoding& encoding,
+                                                     const kernels::Tiling& tiling,
+                                                     const std::string& routing);
 
 /// A plan with its loaded kernels.
 struct Gemm {
@@ -90,6 +97,14 @@ struct GemmOperands {
   RowOrder order = {};  ///< How an 8-bit plan takes the rows of `x` as it quantizes them.
   kernels::Fp8Rows quantized = {};  ///< Its rows instead, if the Gemm has no `quantize`.
 };
+
+/// What does not depend on the grid.
+[[nodiscard]] kernels::GemmParams params_of(const GemmOperands& operands,
+                                            const plan::GemmPlan& plan);
+
+/// It launches at most a block for each of `shares`.
+void launch_gemv(const Gemm& gemm, i64 shares, const void* params, const plan::Hardware& hardware,
+                 Stream stream);
 
 void launch(const Gemm& gemm, const GemmOperands& operands, const plan::Hardware& hardware,
             backend::Call call);

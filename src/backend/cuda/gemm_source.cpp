@@ -4,6 +4,7 @@
 #include <string>
 
 #include "backend/cuda/gemm.hpp"
+#include "backend/cuda/kernels/gemv/params.cuh"
 #include "backend/cuda/source.hpp"
 #include "base/fail.hpp"
 
@@ -47,14 +48,11 @@ std::string epilogue_name(const GemmKind& kind) {
   return "ForExperts<kernels::" + name + ">";
 }
 
-}  // namespace
-
-cuda::KernelSource gemm_source(const GemmKind& kind, const quant::Encoding& encoding,
-                               const kernels::Tiling& tiling) {
+/// The struct that names a kernel's parts.
+std::string spec_text(const GemmKind& kind, const quant::Encoding& encoding,
+                      const kernels::Tiling& tiling) {
   std::ostringstream text;
-  text << "#include \"backend/cuda/kernels/gemm/gemm.cuh\"\n"
-       << "using namespace turnout;\n"
-       << "struct Spec {\n"
+  text << "struct Spec {\n"
        << "  static constexpr kernels::Tiling kTiling = {kernels::Loop(" << number(tiling.loop)
        << ")";
   for (const int field :
@@ -63,26 +61,50 @@ cuda::KernelSource gemm_source(const GemmKind& kind, const quant::Encoding& enco
     text << ", " << field;
   }
   text << ", kernels::Feed(" << number(tiling.feed) << "), " << tiling.staged
-       << ", kernels::Operand(" << number(tiling.operand) << ")};\n"
+       << ", kernels::Operand(" << number(tiling.operand) << "), " << tiling.items << "};\n"
        << "  static constexpr auto kEncoding = " << encoding_name(encoding) << ";\n"
        << "  using Half = "
        << half_name(tiling.operand == kernels::Operand::Half ? kind.dtype : DType::Float16) << ";\n"
-       << "  using Output = " << half_name(kind.bfloat16_output ? DType::BFloat16 : kind.dtype)
-       << ";\n"
+       << "  using Output = " << half_name(kind.output.value_or(kind.dtype)) << ";\n"
        << "  using Decoder = kernels::" << decoder_name(kind) << ";\n"
-       << "  template <class Gemm> using WeightProducer = kernels::"
-       << (kind.weights == Weights::Packed ? "Packed" : "Strided") << "Producer<Gemm>;\n"
-       << "  template <class Gemm> using OperandOf = kernels::" << operand_name(encoding, tiling)
-       << "<Gemm>;\n"
-       << "  using RowMap = kernels::" << row_map_name(kind.row_map, tiling) << ";\n"
-       << "  using Epilogue = kernels::" << epilogue_name(kind) << ";\n"
-       << "};\n"
-       << "extern \"C\" __global__ void __launch_bounds__(" << tiling.threads() << ", "
-       << tiling.blocks_per_sm << ")\n"
-       << "turnout_gemm(const __grid_constant__ kernels::GemmParams params) {\n"
-       << "  kernels::Gemm<Spec, kernels::" << kLoops.at(number(tiling.loop)) << ">::run(params);\n"
-       << "}\n";
-  return {"turnout_gemm", text.str(), kernels::sources(), tiling.shared_bytes(encoding)};
+       << "  using Epilogue = kernels::" << epilogue_name(kind) << ";\n";
+  if (tiling.loop != kernels::Loop::Gemv) {
+    text << "  template <class Gemm> using WeightProducer = kernels::"
+         << (kind.weights == Weights::Packed ? "Packed" : "Strided") << "Producer<Gemm>;\n"
+         << "  template <class Gemm> using OperandOf = kernels::" << operand_name(encoding, tiling)
+         << "<Gemm>;\n"
+         << "  using RowMap = kernels::" << row_map_name(kind.row_map, tiling) << ";\n";
+  }
+  return text.str() + "};\n";
+}
+
+cuda::KernelSource gemv_source(const GemmKind& kind, const quant::Encoding& encoding,
+                               const kernels::Tiling& tiling, const std::string& header,
+                               const std::string& params, const std::string& function) {
+  auto source = kernel_source("turnout_gemv", header, tiling.consumer_threads(), params, function,
+                              kernels::gemv_shared_bytes(tiling, encoding), tiling.blocks_per_sm,
+                              spec_text(kind, encoding, tiling));
+  source.text.insert(0, concat("#define KERNEL_ID ", number(kind.row_map), "\n"));
+  return source;
+}
+
+}  // namespace
+
+cuda::KernelSource gemm_source(const GemmKind& kind, const quant::Encoding& encoding,
+                               const kernels::Tiling& tiling) {
+  if (tiling.loop == kernels::Loop::Gemv)
+    return gemv_source(kind, encoding, tiling, "gemv/gemv.cuh", "GemmParams", "dense_gemv<Spec>");
+  return kernel_source("turnout_gemm", "gemm/gemm.cuh", tiling.threads(), "GemmParams",
+                       concat("Gemm<Spec, kernels::", kLoops.at(number(tiling.loop)), ">::run"),
+                       tiling.shared_bytes(encoding), tiling.blocks_per_sm,
+                       spec_text(kind, encoding, tiling));
+}
+
+cuda::KernelSource experts_gemv_source(const GemmKind& kind, const quant::Encoding& encoding,
+                                       const kernels::Tiling& tiling, const std::string& routing) {
+  return gemv_source(kind, encoding, tiling, "gemv/experts.cuh", "ExpertsGemvParams",
+                     concat(kind.row_map == RowMap::Gathered ? "first" : "down",
+                            "_gemv<Spec, kernels::", routing, '>'));
 }
 
 }  // namespace turnout::gpu

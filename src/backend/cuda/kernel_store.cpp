@@ -1,5 +1,6 @@
 #include "backend/cuda/kernel_store.hpp"
 
+#include "backend/cuda/plan/gemv.hpp"
 #include "backend/cuda/plan/planner.hpp"
 
 namespace turnout::gpu {
@@ -17,7 +18,10 @@ plan::GemmPlan KernelStore::plan_for(const GemmKind& kind, const quant::Layout& 
                                      const plan::TargetPanels& targets) const {
   plan::GemmProblem problem = problem_of(kind, weight, plan::bucket(rows));
   problem.targets = targets;
-  problem.activation_bits = numerics_.activation_bits;
+  problem.numerics = numerics_;
+  if (kind.row_map == RowMap::Dense) {
+    if (const auto gemv = plan::plan_gemv(problem, hardware_)) return *gemv;
+  }
   return plan::plan_gemm(problem, hardware_);
 }
 

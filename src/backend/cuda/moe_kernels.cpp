@@ -79,6 +79,14 @@ cuda::KernelSource SelectAndSortKernel::source() const {
                         capacity);
 }
 
+std::string gemv_routing(const SelectKernel& select) {
+  return concat("SelectedRouting<", selection(select), '>');
+}
+
+std::string gemv_routing(const SortKernel& sort) {
+  return concat("GivenRouting<", sort.maps_ids, ", ", sort.adds_shared_slot, '>');
+}
+
 cuda::KernelSource PermuteKernel::source() {
   return kernel_source("turnout_permute", "moe/permute.cuh", kernels::kCombineThreads,
                        "PermuteParams", "permute");

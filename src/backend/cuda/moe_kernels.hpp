@@ -46,6 +46,10 @@ struct SelectAndSortKernel {
   [[nodiscard]] cuda::KernelSource source() const;
 };
 
+// The types that give an MoE layer's GEMVs their slots.
+[[nodiscard]] std::string gemv_routing(const SelectKernel& select);
+[[nodiscard]] std::string gemv_routing(const SortKernel& sort);
+
 struct PermuteKernel {
   [[nodiscard]] static cuda::KernelSource source();
 };

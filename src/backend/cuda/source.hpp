@@ -31,14 +31,16 @@ inline std::string encoding_name(const quant::Encoding& encoding) {
 inline cuda::KernelSource kernel_source(const std::string& name, const std::string& header,
                                         int threads, const std::string& params,
                                         const std::string& function, int shared_bytes = 0,
-                                        int blocks_per_sm = 0) {
+                                        int blocks_per_sm = 0,
+                                        const std::string& declarations = "") {
   std::string bounds = std::to_string(threads);
   if (blocks_per_sm > 0) bounds.append(", ").append(std::to_string(blocks_per_sm));
   return {name,
-          "#include \"backend/cuda/kernels/" + header + "\"\nusing namespace turnout;\n" +
-              "extern \"C\" __global__ void __launch_bounds__(" + bounds + ")\n" + name +
-              "(const __grid_constant__ kernels::" + params + " params) {\n  kernels::" + function +
-              "(params);\n}\n",
+          std::string(std::getenv("PRELUDE") ? std::getenv("PRELUDE") : "") +
+              "\n#include \"backend/cuda/kernels/" + header + "\"\nusing namespace turnout;\n" +
+              declarations + "extern \"C\" __global__ void __launch_bounds__(" + bounds + ")\n" +
+              name + "(const __grid_constant__ kernels::" + params +
+              " params) {\n  kernels::" + function + "(params);\n}\n",
           kernels::sources(), shared_bytes};
 }
 

@@ -58,7 +58,7 @@ TEST(CheckpointRefusal, NamesTheKeyAndValueOfABadSetting) {
       {"quantization_config", R"({"quant_method": "gptq", "bits": 5})", "has bits 5"},
       {"quantization_config", R"({"quant_method": "awq", "version": "gemv"})", R"(is "gemv")"},
       {"quantization_config", R"({"bits": 7, "group_size": 64})", "has bits 7"},
-      {"quantization", R"({"bits": 4, "group_size": 64})", "MLX"},
+      {"quantization", R"({"bits": 7, "group_size": 64})", "has bits 7"},
       {"quantization_config", R"({"quant_method": "fp8", "weight_block_size": [64, 64]})",
        "[64,64]"},
       {"quantization_config", R"({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"})",

@@ -168,7 +168,7 @@ TEST(EightBits, ThePlannerTakesThemOnlyForManyTokens) {
     const plan::GemmProblem problem = {
         .weight = {.encoding = encoding, .rows = 5120, .columns = 6144},
         .rows = tokens,
-        .activation_bits = bits};
+        .numerics = {bits}};
     return plan::plan_gemm(problem, h100).tiling.operand;
   };
   const quant::Encoding nvfp4 = {quant::Element::E2M1, quant::ScaleType::E4M3, 4};

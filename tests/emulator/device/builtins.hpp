@@ -94,6 +94,14 @@ T __shfl_xor_sync(unsigned, T value, int mask) {
   return across_warp(value, mask, [](const T* all, int by, int lane) { return all[lane ^ by]; });
 }
 
+inline unsigned __ballot_sync(unsigned, bool vote) {
+  return across_warp(unsigned{vote}, 0, [](const unsigned* all, int, int) {
+    unsigned bits = 0;
+    for (int i = 0; i < 32; ++i) bits |= all[i] << i;
+    return bits;
+  });
+}
+
 template <class T>
 T __reduce_max_sync(unsigned, T value) {
   return across_warp(value, 0, [](const T* all, int, int) {

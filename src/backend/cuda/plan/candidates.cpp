@@ -36,6 +36,11 @@ constexpr auto kShapes = std::to_array<BlockShape>({
     {Loop::Wgmma, 2, 2, 1, 1, 32, 160},
     {Loop::Wgmma, 3, 2, 1, 1, 32, 48},
 });
+/// Without split-K, which would change the order of a sum, these fill the card at few tokens.
+constexpr auto kNarrowShapes = std::to_array<BlockShape>({
+    {Loop::Mma, 1, 1, 1, 2, 8, 16},
+    {Loop::Wgmma, 1, 1, 1, 2, 16, 128},
+});
 constexpr auto kFp8Shapes = std::to_array<BlockShape>({
     {Loop::Wgmma, 2, 1, 1, 1, 64, 256},
     {Loop::Wgmma, 3, 1, 1, 1, 64, 192},
@@ -135,8 +140,8 @@ void add_splits(const Tiling& tiling, const GemmProblem& problem, const Hardware
         hardware.clusters && !tiling.staged && problem.weight.chunks() >= 2 * cluster;
     if (cluster > 1 && !may_split) return;
     const GemmPlan plan = {tiling, cluster};
-    if (!plan.splits_k() ||
-        (!problem.rows_are_a_guess && tiling.partial_bytes(cluster) <= ring_bytes))
+    if (!plan.splits_k() || (!problem.rows_are_a_guess && !problem.numerics.batch_invariant &&
+                             tiling.partial_bytes(cluster) <= ring_bytes))
       plans.push_back(plan);
   }
 }
@@ -151,6 +156,8 @@ bool has_fp8_tilings(const GemmProblem& problem, const Hardware& hardware) {
 
 std::vector<Tiling> tilings(const GemmProblem& problem, const Hardware& hardware) {
   std::vector<BlockShape> shapes(kShapes.begin(), kShapes.end());
+  if (problem.numerics.batch_invariant)
+    shapes.insert(shapes.end(), kNarrowShapes.begin(), kNarrowShapes.end());
   const bool fp8 = problem.operand == kernels::Operand::Fp8;
   if (fp8) {
     shapes.assign(kFp8Shapes.begin(), kFp8Shapes.end());

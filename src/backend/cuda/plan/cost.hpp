@@ -57,12 +57,12 @@ struct CostConstants {
   double memory_norm = 2.35;
 
   // The 8-bit operand, as its counterparts above.
-  double fp8_token = 1.1;
-  double fp8_narrow_4bit = 180;
-  double fp8_narrow_8bit = 190;
-  double fp8_direct = 60;
-  double fp8_rescale_token = 0.2;  ///< For block scales.
-  double fp8_row = 3;
+  double fp8_token = 1.04;
+  double fp8_narrow_4bit = 162;
+  double fp8_narrow_8bit = 168;
+  double fp8_direct = 80;
+  double fp8_rescale_token = 0.28;  ///< For block scales.
+  double fp8_row = 2.4;
 };
 
 /// The time that a plan should take, in seconds.

@@ -26,7 +26,7 @@ std::map<int, Choice> best_by_tile(const GemmProblem& problem, const Hardware& h
     }
   };
   consider(problem, 1, 0);
-  if (may_quantize(problem.activation_bits, problem.rows) && has_fp8_tilings(problem, hardware)) {
+  if (may_quantize(problem.numerics, problem.rows) && has_fp8_tilings(problem, hardware)) {
     // Precision is given up only for a gain beyond the estimates' error.
     constexpr double kLeastGain = 1.06;
     GemmProblem quantized = problem;
@@ -76,7 +76,7 @@ ExpertProblems expert_problems(const backend::ExpertsOp& op, i64 tokens, const N
                        .grouped = true,
                        .top_k = distinct ? op.top_k + folded : 1,
                        .rows_are_a_guess = !op.local(),
-                       .activation_bits = numerics.activation_bits};
+                       .numerics = numerics};
   };
   ExpertProblems problems = {problem(experts.first.layout), problem(experts.down.layout)};
   problems.first.inputs = traits_of(experts.activation).inputs;
@@ -95,7 +95,7 @@ ExpertPlans plan_experts(const ExpertProblems& problems, const Hardware& hardwar
   for (const bool permutes : {false, true}) {
     GemmProblem input = problems.first;
     input.gathered = !permutes;
-    if (permutes) input.activation_bits = 16;  // Quantizing permutes the rows by itself.
+    if (permutes) input.numerics.activation_bits = 16;  // Quantizing permutes the rows by itself.
     const double before = permutes ? permute_seconds(input, hardware) : 0;
     for (const auto& [tile_n, first] : best_by_tile(input, hardware)) {
       // Smaller tiles are bound by their weights' loads, so permuting gains nothing.

@@ -19,8 +19,8 @@ namespace turnout::plan {
 inline constexpr i64 kFewestQuantizedRows = 65;
 
 /// Whether a GEMM of so many rows may be planned in 8 bits, so that it needs scratch for them.
-[[nodiscard]] constexpr bool may_quantize(int activation_bits, i64 rows) {
-  return activation_bits == 8 && rows >= kFewestQuantizedRows;
+[[nodiscard]] constexpr bool may_quantize(const Numerics& numerics, i64 rows) {
+  return numerics.activation_bits == 8 && !numerics.batch_invariant && rows >= kFewestQuantizedRows;
 }
 
 /// The candidate with the lowest estimate.

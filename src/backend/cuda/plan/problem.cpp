@@ -9,9 +9,10 @@ namespace turnout::plan {
 std::string to_string(const GemmPlan& plan) {
   const kernels::Tiling& tiling = plan.tiling;
   constexpr std::array kFeeds = {"threads", "tma"};
+  constexpr std::array kLoops = {"mma", "wgmma", "gemv"};
   std::ostringstream text;
-  text << (tiling.loop == kernels::Loop::Mma ? "mma" : "wgmma") << " tokens=" << tiling.tokens
-       << '/' << tiling.token_step << " panels=" << tiling.row_groups << 'x' << tiling.group_panels
+  text << kLoops.at(static_cast<std::size_t>(tiling.loop)) << " tokens=" << tiling.tokens << '/'
+       << tiling.token_step << " panels=" << tiling.row_groups << 'x' << tiling.group_panels
        << " chunks=" << tiling.k_groups << 'x' << tiling.group_chunks
        << " batch=" << tiling.batch_steps << " stages=" << tiling.stages
        << " resident=" << tiling.blocks_per_sm << " cluster=" << plan.cluster

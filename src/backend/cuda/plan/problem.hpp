@@ -7,6 +7,7 @@
 #include "backend/cuda/kernels/tiling.hpp"
 #include "base/integers.hpp"
 #include "quant/layout.hpp"
+#include "turnout/tensor.hpp"
 
 namespace turnout::plan {
 
@@ -42,7 +43,7 @@ struct GemmProblem {
   TargetPanels targets = {};
   /// Whether there may be far more rows, so that only a persistent kernel will do.
   bool rows_are_a_guess = false;
-  int activation_bits = 16;  ///< With 8, the planner may choose to quantize the rows first.
+  Numerics numerics = {};
   /// With Fp8, the rows have been quantized into consecutive memory.
   kernels::Operand operand = kernels::Operand::Half;
 };

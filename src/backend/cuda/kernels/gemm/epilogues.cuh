@@ -55,6 +55,15 @@ struct ForExperts : Base {
   static constexpr bool kSharedExpert = kShared;
 };
 
+/// The factor that `Source` leaves out of the accumulators goes into the row scales, up to what the
+/// largest scale can take without overflow. The rest multiplies the accumulators.
+template <class Source>
+struct AccumulatorFactors {
+  static constexpr float kOnScales =
+      Source::kAccumulatorScale < 0x1p9F ? Source::kAccumulatorScale : 0x1p9F;
+  static constexpr float kOnAccumulators = Source::kAccumulatorScale / kOnScales;
+};
+
 /// The bias on one input of an output column.
 template <class Epilogue>
 __device__ __forceinline__ float bias_at(const GemmParams& params, const GemmTarget& target,

@@ -8,6 +8,34 @@
 
 namespace turnout::kernels {
 
+/// Adds a warp's tiles of one chunk, times `kTokens` tokens, to `acc(panel)`. This lane gives
+/// ldmatrix the address of `token`.
+template <class Half, int kTokens, class Decoder, int kPanels, class Accumulators>
+__device__ __forceinline__ void multiply_chunk(const Decoder (&decoders)[kPanels], u32 activations,
+                                               int token, int lane, const Accumulators& acc) {
+  // One ldmatrix holds two steps of a fragment's tokens.
+#pragma unroll
+  for (int step = 0; step < quant::kChunkSteps; step += 2) {
+    u32 a[2][kPanels][4];
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+      decoders[panel].decode(step, a[0][panel]);
+      decoders[panel].decode(step + 1, a[1][panel]);
+    }
+    const u32 lane_row = activations + swizzled_offset(token, step * 2 + lane / 8);
+#pragma unroll
+    for (int fragment = 0; fragment < kTokens / kFragmentTokens; ++fragment) {
+      u32 b[4];
+      ptx::load_matrices(b, lane_row + fragment * kSwizzleAlignment);
+#pragma unroll
+      for (int i = 0; i < 2 * kPanels; ++i) {
+        ptx::mma<Half>(acc(i % kPanels) + fragment * 4, a[i / kPanels][i % kPanels],
+                       &b[i / kPanels * 2]);
+      }
+    }
+  }
+}
+
 template <class Gemm>
 class MmaLoop {
  public:
@@ -42,30 +70,9 @@ class MmaLoop {
   __device__ void multiply(int chunk, typename Gemm::Accumulators& acc) const {
     typename Gemm::Decoder decoders[kPanels];
     reader_.load(decoders, chunk);
-    const u32 activations = reader_.activations(chunk);
-
-    // One ldmatrix holds two steps of a fragment's tokens.
-#pragma unroll
-    for (int step = 0; step < quant::kChunkSteps; step += 2) {
-      u32 a[2][kPanels][4];
-#pragma unroll
-      for (int panel = 0; panel < kPanels; ++panel) {
-        decoders[panel].decode(step, a[0][panel]);
-        decoders[panel].decode(step + 1, a[1][panel]);
-      }
-      const u32 lane_row =
-          activations + swizzled_offset(coord_.lane % 8, step * 2 + coord_.lane / 8);
-#pragma unroll
-      for (int fragment = 0; fragment < kTokens / kFragmentTokens; ++fragment) {
-        u32 b[4];
-        ptx::load_matrices(b, lane_row + fragment * kSwizzleAlignment);
-#pragma unroll
-        for (int i = 0; i < 2 * kPanels; ++i) {
-          ptx::mma<typename Gemm::Half>(&acc[i % kPanels][fragment * 4],
-                                        a[i / kPanels][i % kPanels], &b[i / kPanels * 2]);
-        }
-      }
-    }
+    multiply_chunk<typename Gemm::Half, kTokens>(decoders, reader_.activations(chunk),
+                                                 coord_.lane % 8, coord_.lane,
+                                                 [&](int panel) { return acc[panel]; });
   }
 
   Reader<Gemm> reader_;

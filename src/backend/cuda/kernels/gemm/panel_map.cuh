@@ -45,7 +45,9 @@ class PanelMap {
   static constexpr bool kSplits = Gemm::Epilogue::kSplits;
   static constexpr int kInputs = Gemm::Epilogue::kInputs;
   static constexpr int kGroupPanels = Gemm::kTiling.group_panels;
-  static_assert((Gemm::kScaledTokens ? Gemm::kTiling.panels() : kGroupPanels) % kInputs == 0);
+  static_assert((Gemm::kTiling.operand == Operand::Fp8 ? Gemm::kTiling.panels() : kGroupPanels) %
+                    kInputs ==
+                0);
   static_assert(kInputs == 1 || !kSplits);
 
   __device__ int run_panels(int slot) const { return target(slot).panels / kInputs; }

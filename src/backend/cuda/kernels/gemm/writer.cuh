@@ -77,11 +77,7 @@ class Writer {
   static constexpr int kOutputs = kPanels / kInputs;
   static constexpr int kOutBytes = Epilogue::kFloat32 ? 4 : 2;
   static constexpr bool kScattered = Gemm::RowMap::kScattered;
-  // The decoder's missing factor goes into the row scales, up to what the largest scale can take
-  // without overflow. The rest multiplies the accumulators.
-  static constexpr float kAccumulatorScale = Gemm::Operand::kAccumulatorScale;
-  static constexpr float kOnScales = kAccumulatorScale < 0x1p9F ? kAccumulatorScale : 0x1p9F;
-  static constexpr float kOnAccumulators = kAccumulatorScale / kOnScales;
+  using Factors = AccumulatorFactors<typename Gemm::Operand>;
 
   __device__ Writer(const GemmParams& params, const WorkTile& work, const WarpCoord& coord,
                     const PanelMap<Gemm>& map)
@@ -124,7 +120,8 @@ class Writer {
     float2 biases[kPanels];
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
-      scales[panel] = {scales_[panel].x * kOnScales, scales_[panel].y * kOnScales};
+      scales[panel] = {scales_[panel].x * Factors::kOnScales,
+                       scales_[panel].y * Factors::kOnScales};
       biases[panel] = {bias(panel, 0), bias(panel, 1)};
     }
     // A fragment holds two tokens of the even row, and then of the odd one.
@@ -132,7 +129,7 @@ class Writer {
 #pragma unroll
       for (int next = 0; next < 2; ++next) {
         const int token = fragment * kFragmentTokens + next;
-        float factor = kOnAccumulators;
+        float factor = Factors::kOnAccumulators;
         if constexpr (kFinishes && Epilogue::kRowFactors) {
           factor *= params_.sorted.factors[first_row_ + min(lane_token() + token, tokens_ - 1)];
         }

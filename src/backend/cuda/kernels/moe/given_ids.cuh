@@ -30,6 +30,14 @@ struct GivenSlots {
     return id < given.experts ? id : kNoExpert;
   }
 
+  __device__ float weight(int slot) const {
+    const SelectParams& given = params.given;
+    const int token = kShared ? slot / given.token_slots : 0;
+    if (!kShared || slot - token * given.token_slots < given.top_k)
+      return params.sort.weights[slot - token];
+    return given.logits != nullptr ? sigmoid(logit_of(given, token, given.part_logits - 1)) : 1;
+  }
+
   /// With a shared expert it also writes every slot's weight, for the combine.
   __device__ void place(int slot, int position) const {
     const SortParams& sort = params.sort;
@@ -37,12 +45,7 @@ struct GivenSlots {
     const SelectParams& given = params.given;
     const int token = slot / given.token_slots;
     const bool shared = slot - token * given.token_slots == given.top_k;
-    float weight = 1;
-    if (!shared) {
-      weight = sort.weights[slot - token];
-    } else if (given.logits != nullptr) {
-      weight = sigmoid(logit_of(given, token, given.part_logits - 1));
-    }
+    const float weight = this->weight(slot);
     given.weights[slot] = weight;
     sort.positions[slot] = shared && position < 0 ? sort.spare_row + token : position;
     if (position < 0) return;

@@ -20,6 +20,11 @@ __device__ __forceinline__ void copy_async(u32 destination, const void* source,
       : "memory");
 }
 
+__device__ __forceinline__ void copy_async_8(u32 destination, const void* source) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 8;" ::"r"(destination), "l"(source)
+               : "memory");
+}
+
 /// Writes 16 bytes: `source_bytes` from `source`, and zeros after them.
 __device__ __forceinline__ void copy_async_padded(u32 destination, const void* source,
                                                   int source_bytes) {
@@ -36,6 +41,17 @@ __device__ __forceinline__ const u8* strided(const u8* base, u32 index, u32 stri
       : "+l"(base)
       : "r"(index), "r"(stride));
   return base;
+}
+
+/// Closes a group of this thread's copies.
+__device__ __forceinline__ void commit_copies() {
+  asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+/// Waits for all its groups but the last `kPending`.
+template <int kPending>
+__device__ __forceinline__ void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
 /// A thread may not exit with copies in flight.

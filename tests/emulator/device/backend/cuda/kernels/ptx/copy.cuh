@@ -17,6 +17,18 @@ inline void copy_async(u32 destination, const void* source, bool wanted = true) 
   if (wanted) copy_async_padded(destination, source, 16);
 }
 
+inline void copy_async_8(u32 destination, const void* source) {
+  if (reinterpret_cast<u64>(source) % 8 != 0) emulator::fault("cp.async has a misaligned source");
+  emulator::start_copy({shared_bytes(destination, 8), source, 8, 8});
+}
+
+inline void commit_copies() { emulator::commit_copies(); }
+
+template <int kPending>
+void wait_for_copies() {
+  emulator::finish_groups(kPending);
+}
+
 inline const u8* strided(const u8* base, u32 index, u32 stride) {
   return base + u64{index} * stride;
 }

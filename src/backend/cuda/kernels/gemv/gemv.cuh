@@ -1,0 +1,248 @@
+// The GEMV: the GEMM's decoders and epilogues, for so little work that a kernel's start and end
+// take as long as its weights do.
+//
+// Work is dealt in items of 16 weight rows, which is fine enough to fill the card without splitting
+// K between blocks. A block lays its items' chunks end to end, and each warp takes an equal run of
+// them, through a ring of its own. So there are no roles, and no barriers to set up. A hundred
+// dependent instructions take half a microsecond, so whatever can be is done while weights arrive.
+#pragma once
+
+#include "backend/cuda/kernels/gemm/decoders.cuh"
+#include "backend/cuda/kernels/gemm/epilogues.cuh"
+#include "backend/cuda/kernels/gemv/stages.cuh"
+#include "backend/cuda/kernels/ptx/shared.cuh"
+#include "base/integers.hpp"
+
+namespace turnout::kernels {
+
+/// `Spec` names the parts: kTiling, kEncoding, Half, Output, Decoder and Epilogue. A source of
+/// `Items` gives each by its index, with its `tokens()` and the row of x that is their `input`.
+template <class Spec>
+class Gemv {
+  using Stage = kernels::Stage<Spec>;
+  using Epilogue = typename Spec::Epilogue;
+  static constexpr int kRows = Stage::kRows;
+  static constexpr int kInputs = Stage::kInputs;
+  static constexpr int kWarps = gemv_warps(Spec::kTiling);
+  static constexpr int kStages = Spec::kTiling.stages;
+  static constexpr int kStageBytes = gemv_stage_bytes(Spec::kTiling, Spec::kEncoding);
+  using Accumulators = float[Stage::kPieces][4];
+
+ public:
+  static constexpr int kThreads = kWarps * kWarpThreads;
+  static constexpr int kMostItems = Spec::kTiling.items;
+
+  struct Shared {
+    u8 stages[kWarps][kStages][kStageBytes];
+    /// Warp w's part of item i is number w + i.
+    float partials[kMostItems + kWarps][kRows][kInputs][quant::kTileRows];
+    float row_scales[kMostItems][kInputs][quant::kTileRows];
+    Item items[kMostItems];
+    SlotTable slots;
+  };
+  static_assert(sizeof(Shared) == gemv_shared_bytes(Spec::kTiling, Spec::kEncoding));
+
+  __device__ static Shared& shared() { return ptx::shared_memory<Shared>(); }
+
+  /// Multiplies `count` items, as a whole block. The weights of up to `kEarly` stages load before
+  /// the PDL wait, and their tokens' loads queue behind them.
+  template <int kEarly, class Items>
+  __device__ __forceinline__ static void multiply(const GemmParams& params, const Items& items,
+                                                  u32 count) {
+    constexpr int kFirstStages = kEarly == 0 ? 1 : (kEarly < kStages ? kEarly : kStages - 1);
+    const u32 steps = static_cast<u32>(params.chunks) / Stage::kChunks;
+    const u32 run = ceil_div(count * steps, kWarps);
+    const u32 warp = __shfl_sync(~0U, threadIdx.x / kWarpThreads, 0);
+    u32 lane = threadIdx.x % kWarpThreads;
+    ptx::pin(lane);
+    STAMP(2);
+    const u32 first = warp * run;
+    const int own = max(0, min(static_cast<int>(run), static_cast<int>(count * steps - first)));
+    const u32 first_item = first / steps;
+    const u32 first_step = first - first_item * steps;
+    const u32 ring = ptx::shared_address(shared().stages[warp]);
+
+    StageLoader<Spec> loader(first_item, first_step, lane);
+    if constexpr (kEarly > 0) {
+      StageLoader<Spec> ahead = loader;
+#pragma unroll 1
+      for (int i = 0; i < min(own, kFirstStages); ++i)
+        ahead.template load<true, false>(params, items, steps, ring + i * kStageBytes);
+      describe(params, items, count, steps, run);
+    }
+    loader.pin();
+#pragma unroll 1
+    for (int i = 0; i < kFirstStages; ++i) {
+      if (i < own) {
+        loader.prepare(params, items, steps);
+        if constexpr (kEarly > 0) ptx::wait_for_predecessor();
+        loader.template load<kEarly == 0, true>(params, items, steps, ring + i * kStageBytes);
+      }
+      ptx::commit_copies();
+    }
+    if constexpr (kEarly == 0) describe(params, items, count, steps, run);
+
+    u32 part = warp + first_item;
+    int item_end = min(static_cast<int>(steps - first_step), own);
+    u32 stage = ring + kFirstStages * kStageBytes;
+    Accumulators acc = {};
+    // The first turns may only load.
+#pragma unroll 1
+    for (int step = kFirstStages + 1 - kStages; step < own; ++step) {
+      __syncwarp();
+      if (step + kStages - 1 < own) loader.template load<true, true>(params, items, steps, stage);
+      ptx::commit_copies();
+      stage = stage == ring + (kStages - 1) * kStageBytes ? ring : stage + kStageBytes;
+      if (step < 0) continue;
+      ptx::wait_for_copies<kStages - 1>();
+      __syncwarp();
+      if (step == 0) STAMP(3);
+      Stage::multiply(stage, lane, acc);
+      if (step + 1 == item_end) {
+        put_partial(part++, lane, acc);
+        item_end = min(item_end + static_cast<int>(steps), own);
+      }
+    }
+    STAMP(4);
+    ptx::wait_for_predecessor();
+    ptx::finish_copies();
+    __syncthreads();
+    STAMP(5);
+  }
+
+  /// One weight row's product with an item's token, times `factor`, plus its bias.
+  __device__ static float result(u32 index, const Item& item, int token, int input, int row,
+                                 float factor, float bias) {
+    constexpr u32 kInFlight = 8;
+    const auto* parts = &shared().partials[item.first_part];
+    float sum = 0;
+#pragma unroll 1
+    for (u32 part = 0; part <= item.more_parts; part += kInFlight) {
+#pragma unroll
+      for (u32 i = part; i < part + kInFlight; ++i)
+        sum += i <= item.more_parts ? parts[i][token][input][row] : 0;
+    }
+    using Factors = AccumulatorFactors<typename Spec::Decoder>;
+    return fmaf(sum * (factor * Factors::kOnAccumulators),
+                shared().row_scales[index][input][row] * Factors::kOnScales, bias);
+  }
+
+  /// Applies the epilogue to each item's tokens, whose rows of the output start at its slot.
+  /// `items.factor(item)` multiplies their input.
+  template <class Items>
+  __device__ static void write(const GemmParams& params, const Items& items, u32 count) {
+#pragma unroll 1
+    for (u32 i = threadIdx.x; i < count * kRows * quant::kTileRows; i += kThreads) {
+      const int row = i % quant::kTileRows;
+      const int token = i / quant::kTileRows % kRows;
+      const u32 index = i / (kRows * quant::kTileRows);
+      const Item item = shared().items[index];
+      const PanelMap<Spec> map = item.template panels<Spec>(params);
+      const GemmTarget& target = map.target(0);
+      const int column = map.first_column(0) + item.first_row() + row;
+      if (token >= items.tokens() || column < 0 || column >= target.out_width) continue;
+      float sums[kInputs];
+#pragma unroll
+      for (int input = 0; input < kInputs; ++input) {
+        sums[input] = result(index, item, token, input, row, items.factor(item),
+                             bias_at<Epilogue>(params, target, item.expert, input, column));
+      }
+      store(target, item.slot + token, column, Epilogue::apply(params, sums));
+    }
+  }
+
+  __device__ static void store(const GemmTarget& target, int row, int column, float value) {
+    const i64 offset = row * target.out_stride + column;
+    if constexpr (Epilogue::kFloat32) {
+      static_cast<float*>(target.out)[offset] = value;
+    } else {
+      deliver<Spec>(static_cast<u16*>(target.out) + offset,
+                    static_cast<u16>(pack_results<Spec>(value, 0)));
+    }
+  }
+
+ private:
+  /// Fills in the table of items, and starts the copies of their row scales.
+  template <class Items>
+  __device__ static void describe(const GemmParams& params, const Items& items, u32 count,
+                                  u32 steps, u32 run) {
+    constexpr u32 kCopies = kInputs * 4;
+#pragma unroll 1
+    for (u32 i = threadIdx.x; i < count * kCopies; i += kThreads) {
+      const u32 index = i / kCopies;
+      Item item = items[index];
+      const PanelMap<Spec> map = item.template panels<Spec>(params);
+      ptx::copy_async(ptx::shared_address(shared().row_scales) + i * 16,
+                      map.target(0).row_scales +
+                          u64{map.weight_panel(i / 4 % kInputs)} * quant::kPanelRows +
+                          item.first_row() + i % 4 * 4);
+      const u32 first_warp = index * steps / run;
+      item.first_part = static_cast<u16>(first_warp + index);
+      item.more_parts = static_cast<u16>(((index + 1) * steps - 1) / run - first_warp);
+      if (i % kCopies == 0) shared().items[index] = item;
+    }
+  }
+
+  /// A lane has two neighbouring rows of two neighbouring tokens. It clears them.
+  __device__ static void put_partial(u32 part, u32 lane, Accumulators& acc) {
+#pragma unroll
+    for (int i = 0; i < 2 * kInputs; ++i) {
+      const int input = i / 2;
+      const u32 token = lane % 4 * 2 + i % 2;
+      float2 rows = {};
+#pragma unroll
+      for (int piece = input; piece < Stage::kPieces; piece += kInputs) {
+        rows = {rows.x + acc[piece][i % 2], rows.y + acc[piece][2 + i % 2]};
+        acc[piece][i % 2] = acc[piece][2 + i % 2] = 0;
+      }
+      if (token < kRows)
+        *reinterpret_cast<float2*>(&shared().partials[part][token][input][lane / 4 * 2]) = rows;
+    }
+  }
+};
+
+/// Calls `run(first, count)` for this block's share of `total` things, at most `most` at a time.
+template <class Run>
+__device__ __forceinline__ void for_own_share(u32 total, int most, const Run& run) {
+  const u32 each = total / gridDim.x;
+  const u32 more = total % gridDim.x;
+  const int begin = blockIdx.x * each + min(blockIdx.x, more);
+  const int end = begin + each + (blockIdx.x < more ? 1 : 0);
+#pragma unroll 1
+  for (int first = begin; first < end; first += most) {
+    if (first != begin) __syncthreads();
+    run(first, min(most, end - first));
+  }
+  STAMP(6);
+  // Under PDL, the next kernel relies on this one ending after the previous one.
+  ptx::wait_for_predecessor();
+}
+
+/// Every token, against one matrix.
+struct DenseItems {
+  u32 first;
+  u32 count;
+
+  __device__ Item operator[](u32 index) const { return {0, first + index, 0}; }
+  __device__ u32 tokens() const { return count; }
+  __device__ static u32 input(const Item& /*item*/) { return 0; }
+  __device__ static float factor(const Item& /*item*/) { return 1; }
+};
+
+#ifndef EARLY
+#define EARLY 2
+#endif
+template <class Spec>
+__device__ __forceinline__ void dense_gemv(const GemmParams& params) {
+  using Kernel = Gemv<Spec>;
+  STAMP(0);
+  if (params.borrowed_weights || EARLY == 0) ptx::wait_for_predecessor();
+  for_own_share(params.row_blocks * quant::kPanelTiles, Kernel::kMostItems,
+                [&](u32 first, u32 count) {
+                  const DenseItems items = {first, static_cast<u32>(params.tokens)};
+                  Kernel::template multiply<EARLY>(params, items, count);
+                  Kernel::write(params, items, count);
+                });
+}
+
+}  // namespace turnout::kernels
