@@ -107,7 +107,7 @@ class Router {
   /// Enough workspace for a call with up to `max_tokens` rows.
   [[nodiscard]] std::size_t workspace_bytes(std::int64_t max_tokens) const;
   /// Compiles and loads, in parallel, the kernels for up to `max_tokens` rows.
-  void prepare(DType dtype, std::int64_t max_tokens) const;
+  void prepare(DType dtype, std::int64_t max_tokens, const Numerics& numerics = {}) const;
 
   [[nodiscard]] Router to(Device device) const;
 

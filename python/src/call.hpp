@@ -104,11 +104,15 @@ workspace: contiguous scratch memory. By default, the call allocates its own.)";
 
 inline constexpr const char* kNumericsKeywords = R"(
 activation_bits: 16 or 8. With 8, the call may round activations and weights to
-    8-bit floats where that is faster, for an error of about 3% in each product.)";
+    8-bit floats where that is faster, for an error of about 3% in each product.
+batch_invariant: whether a token's bits must not depend on the rest of its batch.
+    A GPU then keeps 16 bits, and is slower at few tokens. A CPU is always so.)";
 
 inline auto activation_bits_keyword() {
   return nb::arg("activation_bits") = Numerics().activation_bits;
 }
+
+inline auto batch_invariant_keyword() { return nb::arg("batch_invariant") = false; }
 
 /// Binds an operator. Its last arguments are the keywords `out`, `stream` and `workspace`.
 template <class Scope, class Function, class... Arguments>
@@ -125,7 +129,8 @@ void define_packed_operator(Scope& scope, const char* name, Function function, c
                             const Arguments&... arguments) {
   scope.def(name, function, arguments..., nb::kw_only(), nb::arg("out") = nb::none(),
             nb::arg("stream") = nb::none(), nb::arg("workspace") = nb::none(),
-            activation_bits_keyword(), concat(doc, kOperatorKeywords, kNumericsKeywords).c_str());
+            activation_bits_keyword(), batch_invariant_keyword(),
+            concat(doc, kOperatorKeywords, kNumericsKeywords).c_str());
 }
 
 }  // namespace turnout::python

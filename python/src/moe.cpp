@@ -59,10 +59,10 @@ void make_layer(MoE* self, TensorArg router, WeightArg gate_up, WeightArg down, 
 }
 
 ReturnsLike forward(const MoE& layer, LikeArg x, TensorArg out, StreamArg stream,
-                    TensorArg workspace, int activation_bits) {
+                    TensorArg workspace, int activation_bits, bool batch_invariant) {
   Call call("MoE", x, stream);
   const Result y = call.output(out, call.x().dtype(), layer.hidden_size());
-  call.request(workspace, {activation_bits}, [&](const ops::Request& request) {
+  call.request(workspace, {activation_bits, batch_invariant}, [&](const ops::Request& request) {
     return ops::moe(layer, call.x(), y.tensor, request);
   });
   return call.finish(y);
@@ -70,12 +70,12 @@ ReturnsLike forward(const MoE& layer, LikeArg x, TensorArg out, StreamArg stream
 
 ReturnsLike routed_experts(const MoE& layer, LikeArg x, TensorArg ids, TensorArg weights,
                            TensorArg out, StreamArg stream, TensorArg workspace,
-                           int activation_bits) {
+                           int activation_bits, bool batch_invariant) {
   Call call("MoE.experts", x, stream);
   const Tensor id_tensor = call.input("ids", ids);
   const Tensor weight_tensor = call.input("weights", weights);
   const Result y = call.output(out, call.x().dtype(), layer.hidden_size());
-  call.request(workspace, {activation_bits}, [&](const ops::Request& request) {
+  call.request(workspace, {activation_bits, batch_invariant}, [&](const ops::Request& request) {
     return ops::experts(layer, call.x(), id_tensor, weight_tensor, y.tensor, request);
   });
   return call.finish(y);
@@ -100,18 +100,13 @@ nb::class_<Part> bind_part(nb::module_& module, const char* name, const char* do
           "Where its weights are, such as \"cpu\" or \"cuda:0\".");
 }
 
-/// `Options` are the types of the fields of Numerics, for a part that takes them.
-template <class Part, class... Options>
+template <class Part>
 auto preparer(const char* operation) {
-  return
-      [operation](const Part& part, DTypeArg dtype, std::int64_t max_tokens, Options... options) {
-        const DType type = parse_dtype(dtype, {operation, "dtype"});
-        if constexpr (sizeof...(Options) == 0) {
-          interruptibly([&] { part.prepare(type, max_tokens); });
-        } else {
-          interruptibly([&] { part.prepare(type, max_tokens, {options...}); });
-        }
-      };
+  return [operation](const Part& part, DTypeArg dtype, std::int64_t max_tokens, int activation_bits,
+                     bool batch_invariant) {
+    const DType type = parse_dtype(dtype, {operation, "dtype"});
+    interruptibly([&] { part.prepare(type, max_tokens, {activation_bits, batch_invariant}); });
+  };
 }
 
 constexpr const char* kPrepareDoc =
@@ -134,7 +129,8 @@ void bind_router(nb::module_& module) {
 
 routing is a Routing or the name of its kind, by default "softmax_topk". bias [E] is added to the
 logits. selection_bias [E] is added to the scores of "sigmoid_groups", for choosing only.)")
-      .def("prepare", preparer<Router>("Router.prepare"), "dtype"_a, "max_tokens"_a, kPrepareDoc)
+      .def("prepare", preparer<Router>("Router.prepare"), "dtype"_a, "max_tokens"_a, nb::kw_only(),
+           activation_bits_keyword(), batch_invariant_keyword(), kPrepareDoc)
       .def("workspace_bytes", &Router::workspace_bytes, "max_tokens"_a, kWorkspaceDoc)
       .def_prop_ro("top_k", &Router::top_k, "The experts that each token gets.")
       .def_prop_ro(
@@ -144,10 +140,12 @@ logits. selection_bias [E] is added to the scores of "sigmoid_groups", for choos
         return nb::str("Router(num_experts={}, hidden_size={}, top_k={}, device={})")
             .format(self.num_experts(), self.hidden_size(), self.top_k(), to_string(self.device()));
       });
-  define_operator(
+  define_packed_operator(
       router, "__call__",
-      [](const Router& self, LikeArg x, TensorArg out, StreamArg stream, TensorArg workspace) {
-        return route_with("Router", self, x, out, stream, workspace);
+      [](const Router& self, LikeArg x, TensorArg out, StreamArg stream, TensorArg workspace,
+         int activation_bits, bool batch_invariant) {
+        return route_with("Router", self, x, out, stream, workspace,
+                          {activation_bits, batch_invariant});
       },
       kRouteDoc, "x"_a.none());
 }
@@ -176,21 +174,25 @@ weights_on_input, the routing weights multiply the experts' inputs, as in Llama 
       .def(
           "prepare",
           [](const Experts& self, DTypeArg dtype, std::int64_t max_tokens, int top_k,
-             std::int64_t global_experts, int activation_bits) {
+             std::int64_t global_experts, int activation_bits, bool batch_invariant) {
             const DType type = parse_dtype(dtype, {"Experts.prepare", "dtype"});
-            interruptibly(
-                [&] { self.prepare(type, max_tokens, top_k, global_experts, {activation_bits}); });
+            interruptibly([&] {
+              self.prepare(type, max_tokens, top_k, global_experts,
+                           {activation_bits, batch_invariant});
+            });
           },
           "dtype"_a, "max_tokens"_a, "top_k"_a, "global_experts"_a = 0, nb::kw_only(),
-          activation_bits_keyword(),
+          activation_bits_keyword(), batch_invariant_keyword(),
           "Compiles and loads the kernels for up to max_tokens tokens of a dtype, with top_k ids "
           "each.\n\nglobal_experts is the length of the calls' expert_map, or 0 if they have none.")
       .def(
           "workspace_bytes",
-          [](const Experts& self, std::int64_t max_tokens, int top_k, int activation_bits) {
-            return self.workspace_bytes(max_tokens, top_k, {activation_bits});
+          [](const Experts& self, std::int64_t max_tokens, int top_k, int activation_bits,
+             bool batch_invariant) {
+            return self.workspace_bytes(max_tokens, top_k, {activation_bits, batch_invariant});
           },
           "max_tokens"_a, "top_k"_a, nb::kw_only(), activation_bits_keyword(),
+          batch_invariant_keyword(),
           "Enough bytes of workspace for up to max_tokens tokens, with up to top_k ids each.")
       .def_prop_ro("intermediate_size", &Experts::intermediate_size, "I, the width of an expert.")
       .def_prop_ro(
@@ -206,9 +208,10 @@ weights_on_input, the routing weights multiply the experts' inputs, as in Llama 
   define_packed_operator(
       experts, "__call__",
       [](const Experts& self, LikeArg x, TensorArg ids, TensorArg weights, TensorArg expert_map,
-         TensorArg out, StreamArg stream, TensorArg workspace, int activation_bits) {
+         TensorArg out, StreamArg stream, TensorArg workspace, int activation_bits,
+         bool batch_invariant) {
         return call_experts(self, x, ids, weights, expert_map, out, stream, workspace,
-                            activation_bits, false);
+                            {activation_bits, batch_invariant}, false);
       },
       R"(From x [..., H] to [..., H]: each token's weighted sum, plus any shared expert.
 
@@ -242,14 +245,15 @@ and "expert_scales" [E], which multiply each expert's routing weight last.)")
           "router"_a, "experts"_a,
           "On the experts' device. They have weights_on_input for \"sigmoid_input\" routing, and "
           "only then.")
-      .def("prepare", preparer<MoE, int>("MoE.prepare"), "dtype"_a, "max_tokens"_a, nb::kw_only(),
-           activation_bits_keyword(), kPrepareDoc)
+      .def("prepare", preparer<MoE>("MoE.prepare"), "dtype"_a, "max_tokens"_a, nb::kw_only(),
+           activation_bits_keyword(), batch_invariant_keyword(), kPrepareDoc)
       .def(
           "workspace_bytes",
-          [](const MoE& self, std::int64_t max_tokens, int activation_bits) {
-            return self.workspace_bytes(max_tokens, {activation_bits});
+          [](const MoE& self, std::int64_t max_tokens, int activation_bits, bool batch_invariant) {
+            return self.workspace_bytes(max_tokens, {activation_bits, batch_invariant});
           },
-          "max_tokens"_a, nb::kw_only(), activation_bits_keyword(), kWorkspaceDoc)
+          "max_tokens"_a, nb::kw_only(), activation_bits_keyword(), batch_invariant_keyword(),
+          kWorkspaceDoc)
       .def_prop_ro(
           "parts", [](const MoE& self) { return self.parts(); },
           "Its Router and its Experts, which share its memory. Those add any shared expert.")
@@ -271,10 +275,12 @@ and "expert_scales" [E], which multiply each expert's routing weight last.)")
       });
   define_packed_operator(layer, "__call__", forward,
                          "The whole layer, from x [..., H] to [..., H].", "x"_a.none());
-  define_operator(
+  define_packed_operator(
       layer, "route",
-      [](const MoE& self, LikeArg x, TensorArg out, StreamArg stream, TensorArg workspace) {
-        return route_with("MoE.route", self.parts().first, x, out, stream, workspace);
+      [](const MoE& self, LikeArg x, TensorArg out, StreamArg stream, TensorArg workspace,
+         int activation_bits, bool batch_invariant) {
+        return route_with("MoE.route", self.parts().first, x, out, stream, workspace,
+                          {activation_bits, batch_invariant});
       },
       kRouteDoc, "x"_a.none());
   define_packed_operator(
@@ -287,11 +293,12 @@ and "expert_scales" [E], which multiply each expert's routing weight last.)")
 }  // namespace
 
 Returns<"tuple[_T, _T]"> route_with(std::string_view operation, const Router& router, LikeArg x,
-                                    TensorArg out, StreamArg stream, TensorArg workspace) {
+                                    TensorArg out, StreamArg stream, TensorArg workspace,
+                                    const Numerics& numerics) {
   Call call(operation, x, stream);
   const Result ids = call.output(call.part_of(out, 0, 2), DType::Int32, router.top_k());
   const Result weights = call.output(call.part_of(out, 1, 2), DType::Float32, router.top_k());
-  call.request(workspace, {}, [&](const ops::Request& request) {
+  call.request(workspace, numerics, [&](const ops::Request& request) {
     return ops::route(operation, router, call.x(), ids.tensor, weights.tensor, request);
   });
   return nb::make_tuple(call.finish(ids), call.finish(weights));
@@ -299,14 +306,14 @@ Returns<"tuple[_T, _T]"> route_with(std::string_view operation, const Router& ro
 
 ReturnsLike call_experts(const Experts& experts, LikeArg x, TensorArg ids, TensorArg weights,
                          TensorArg expert_map, TensorArg out, StreamArg stream, TensorArg workspace,
-                         int activation_bits, bool partial) {
+                         const Numerics& numerics, bool partial) {
   Call call("Experts", x, stream);
   const Tensor id_tensor = call.input("ids", ids);
   const Tensor weight_tensor = call.input("weights", weights);
   const std::optional<Tensor> map = call.optional_input("expert_map", expert_map);
   const DType dtype = partial ? backend_of(experts.device()).partial_dtype() : call.x().dtype();
   const Result y = call.output(out, dtype, experts.hidden_size());
-  call.request(workspace, {activation_bits}, [&](const ops::Request& request) {
+  call.request(workspace, numerics, [&](const ops::Request& request) {
     return ops::experts(experts, call.x(), {id_tensor, weight_tensor, map}, y.tensor, request,
                         partial);
   });

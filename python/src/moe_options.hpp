@@ -60,12 +60,13 @@ struct ExpertsParts {
 /// A call of `router`, under the name `operation`.
 [[nodiscard]] Returns<"tuple[_T, _T]"> route_with(std::string_view operation, const Router& router,
                                                   LikeArg x, TensorArg out, StreamArg stream,
-                                                  TensorArg workspace);
+                                                  TensorArg workspace,
+                                                  const Numerics& numerics = {});
 /// A call of `experts`. With `partial`, the result has the type of one rank's terms of a sum.
 [[nodiscard]] ReturnsLike call_experts(const Experts& experts, LikeArg x, TensorArg ids,
                                        TensorArg weights, TensorArg expert_map, TensorArg out,
-                                       StreamArg stream, TensorArg workspace, int activation_bits,
-                                       bool partial);
+                                       StreamArg stream, TensorArg workspace,
+                                       const Numerics& numerics, bool partial);
 
 void bind_moe_options(nb::module_& module);
 

@@ -143,7 +143,7 @@ auto function_of(operand::Input first, Kinds... kinds) {
 template <class Op, class... Kinds>
 void bind_with(nb::module_& module, Kinds... kinds) {
   if constexpr (kIsAny<operand::Packed, Kinds...>) {
-    define_packed_operator(module, Op::kName, function_of<Op, int>(kinds...), Op::kDoc,
+    define_packed_operator(module, Op::kName, function_of<Op, int, bool>(kinds...), Op::kDoc,
                            keyword_of(kinds)...);
   } else {
     define_operator(module, Op::kName, function_of<Op>(kinds...), Op::kDoc, keyword_of(kinds)...);

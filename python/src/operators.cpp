@@ -17,14 +17,17 @@ namespace {
 
 using namespace nb::literals;
 
-void prepare(const Weight& weight, DTypeArg dtype, std::int64_t max_tokens, int activation_bits) {
+void prepare(const Weight& weight, DTypeArg dtype, std::int64_t max_tokens, int activation_bits,
+             bool batch_invariant) {
   const DType type = parse_dtype(dtype, {"prepare_linear", "dtype"});
-  interruptibly([&] { prepare_linear(weight, type, max_tokens, {activation_bits}); });
+  interruptibly(
+      [&] { prepare_linear(weight, type, max_tokens, {activation_bits, batch_invariant}); });
 }
 
 template <auto kBound>
-std::size_t workspace_bytes(const Weight& weight, std::int64_t max_tokens, int activation_bits) {
-  return kBound(weight, max_tokens, {activation_bits});
+std::size_t workspace_bytes(const Weight& weight, std::int64_t max_tokens, int activation_bits,
+                            bool batch_invariant) {
+  return kBound(weight, max_tokens, {activation_bits, batch_invariant});
 }
 
 }  // namespace
@@ -34,14 +37,14 @@ void bind_operators(nb::module_& module) {
   operators::bind_all(module, std::type_identity<ops::Projections>());
   operators::bind_all(module, std::type_identity<ops::GatheredProducts>());
   module.def("linear_workspace_bytes", workspace_bytes<linear_workspace_bytes>, "w"_a,
-             "max_tokens"_a, nb::kw_only(), activation_bits_keyword(),
+             "max_tokens"_a, nb::kw_only(), activation_bits_keyword(), batch_invariant_keyword(),
              R"(The bytes of workspace that suffice for linear(x, w) with up to max_tokens rows.
 
-It holds for any dtype and strides, and for calls with the same activation_bits.
+It holds for any dtype and strides, and for calls with the same two keywords.
 Pass contiguous memory of that size, on w's device, as workspace=, and a call
 with out= allocates nothing.)");
   module.def("projection_workspace_bytes", workspace_bytes<projection_workspace_bytes>, "w"_a,
-             "max_tokens"_a, nb::kw_only(), activation_bits_keyword(),
+             "max_tokens"_a, nb::kw_only(), activation_bits_keyword(), batch_invariant_keyword(),
              R"(As linear_workspace_bytes, for any fused projection of w, such as linear_swiglu.
 
 linear_pair needs the sum for its two weights.)");
@@ -52,7 +55,7 @@ linear_pair needs the sum for its two weights.)");
       },
       "operation"_a, "activation_bits"_a);
   module.def("prepare_linear", prepare, "w"_a, "dtype"_a, "max_tokens"_a, nb::kw_only(),
-             activation_bits_keyword(),
+             activation_bits_keyword(), batch_invariant_keyword(),
              R"(Compiles and loads the kernels for linear(x, w) with up to max_tokens rows.
 
 dtype is x's, such as "bfloat16" or torch.float16. Without this, the first call

@@ -68,7 +68,7 @@ ReturnsLike call_parallel_experts(const HeldLayer& self, LikeArg x, TensorArg id
 ReturnsLike partial_sums(const Experts& experts, LikeArg x, TensorArg ids, TensorArg weights,
                          int activation_bits) {
   const nb::handle none = Py_None;
-  return call_experts(experts, x, ids, weights, none, none, none, none, activation_bits, true);
+  return call_experts(experts, x, ids, weights, none, none, none, none, {activation_bits}, true);
 }
 
 nb::str parallel_repr(const HeldLayer& self) {

@@ -7,6 +7,7 @@
 #include "moe/calls.hpp"
 #include "moe/moe_data.hpp"
 #include "moe/parameters.hpp"
+#include "moe/pieces.hpp"
 #include "ops/invocation.hpp"
 #include "weight/parts.hpp"
 #include "weight/weight_data.hpp"
@@ -169,6 +170,14 @@ std::size_t ops::run_experts(std::string_view operation, Device device, backend:
   check.row_per_token("out", out, x, op.experts.hidden());
   const Rows& out_rows = invocation.write("out", out);
   if (tokens == 0) return 0;
+  if (const i64 most = piece_tokens(op.experts.count(), request.context.numerics); tokens > most) {
+    return in_pieces(invocation, x, most, request, [&](const Cut& cut, const Request& own) {
+      if (choices == nullptr)
+        return run_experts(operation, device, op, cut(x), nullptr, cut(out), own, partial);
+      const Choices part = {cut(choices->ids), cut(choices->weights), choices->expert_map};
+      return run_experts(operation, device, op, cut(x), &part, cut(out), own, partial);
+    });
+  }
   return invocation.run(
       backend.experts_scratch_bytes(op, tokens), request.launch_context(), [&](backend::Call call) {
         backend.experts(op, {x_rows, out_rows, *ids, *weights, static_cast<const int*>(map->data)},
@@ -207,6 +216,7 @@ std::size_t Experts::workspace_bytes(std::int64_t max_tokens, int top_k,
   const backend::ExpertsOp op = standalone(check.operation, *this, top_k);
   check.token_count(max_tokens, op.token_slots());
   const backend::Backend& backend = check.backend(numerics);
+  max_tokens = std::min(max_tokens, ops::piece_tokens(num_experts(), numerics));
   if (max_tokens == 0) return 0;
   return ops::with_alignment_slack(
       ops::layer_staging_bytes(device(), max_tokens, hidden_size(), top_k) +
@@ -221,6 +231,7 @@ void Experts::prepare(DType dtype, std::int64_t max_tokens, int top_k, std::int6
   check.activation_dtype("dtype", dtype);
   check.token_count(max_tokens, op.token_slots());
   const backend::Backend& backend = check.backend(numerics);
+  max_tokens = std::min(max_tokens, ops::piece_tokens(num_experts(), numerics));
   if (global_experts < 0 || global_experts > backend::kMaxExperts) {
     fail(ErrorCode::InvalidArgument, check.operation, ": global_experts is ", global_experts,
          ", but must be from 0 to ", backend::kMaxExperts);

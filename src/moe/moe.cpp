@@ -8,6 +8,7 @@
 #include "moe/calls.hpp"
 #include "moe/moe_data.hpp"
 #include "moe/parameters.hpp"
+#include "moe/pieces.hpp"
 #include "ops/invocation.hpp"
 #include "weight/parts.hpp"
 #include "weight/weight_data.hpp"
@@ -172,6 +173,7 @@ std::size_t MoE::workspace_bytes(std::int64_t max_tokens, const Numerics& numeri
   const ops::Checks check{"MoE.workspace_bytes", device()};
   check.token_count(max_tokens, op.token_slots());
   const backend::Backend& backend = check.backend(numerics);
+  max_tokens = std::min(max_tokens, ops::piece_tokens(num_experts(), numerics));
   if (max_tokens == 0) return 0;
   return ops::with_alignment_slack(
       ops::layer_staging_bytes(device(), max_tokens, hidden_size(), op.top_k) +
@@ -184,10 +186,11 @@ void MoE::prepare(DType dtype, std::int64_t max_tokens, const Numerics& numerics
   check.activation_dtype("dtype", dtype);
   check.token_count(max_tokens, whole.token_slots());
   const backend::Backend& backend = check.backend(numerics);
+  max_tokens = std::min(max_tokens, ops::piece_tokens(num_experts(), numerics));
   if (max_tokens == 0) return;
   for (const backend::ExpertsOp& op : {whole, routed_alone(*this)})
     backend.prepare_experts(op, dtype, dtype, max_tokens);
-  parts_.first.prepare(dtype, max_tokens);
+  parts_.first.prepare(dtype, max_tokens, numerics);
 }
 
 MoE MoE::to(Device device) const {

@@ -5,6 +5,7 @@
 #include "moe/calls.hpp"
 #include "moe/moe_data.hpp"
 #include "moe/parameters.hpp"
+#include "moe/pieces.hpp"
 #include "ops/invocation.hpp"
 #include "weight/weight_data.hpp"
 
@@ -107,7 +108,7 @@ std::size_t ops::route(std::string_view operation, const Router& router, const T
                        const Tensor& ids, const Tensor& weights, const Request& request) {
   const backend::PackedRouter& packed = RouterData::of(router).packed;
   const Checks check{operation, router.device()};
-  const backend::Backend& backend = backend_of(check.device);
+  const backend::Backend& backend = check.backend(request.context.numerics);
   const i64 tokens = check.activations(x, router.hidden_size(), packed.top_k);
   Invocation invocation(check);
   const Rows& x_rows = invocation.read("x", x, {backend.input_alignment()});
@@ -117,6 +118,11 @@ std::size_t ops::route(std::string_view operation, const Router& router, const T
   const Rows& id_rows = invocation.write("ids", ids, kGapless);
   const Rows& weight_rows = invocation.write("weights", weights, kGapless);
   if (tokens == 0) return 0;
+  if (const i64 most = piece_tokens(packed.experts, request.context.numerics); tokens > most) {
+    return in_pieces(invocation, x, most, request, [&](const Cut& cut, const Request& own) {
+      return route(operation, router, cut(x), cut(ids), cut(weights), own);
+    });
+  }
   return invocation.run(
       backend.route_scratch_bytes(packed, tokens), request.launch_context(),
       [&](backend::Call call) { backend.route(x_rows, packed, id_rows, weight_rows, call); });
@@ -138,17 +144,20 @@ void Router::operator()(const Tensor& x, const Tensor& ids, const Tensor& weight
 
 std::size_t Router::workspace_bytes(std::int64_t max_tokens) const {
   ops::Checks{"Router.workspace_bytes", device()}.token_count(max_tokens, top_k());
+  max_tokens = std::min(max_tokens, ops::piece_tokens(num_experts(), {}));
   if (max_tokens == 0) return 0;
   return ops::with_alignment_slack(
       ops::layer_staging_bytes(device(), max_tokens, hidden_size(), top_k()) +
       backend_of(device()).route_scratch_bytes(data_->packed, max_tokens));
 }
 
-void Router::prepare(DType dtype, std::int64_t max_tokens) const {
+void Router::prepare(DType dtype, std::int64_t max_tokens, const Numerics& numerics) const {
   const ops::Checks check{"Router.prepare", device()};
   check.activation_dtype("dtype", dtype);
   check.token_count(max_tokens, top_k());
-  if (max_tokens > 0) backend_of(device()).prepare_route(data_->packed, dtype, max_tokens);
+  const backend::Backend& backend = check.backend(numerics);
+  max_tokens = std::min(max_tokens, ops::piece_tokens(num_experts(), numerics));
+  if (max_tokens > 0) backend.prepare_route(data_->packed, dtype, max_tokens);
 }
 
 Router Router::to(Device device) const { return RouterData::make(data_->contents, device); }

@@ -62,6 +62,9 @@ class Invocation {
   /// The tensor that these rows stand for, or its staged copy.
   [[nodiscard]] Tensor view(const Rows& rows) const;
 
+  /// That it has `needed` bytes, and overlaps no tensor.
+  void check_workspace(const Context& context, std::size_t needed) const;
+
   /// Returns the workspace that the call needs. With a `context`, it also makes the call: it checks
   /// the workspace, stages the inputs, calls `compute(backend::Call)` and delivers the outputs.
   template <class Compute>
@@ -89,7 +92,6 @@ class Invocation {
   const Rows& add(std::string_view name, const Tensor& tensor, RowRule rule, bool written);
   void check_distinct(const Operand& added) const;
   void check_overlaps(const Operand& added) const;
-  void check_workspace(const Context& context, std::size_t needed) const;
   backend::Call stage(const Context& context);
   void deliver(Stream stream) const;
 

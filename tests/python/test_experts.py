@@ -161,3 +161,20 @@ def test_bad_arguments_are_named():
     ]:
         with pytest.raises(error, match=words):
             attempt()
+
+
+@pytest.mark.parametrize("shape", [(40_000,), (2, 17_000), (5, 7_000)])
+def test_a_very_large_batch_goes_in_pieces(device, shape):
+    layer = small_layer(device)
+    assert layer.workspace_bytes(10**7) == layer.workspace_bytes(16_384)
+    workspace = torch.empty(layer.workspace_bytes(10**7), dtype=torch.uint8, device=device)
+    options = {"workspace": workspace, "batch_invariant": True}
+    distinct = random(101, HIDDEN, device=device)
+    picks = torch.arange(torch.Size(shape).numel(), device=device).view(shape) % 101
+    # Columns that lie apart must be staged, piece by piece.
+    x = distinct[picks].repeat_interleave(2, -1)[..., ::2]
+    ids, weights = layer.route(x, **options)
+    assert torch.equal(ids, layer.route(distinct, **options)[0][picks])
+    expected = layer(distinct, **options)[picks]
+    assert torch.equal(layer(x, **options), expected)
+    assert torch.equal(layer.experts(x, ids, weights, **options), expected)

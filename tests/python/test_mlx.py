@@ -123,7 +123,7 @@ def test_gpt_oss_has_separate_stacks_with_biases(tmp_path):
             stored |= {f"{module}.{key}": t[:, first :: len(halves)] for key, t in parts.items()}
     config = read_config(plain)
     write_model(plain, tensors, config)
-    folder = write_model(tmp_path / "mlx", stored, config | {"quantization_config": SCHEMES[6]})
+    folder = write_model(tmp_path / "mlx", stored, config | {"quantization": SCHEMES[6]})
     assert_matches_transformers(tn.Checkpoint(folder).moe(1), plain)
 
 

@@ -14,7 +14,7 @@ class Linear(WeightModule):
         weight: A `turnout.Weight` [N, K], from `turnout.quantize` or `Checkpoint.weight`. The
             module starts on its device, and shares its memory.
         bias: A float tensor [N], or None. The module keeps a copy, as the parameter `bias`.
-        activation_bits: 16 or 8, as for `turnout.linear`.
+        activation_bits, batch_invariant: As for `turnout.linear`.
 
     `in_features` is K and `out_features` is N. `.to(dtype)` changes only the bias. `state_dict()`
     has `bias`, and the weight as `weight.FORMAT.codes`, `weight.FORMAT.scales` and so on.
@@ -27,9 +27,14 @@ class Linear(WeightModule):
     bias: torch.nn.Parameter | None
 
     def __init__(
-        self, weight: _core.Weight, bias: Tensor | None = None, *, activation_bits: int = 16
+        self,
+        weight: _core.Weight,
+        bias: Tensor | None = None,
+        *,
+        activation_bits: int = 16,
+        batch_invariant: bool = False,
     ) -> None:
-        super().__init__(weight, activation_bits)
+        super().__init__(weight, activation_bits, batch_invariant)
         if len(weight.shape) != 2 or (bias is not None and bias.shape != weight.shape[:1]):
             raise ValueError(
                 f"turnout.torch.Linear: weight is {weight.shape} and bias is "
@@ -45,11 +50,13 @@ class Linear(WeightModule):
 
         x is bfloat16 or float16, or on the CPU float32.
         """
-        bias, bits = self.bias, self.activation_bits
+        bias, numerics = self.bias, self._numerics()
         if _operators.needs_dispatch(x, bias):
-            result: Tensor = _operators.linear(x, self._packed(), self._descriptor, bias, bits)
+            result: Tensor = _operators.linear(
+                x, self._packed(), self._descriptor, bias, **numerics
+            )
             return result
-        return _core.linear(x, self._borrowed(), bias, activation_bits=bits)
+        return _core.linear(x, self._borrowed(), bias, **numerics)
 
     def extra_repr(self) -> str:
         """The sizes and the format, as `print(module)` shows them."""

@@ -26,7 +26,7 @@ class MoE(PackedModule[_core.MoE]):
     Args:
         layer: From `turnout.MoE(...)` or `Checkpoint.moe`. The module starts on its device, and
             shares its memory.
-        activation_bits: 16 or 8, as for calling the layer.
+        activation_bits, batch_invariant: As for calling the layer.
 
     Example:
         block = MoE(turnout.Checkpoint(folder).moe(0, quantize="nvfp4")).to("cuda")
@@ -35,8 +35,10 @@ class MoE(PackedModule[_core.MoE]):
 
     _STATE_NAMES = ("router", "gate_up", "down", "shared")
 
-    def __init__(self, layer: _core.MoE, *, activation_bits: int = 16) -> None:
-        super().__init__(activation_bits)
+    def __init__(
+        self, layer: _core.MoE, *, activation_bits: int = 16, batch_invariant: bool = False
+    ) -> None:
+        super().__init__(activation_bits, batch_invariant)
         if not isinstance(layer, _core.MoE):
             raise TypeError(
                 f"turnout.torch.MoE: layer is a {type(layer).__name__}, but must be a turnout.MoE"
@@ -51,27 +53,27 @@ class MoE(PackedModule[_core.MoE]):
     def forward(self, x: Tensor) -> Tensor:
         """Routes x [..., hidden] and runs its experts. The result has x's shape and dtype."""
         if _operators.needs_dispatch(x):
-            result: Tensor = _operators.moe(
-                x, self._packed(), self._descriptor, self.activation_bits
-            )
+            result: Tensor = _operators.moe(x, self._packed(), self._descriptor, **self._numerics())
             return result
-        return self._borrowed()(x, activation_bits=self.activation_bits)
+        return self._borrowed()(x, **self._numerics())
 
     def route(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """For x [..., hidden]: int32 ids and float32 weights, both [..., top_k]."""
         if _operators.needs_dispatch(x):
-            result: tuple[Tensor, Tensor] = _operators.route(x, self._packed(), self._descriptor)
+            result: tuple[Tensor, Tensor] = _operators.route(
+                x, self._packed(), self._descriptor, **self._numerics()
+            )
             return result
-        return self._borrowed().route(x)
+        return self._borrowed().route(x, **self._numerics())
 
     def experts(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         """Runs the experts on x [..., hidden] with your own ids and weights [..., top_k]."""
         if _operators.needs_dispatch(x, weights):
             result: Tensor = _operators.experts(
-                x, ids, weights, self._packed(), self._descriptor, self.activation_bits
+                x, ids, weights, self._packed(), self._descriptor, **self._numerics()
             )
             return result
-        return self._borrowed().experts(x, ids, weights, activation_bits=self.activation_bits)
+        return self._borrowed().experts(x, ids, weights, **self._numerics())
 
     def extra_repr(self) -> str:
         """The sizes, as `print(module)` shows them."""

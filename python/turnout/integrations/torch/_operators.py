@@ -86,56 +86,64 @@ def _result_shape(x: Tensor, descriptor: str) -> tuple[int, ...]:
     return (*x.shape[:-1], int(descriptor.partition(" ")[0]))
 
 
+# The last arguments of an operator on packed weights.
+_NUMERICS = "int activation_bits=16, bool batch_invariant=False"
+
+
+def _named(numerics: tuple[Any, ...]) -> dict[str, Any]:
+    """The dispatcher leaves out those at the end that have their defaults."""
+    return dict(zip(("activation_bits", "batch_invariant"), numerics, strict=False))
+
+
 linear = _register(
-    "linear(Tensor x, Tensor[] packed, str descriptor, Tensor? bias, int bits=16) -> Tensor",
-    lambda x, packed, descriptor, bias, bits=16: _core.linear(
-        x, _core.weight_over(packed, descriptor), bias, activation_bits=bits
+    f"linear(Tensor x, Tensor[] packed, str descriptor, Tensor? bias, {_NUMERICS}) -> Tensor",
+    lambda x, packed, descriptor, bias, *numerics: _core.linear(
+        x, _core.weight_over(packed, descriptor), bias, **_named(numerics)
     ),
-    lambda x, packed, descriptor, bias, bits=16: x.new_empty(_result_shape(x, descriptor)),
+    lambda x, packed, descriptor, *_: x.new_empty(_result_shape(x, descriptor)),
 )
 linear_three = _register(
-    "linear_three(Tensor x, Tensor[] packed, str q, str k, str v, int bits=16)"
+    f"linear_three(Tensor x, Tensor[] packed, str q, str k, str v, {_NUMERICS})"
     " -> (Tensor, Tensor, Tensor)",
-    lambda x, packed, q, k, v, bits=16: _core.linear_three(
+    lambda x, packed, q, k, v, *numerics: _core.linear_three(
         x,
         *(
             _core.weight_over([one], descriptor)
             for one, descriptor in zip(packed, (q, k, v), strict=True)
         ),
-        activation_bits=bits,
+        **_named(numerics),
     ),
-    lambda x, packed, q, k, v, bits=16: tuple(
-        x.new_empty(_result_shape(x, one)) for one in (q, k, v)
-    ),
+    lambda x, packed, q, k, v, *_: tuple(x.new_empty(_result_shape(x, one)) for one in (q, k, v)),
 )
 moe = _register(
-    "moe(Tensor x, Tensor[] packed, str descriptor, int bits=16) -> Tensor",
-    lambda x, packed, descriptor, bits=16: _core.layer_over(packed, descriptor)(
-        x, activation_bits=bits
+    f"moe(Tensor x, Tensor[] packed, str descriptor, {_NUMERICS}) -> Tensor",
+    lambda x, packed, descriptor, *numerics: _core.layer_over(packed, descriptor)(
+        x, **_named(numerics)
     ),
     lambda x, *_: x.new_empty(x.shape),
 )
 route = _register(
-    "route(Tensor x, Tensor[] packed, str descriptor) -> (Tensor, Tensor)",
-    lambda x, packed, descriptor: _core.layer_over(packed, descriptor).route(x),
-    lambda x, packed, descriptor: (
+    f"route(Tensor x, Tensor[] packed, str descriptor, {_NUMERICS}) -> (Tensor, Tensor)",
+    lambda x, packed, descriptor, *numerics: _core.layer_over(packed, descriptor).route(
+        x, **_named(numerics)
+    ),
+    lambda x, packed, descriptor, *_: (
         x.new_empty(_result_shape(x, descriptor), dtype=torch.int32),
         x.new_empty(_result_shape(x, descriptor), dtype=torch.float32),
     ),
 )
+_CHOSEN = f"(Tensor x, Tensor ids, Tensor weights, Tensor[] packed, str descriptor, {_NUMERICS})"
 experts = _register(
-    "experts(Tensor x, Tensor ids, Tensor weights, Tensor[] packed, str descriptor, int bits=16)"
-    " -> Tensor",
-    lambda x, ids, weights, packed, descriptor, bits=16: _core.layer_over(
+    f"experts{_CHOSEN} -> Tensor",
+    lambda x, ids, weights, packed, descriptor, *numerics: _core.layer_over(
         packed, descriptor
-    ).experts(x, ids, weights, activation_bits=bits),
+    ).experts(x, ids, weights, **_named(numerics)),
     lambda x, *_: x.new_empty(x.shape),
 )
 experts_alone = _register(
-    "experts_alone(Tensor x, Tensor ids, Tensor weights, Tensor[] packed, str descriptor,"
-    " int bits=16) -> Tensor",
-    lambda x, ids, weights, packed, descriptor, bits=16: _core.experts_over(packed, descriptor)(
-        x, ids, weights, activation_bits=bits
+    f"experts_alone{_CHOSEN} -> Tensor",
+    lambda x, ids, weights, packed, descriptor, *numerics: _core.experts_over(packed, descriptor)(
+        x, ids, weights, **_named(numerics)
     ),
     lambda x, *_: x.new_empty(x.shape),
 )

@@ -24,18 +24,23 @@ class PackedModule(torch.nn.Module, Generic[Native]):
     the Weight or layer that views them, and `_descriptor` describes their layout.
     """
 
+    # As for `turnout.linear`. They may be changed, and are no part of the `state_dict()`.
     activation_bits: int = 16
-    """16 or 8, as for `turnout.linear`. It may be changed, and is no part of the `state_dict()`."""
+    batch_invariant: bool = False
 
     _descriptor: str
     _settings: Any
     _packed_names: tuple[str, ...] = ()
     _STATE_NAMES: tuple[str, ...]  # The first words of the keys that `_to_state` gives.
 
-    def __init__(self, activation_bits: int = 16) -> None:
+    def __init__(self, activation_bits: int = 16, batch_invariant: bool = False) -> None:
         super().__init__()
         _core.check_numerics(f"turnout.torch.{type(self).__name__}", activation_bits)
-        self.activation_bits = activation_bits
+        self.activation_bits, self.batch_invariant = activation_bits, batch_invariant
+
+    def _numerics(self) -> dict[str, Any]:
+        """The keywords for an operator."""
+        return {"activation_bits": self.activation_bits, "batch_invariant": self.batch_invariant}
 
     def _over(self, buffers: list[Any]) -> Native:
         """A view of these buffers."""

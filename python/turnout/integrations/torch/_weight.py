@@ -10,8 +10,10 @@ class WeightModule(PackedModule[_core.Weight]):
 
     _STATE_NAMES = ("weight",)
 
-    def __init__(self, weight: _core.Weight, activation_bits: int = 16) -> None:
-        super().__init__(activation_bits)
+    def __init__(
+        self, weight: _core.Weight, activation_bits: int = 16, batch_invariant: bool = False
+    ) -> None:
+        super().__init__(activation_bits, batch_invariant)
         if not isinstance(weight, _core.Weight):
             raise TypeError(
                 f"turnout.torch.{type(self).__name__}: weight is a {type(weight).__name__}, but "
