@@ -25,7 +25,10 @@ cuda::Capabilities typical_device(int number) {
   return {.name = "sm_" + std::to_string(number),
           .major = number / 10,
           .minor = number % 10,
+          .sm_count = 100,
           .shared_bytes_per_sm = (large ? 228 : shared_kib) * 1024,
+          .memory_bytes_per_second = 2e12,
+          .clock_hertz = 2e9,
           .wgmma = number == 90,
           .tma = number >= 90,
           .clusters = number >= 90};

@@ -14,6 +14,7 @@
 #include "backend/cuda/moe_kernels.hpp"
 #include "backend/cuda/packing.hpp"
 #include "backend/cuda/plan/candidates.hpp"
+#include "backend/cuda/plan/gemv.hpp"
 #include "backend/cuda/projection.hpp"
 #include "comm/collectives.hpp"
 #include "comm/tokens/token_exchange.hpp"
@@ -150,6 +151,34 @@ std::vector<GemmVariant> covering_gemms(const plan::Hardware& hardware) {
   return variants;
 }
 
+/// Dense ones, and a layer's two with each source of slots, as the encodings go by.
+void add_gemvs(const plan::Hardware& hardware, std::vector<cuda::KernelSource>& sources) {
+  const std::array routings = {gemv_routing(SelectKernel{128, backend::Scoring::Softmax}),
+                               gemv_routing(SelectKernel{512, backend::Scoring::SigmoidGroups}),
+                               gemv_routing(SortKernel{16, {}, true, true})};
+  constexpr std::array kEpilogues = {Epilogue::Store, Epilogue::SwiGlu, Epilogue::Split,
+                                     Epilogue::Add, Epilogue::StoreFloat32};
+  for (std::size_t turn = 0; turn < kEncodings.size(); ++turn) {
+    const quant::Encoding& encoding = kEncodings.at(turn);
+    const quant::Layout weight = {.encoding = encoding, .rows = 128, .columns = 128};
+    const DType dtype = turn % 2 == 0 ? DType::BFloat16 : DType::Float16;
+    const GemmKind dense = {dtype, RowMap::Dense, kEpilogues.at(turn % kEpilogues.size())};
+    if (const auto plan = plan::plan_gemv(problem_of(dense, weight, 1 << turn % 4), hardware))
+      sources.push_back(gemm_source(dense, encoding, plan->tiling));
+    const backend::PackedExperts experts = {{nullptr, weight}, {nullptr, weight}};
+    const auto plans = plan::plan_expert_gemvs({experts, 1}, 1, {}, hardware);
+    if (!plans || turn % 4 != 0) continue;
+    const std::string& routing = routings.at(turn % routings.size());
+    const ExpertFeatures features = {turn > 0, false, turn > 0};
+    sources.push_back(
+        experts_gemv_source({dtype, RowMap::Gathered, Epilogue::SwiGlu, Weights::Packed, features},
+                            encoding, plans->first.tiling, routing));
+    sources.push_back(experts_gemv_source(
+        {DType::BFloat16, RowMap::Grouped, Epilogue::Store, Weights::Packed, features}, encoding,
+        plans->down.tiling, routing));
+  }
+}
+
 }  // namespace
 
 std::vector<cuda::KernelSource> covering_kernels(const cuda::Capabilities& device) {
@@ -184,6 +213,7 @@ std::vector<cuda::KernelSource> covering_kernels(const cuda::Capabilities& devic
     sources.push_back(QuantizeKernel(DType::Float16, 32768).source());
     sources.push_back(QuantizeKernel(DType::UInt8, 4096).source());
   }
+  add_gemvs(hardware_of(device), sources);
   sources.push_back(MaximaKernel().source());
   for (std::size_t turn = 0; turn < kEncodings.size(); ++turn) {
     const quant::Encoding& encoding = kEncodings.at(turn);

@@ -81,11 +81,9 @@ std::string spec_text(const GemmKind& kind, const quant::Encoding& encoding,
 cuda::KernelSource gemv_source(const GemmKind& kind, const quant::Encoding& encoding,
                                const kernels::Tiling& tiling, const std::string& header,
                                const std::string& params, const std::string& function) {
-  auto source = kernel_source("turnout_gemv", header, tiling.consumer_threads(), params, function,
-                              kernels::gemv_shared_bytes(tiling, encoding), tiling.blocks_per_sm,
-                              spec_text(kind, encoding, tiling));
-  source.text.insert(0, concat("#define KERNEL_ID ", number(kind.row_map), "\n"));
-  return source;
+  return kernel_source("turnout_gemv", header, tiling.consumer_threads(), params, function,
+                       kernels::gemv_shared_bytes(tiling, encoding), tiling.blocks_per_sm,
+                       spec_text(kind, encoding, tiling));
 }
 
 }  // namespace

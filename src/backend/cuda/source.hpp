@@ -36,8 +36,7 @@ inline cuda::KernelSource kernel_source(const std::string& name, const std::stri
   std::string bounds = std::to_string(threads);
   if (blocks_per_sm > 0) bounds.append(", ").append(std::to_string(blocks_per_sm));
   return {name,
-          std::string(std::getenv("PRELUDE") ? std::getenv("PRELUDE") : "") +
-              "\n#include \"backend/cuda/kernels/" + header + "\"\nusing namespace turnout;\n" +
+          "#include \"backend/cuda/kernels/" + header + "\"\nusing namespace turnout;\n" +
               declarations + "extern \"C\" __global__ void __launch_bounds__(" + bounds + ")\n" +
               name + "(const __grid_constant__ kernels::" + params +
               " params) {\n  kernels::" + function + "(params);\n}\n",

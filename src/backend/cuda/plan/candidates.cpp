@@ -56,8 +56,6 @@ constexpr std::array kDenseTileSizes = {8, 16, 32, 48, 64, 96, 112, 128, 160, 19
 constexpr std::array kGroupedTileSizes = {8, 16, 32, 48, 64, 96, 128, 144, 192, 256};
 constexpr std::array kClusters = {1, 2, 3, 4, 6, 8};
 constexpr int kMaxStages = 8;
-/// CUDA keeps this much shared memory for each resident block.
-constexpr int kReservedSharedBytes = 1024;
 
 /// Whether ptxas should manage a wgmma loop without spilling.
 bool fits_registers(const Tiling& tiling, const quant::Encoding& encoding) {

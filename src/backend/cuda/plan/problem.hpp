@@ -11,6 +11,9 @@
 
 namespace turnout::plan {
 
+/// CUDA keeps this much shared memory for each resident block.
+inline constexpr int kReservedSharedBytes = 1024;
+
 struct Hardware {
   int sms = 0;  ///< A budget: it may be fewer than the card has.
   int shared_bytes_per_sm = 0;

@@ -15,8 +15,8 @@ struct FloatMath {
 
   /// Calls `put(row, column, element)` for the whole tile.
   template <class Put>
-  __device__ static void run(ProductShared& shared, const Operand<float>& a,
-                             const Operand<float>& b, const Put& put) {
+  __device__ static void run(ProductShared& shared, const StridedOperand<float>& a,
+                             const StridedOperand<float>& b, const Put& put) {
     auto& stage = *reinterpret_cast<Stage*>(shared.squares);
     static_assert(sizeof(Stage) <= sizeof(shared.squares));
     const int first_row = threadIdx.x / 16 * 8;
@@ -48,7 +48,8 @@ struct FloatMath {
   using Stage = float[kDepth][kProductRows + kProductColumns + 1];
 
   template <bool kAcross, int kLines>
-  __device__ static void fill(Stage& stage, int first, const Operand<float>& operand, int first_k) {
+  __device__ static void fill(Stage& stage, int first, const StridedOperand<float>& operand,
+                              int first_k) {
 #pragma unroll 8
     for (int i = threadIdx.x; i < kLines * kDepth; i += kProductThreads) {
       const int line = kAcross ? i % kLines : i / kDepth;

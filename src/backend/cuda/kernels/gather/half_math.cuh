@@ -17,7 +17,7 @@ template <bool kAcross>
 struct Square {
   static constexpr int kSide = 64;
 
-  __device__ static void fill(u32 square, const Operand<u16>& operand, int first_line,
+  __device__ static void fill(u32 square, const StridedOperand<u16>& operand, int first_line,
                               int first_k) {
 #pragma unroll 1
     for (int piece = threadIdx.x; piece < kSide * 8; piece += kProductThreads) {
@@ -61,8 +61,8 @@ struct HalfMath {
 
   /// Calls `put(row, column, element)` for the whole tile.
   template <class Put>
-  __device__ static void run(ProductShared& shared, const Operand<u16>& a, const Operand<u16>& b,
-                             const Put& put) {
+  __device__ static void run(ProductShared& shared, const StridedOperand<u16>& a,
+                             const StridedOperand<u16>& b, const Put& put) {
     const auto square = [&](int stage, int index) {
       return ptx::shared_address(shared.squares[stage][index]);
     };

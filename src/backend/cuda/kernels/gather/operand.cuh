@@ -8,7 +8,7 @@ namespace turnout::kernels {
 /// A tile's share of one operand. Element (line, k) is at `data[offsets[line] + k * depth_stride]`,
 /// where a line is a row of a or a column of b.
 template <class Element>
-struct Operand {
+struct StridedOperand {
   const Element* data;
   const i64* offsets;
   int lines;

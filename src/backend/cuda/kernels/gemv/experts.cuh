@@ -95,9 +95,7 @@ template <class Spec, class Routing>
 __device__ __forceinline__ void first_gemv(const ExpertsGemvParams& params) {
   using Kernel = Gemv<Spec>;
   SlotTable& table = Kernel::shared().slots;
-  STAMP(0);
   ptx::wait_for_predecessor();
-  STAMP(1);
   const u32 live = Routing::fill(params.routing, table);
   for_own_share(live * params.gemm.row_blocks * quant::kPanelTiles, Kernel::kMostItems,
                 [&](u32 first, u32 count) {
@@ -163,9 +161,7 @@ __device__ __forceinline__ void down_gemv(const ExpertsGemvParams& params) {
   using Kernel = Gemv<Spec>;
   SlotTable& table = Kernel::shared().slots;
   // What the first kernel waited for is complete, but L1 may hold an older batch's routing.
-  STAMP(0);
   __threadfence();
-  STAMP(1);
   const u32 live = Routing::fill(params.routing, table);
   for_own_share(params.gemm.row_blocks * quant::kPanelTiles, Kernel::kMostItems / max(live, 1U),
                 [&](u32 first, u32 tiles) {

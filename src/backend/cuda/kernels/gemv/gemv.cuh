@@ -55,7 +55,6 @@ class Gemv {
     const u32 warp = __shfl_sync(~0U, threadIdx.x / kWarpThreads, 0);
     u32 lane = threadIdx.x % kWarpThreads;
     ptx::pin(lane);
-    STAMP(2);
     const u32 first = warp * run;
     const int own = max(0, min(static_cast<int>(run), static_cast<int>(count * steps - first)));
     const u32 first_item = first / steps;
@@ -96,18 +95,15 @@ class Gemv {
       if (step < 0) continue;
       ptx::wait_for_copies<kStages - 1>();
       __syncwarp();
-      if (step == 0) STAMP(3);
       Stage::multiply(stage, lane, acc);
       if (step + 1 == item_end) {
         put_partial(part++, lane, acc);
         item_end = min(item_end + static_cast<int>(steps), own);
       }
     }
-    STAMP(4);
     ptx::wait_for_predecessor();
     ptx::finish_copies();
     __syncthreads();
-    STAMP(5);
   }
 
   /// One weight row's product with an item's token, times `factor`, plus its bias.
@@ -213,7 +209,6 @@ __device__ __forceinline__ void for_own_share(u32 total, int most, const Run& ru
     if (first != begin) __syncthreads();
     run(first, min(most, end - first));
   }
-  STAMP(6);
   // Under PDL, the next kernel relies on this one ending after the previous one.
   ptx::wait_for_predecessor();
 }
@@ -229,18 +224,16 @@ struct DenseItems {
   __device__ static float factor(const Item& /*item*/) { return 1; }
 };
 
-#ifndef EARLY
-#define EARLY 2
-#endif
 template <class Spec>
 __device__ __forceinline__ void dense_gemv(const GemmParams& params) {
   using Kernel = Gemv<Spec>;
-  STAMP(0);
-  if (params.borrowed_weights || EARLY == 0) ptx::wait_for_predecessor();
+  if (params.borrowed_weights) ptx::wait_for_predecessor();
   for_own_share(params.row_blocks * quant::kPanelTiles, Kernel::kMostItems,
                 [&](u32 first, u32 count) {
                   const DenseItems items = {first, static_cast<u32>(params.tokens)};
-                  Kernel::template multiply<EARLY>(params, items, count);
+                  // After another library's kernel, more early stages would only delay the first
+                  // tokens.
+                  Kernel::template multiply<2>(params, items, count);
                   Kernel::write(params, items, count);
                 });
 }

@@ -10,21 +10,6 @@
 
 namespace turnout::kernels {
 
-#ifdef STAMPS
-#define STAMP(i)                                            \
-  do {                                                      \
-    if (threadIdx.x == 0 && blockIdx.x == 5) {              \
-      u64 t;                                                \
-      asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t)); \
-      u64* s = (u64*)STAMPS;                                \
-      s[KERNEL_ID * 8 + i] = t;                             \
-    }                                                       \
-  } while (0)
-#else
-#define STAMP(i) \
-  do {           \
-  } while (0)
-#endif
 /// 16 weight rows, or with a gated activation twice that, by the tokens that need them.
 struct alignas(16) Item {
   int expert;
