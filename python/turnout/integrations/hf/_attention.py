@@ -52,11 +52,16 @@ def _project(attention: torch.nn.Module, args: tuple[Any, ...], keywords: dict[s
     parts = [getattr(attention, name) for name in _NAMES]
     if _global_forward_pre_hooks or _is_hooked(attention, 1) or not all(map(_is_as_loaded, parts)):
         return
+    numerics = parts[0]._numerics()
+    if any(part._numerics() != numerics for part in parts[1:]):
+        return
     if _operators.needs_dispatch(x):
         packed = [part._packed()[0] for part in parts]
-        results = _operators.linear_three(x, packed, *(part._descriptor for part in parts))
+        results = _operators.linear_three(
+            x, packed, *(part._descriptor for part in parts), **numerics
+        )
     else:
-        results = _core.linear_three(x, *(part._borrowed() for part in parts))
+        results = _core.linear_three(x, *(part._borrowed() for part in parts), **numerics)
     for part, result in zip(parts, results, strict=True):
         part.slot.input_and_result = (x, result)
 

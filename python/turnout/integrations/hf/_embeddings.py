@@ -34,7 +34,7 @@ class DescribedEmbedding(ScaledEmbedding):
 
 
 class TiedHead(torch.nn.Module):
-    """A linear layer whose weight is an embedding's table."""
+    """A linear layer whose weight is an embedding's table. It follows that module's options."""
 
     bias: torch.nn.Parameter | None
     _table: Embedding
@@ -51,11 +51,13 @@ class TiedHead(torch.nn.Module):
         return WeightInfo.like(self._table._like, self.out_features, self.in_features)
 
     def forward(self, x: Tensor) -> Tensor:
-        table, bias = self._table, self.bias
+        table, bias, numerics = self._table, self.bias, self._table._numerics()
         if _operators.needs_dispatch(x, bias):
-            result: Tensor = _operators.linear(x, table._packed(), table._descriptor, bias)
+            result: Tensor = _operators.linear(
+                x, table._packed(), table._descriptor, bias, **numerics
+            )
             return result
-        return _core.linear(x, table._borrowed(), bias)
+        return _core.linear(x, table._borrowed(), bias, **numerics)
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}"

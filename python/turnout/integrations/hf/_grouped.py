@@ -25,9 +25,11 @@ class GroupedLinear(WeightModule):
         runs = torch.as_tensor(counts, device=x.device)
         ids = torch.repeat_interleave(runs, output_size=len(x))
         if _operators.needs_dispatch(x):
-            y: Tensor = _operators.grouped_linear(x, ids, self._packed(), self._descriptor)
+            y: Tensor = _operators.grouped_linear(
+                x, ids, self._packed(), self._descriptor, **self._numerics()
+            )
             return y
-        return _operators.multiply_runs(x, ids, self._borrowed())
+        return _operators.multiply_runs(x, ids, self._borrowed(), **self._numerics())
 
     def extra_repr(self) -> str:
         return f"shape={list(self._shape())}, format={self._settings}"

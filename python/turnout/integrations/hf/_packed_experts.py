@@ -36,9 +36,11 @@ class PackedExperts(PackedModule[_core.Experts]):
     def _sum(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         y: Tensor
         if _operators.needs_dispatch(x, weights):
-            y = _operators.experts_alone(x, ids, weights, self._packed(), self._descriptor)
+            y = _operators.experts_alone(
+                x, ids, weights, self._packed(), self._descriptor, **self._numerics()
+            )
         else:
-            y = self._borrowed()(x, ids, weights)
+            y = self._borrowed()(x, ids, weights, **self._numerics())
         if not self.identities:
             return y
         return (y + x * (weights * (ids >= self.num_experts)).sum(-1, keepdim=True)).to(x.dtype)

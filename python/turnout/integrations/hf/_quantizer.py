@@ -13,6 +13,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from turnout import _core
 from turnout.integrations.hf._formats import Formats, Quantize
 from turnout.integrations.hf._load import Load, Request
+from turnout.integrations.torch._packed import PackedModule
 
 METHOD = "turnout"
 
@@ -33,6 +34,7 @@ class TurnoutConfig(QuantizationConfigMixin):
             (format, group_size) or None. An embedding or the head is quantized only by a pattern
             that ends with its name. A pattern that decides no module is an error.
         group_size: How many weights share a scale, as in `turnout.quantize`.
+        activation_bits, batch_invariant: As for `turnout.linear`, in all of Turnout's modules.
 
     Example:
         config = TurnoutConfig({"experts": "nvfp4", "o_proj": None, "*": "w8"})
@@ -41,12 +43,23 @@ class TurnoutConfig(QuantizationConfigMixin):
 
     quantize: Quantize = None
     group_size: int | None = None
+    activation_bits: int = 16
+    batch_invariant: bool = False
 
-    def __init__(self, quantize: Quantize = None, group_size: int | None = None) -> None:
+    def __init__(
+        self,
+        quantize: Quantize = None,
+        group_size: int | None = None,
+        *,
+        activation_bits: int = 16,
+        batch_invariant: bool = False,
+    ) -> None:
         Formats(quantize, group_size)
+        _core.check_numerics("TurnoutConfig", activation_bits)
         self.quant_method = METHOD  # type: ignore[assignment]
         self.quantize = dict(quantize) if isinstance(quantize, Mapping) else quantize
         self.group_size = group_size
+        self.activation_bits, self.batch_invariant = activation_bits, batch_invariant
 
     @classmethod
     def from_dict(cls, config_dict: Any, return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
@@ -74,6 +87,11 @@ class TurnoutQuantizer(HfQuantizer):
         load, self.load, self.request = self.load, None, None
         assert load is not None
         load.finish()
+        config = self.quantization_config
+        for module in model.modules():
+            if isinstance(module, PackedModule):
+                module.activation_bits = config.activation_bits
+                module.batch_invariant = config.batch_invariant
 
     def is_serializable(self) -> bool:
         # transformers' error points to its log for the reason.

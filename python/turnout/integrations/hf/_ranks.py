@@ -23,9 +23,10 @@ class Lockstep:
         dtype: torch.dtype,
         max_tokens: int,
         placement: Sequence[int] | None,
+        activation_bits: int,
     ) -> None:
         self._comm, self._device, self._dtype, self._max_tokens = comm, device, dtype, max_tokens
-        self._placement = placement
+        self._placement, self._bits = placement, activation_bits
         self._layers: list[Any] = []
         self._chunks, self._total = 1, 0
 
@@ -42,6 +43,8 @@ class Lockstep:
             dtype=self._dtype,
             **options,
         )
+        if self._bits != 16 and isinstance(layer, _core.ParallelMoE):
+            layer.prepare(self._dtype, activation_bits=self._bits)
         self._layers.append(layer)
         return ParallelBlock(layer, self, _core.family_traits(model_type)["returns_scores"])
 
@@ -71,11 +74,12 @@ class Lockstep:
 
     def run(self, layer: Any, x: Tensor) -> Tensor:
         total = math.ceil(self._total / self._chunks)
+        call = functools.partial(layer, total_tokens=total, activation_bits=self._bits)
         if self._chunks == 1:
-            result: Tensor = layer(x, total_tokens=total)
+            result: Tensor = call(x)
             return result
         chunks = x.reshape(-1, x.shape[-1]).tensor_split(self._chunks)
-        return torch.cat([layer(chunk, total_tokens=total) for chunk in chunks]).view(x.shape)
+        return torch.cat([call(chunk) for chunk in chunks]).view(x.shape)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _before_pass(

@@ -156,13 +156,17 @@ embedding = _register(
 )
 
 
-def multiply_runs(x: Tensor, ids: Tensor, stack: _core.Weight) -> Tensor:
+def multiply_runs(x: Tensor, ids: Tensor, stack: _core.Weight, **numerics: Any) -> Tensor:
     """Each row of x [rows, K] by the matrix that its id names. The ids are in order."""
-    return _core.gather_qmm(x[:, None], stack, rhs_indices=ids, sorted_indices=True)[:, 0]
+    return _core.gather_qmm(x[:, None], stack, rhs_indices=ids, sorted_indices=True, **numerics)[
+        :, 0
+    ]
 
 
 grouped_linear = _register(
-    "grouped_linear(Tensor x, Tensor ids, Tensor[] packed, str descriptor) -> Tensor",
-    lambda x, ids, packed, descriptor: multiply_runs(x, ids, _core.weight_over(packed, descriptor)),
-    lambda x, ids, packed, descriptor: x.new_empty(_result_shape(x, descriptor)),
+    f"grouped_linear(Tensor x, Tensor ids, Tensor[] packed, str descriptor, {_NUMERICS}) -> Tensor",
+    lambda x, ids, packed, descriptor, *numerics: multiply_runs(
+        x, ids, _core.weight_over(packed, descriptor), **_named(numerics)
+    ),
+    lambda x, ids, packed, descriptor, *_: x.new_empty(_result_shape(x, descriptor)),
 )
