@@ -10,8 +10,12 @@ import torch
 from safetensors.torch import save_file
 
 VOCABULARY = 4096
-CONTENDERS: dict[str, dict[str, str]] = {
+CONTENDERS: dict[str, dict[str, Any]] = {
     "turnout": {"quantization": "turnout"},
+    "turnout8": {
+        "quantization": "turnout",
+        "additional_config": {"turnout": {"activation_bits": 8}},
+    },
     "marlin": {"moe_backend": "marlin", "linear_backend": "marlin"},
     "humming": {"moe_backend": "humming", "linear_backend": "humming"},
     "default": {},  # vLLM's choice, which for FP8 also quantizes the activations.
@@ -206,6 +210,6 @@ def model_options(description: str | None, layers: int) -> argparse.ArgumentPars
     parser.add_argument("--model", choices=MODELS, default="qwen3")
     parser.add_argument("--format", choices=FORMATS, default="nvfp4")
     parser.add_argument("--layers", type=int, default=layers)
-    peers = ["turnout", "marlin", "humming"]
+    peers = ["turnout", "turnout8", "marlin", "humming"]
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=peers)
     return parser

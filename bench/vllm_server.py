@@ -39,7 +39,8 @@ class Server:
             "--gpu-memory-utilization 0.02 --disable-uvicorn-access-log "
             f"--cudagraph-capture-sizes {' '.join(map(str, CLIENTS))}"
         ).split()
-        options += [f"--{key}={value}" for key, value in CONTENDERS[contender].items()]
+        for key, value in CONTENDERS[contender].items():
+            options.append(f"--{key}={value if isinstance(value, str) else json.dumps(value)}")
         command = [
             sys.executable,
             "-m",

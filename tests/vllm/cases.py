@@ -133,7 +133,7 @@ class Case:
 
 
 @torch.no_grad()
-def reference(folder):
+def reference(folder, requests=REQUESTS):
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    texts = [torch.tensor([prompt + [token] * (STEPS - 1)]) for prompt, token in REQUESTS]
+    texts = [torch.tensor([prompt + [token] * (STEPS - 1)]) for prompt, token in requests]
     return torch.cat([model(text).logits[0, -STEPS:] for text in texts]).log_softmax(-1)

@@ -56,6 +56,11 @@ class Probe:
             "linear": list(kinds.values()).count("TurnoutLinearMethod"),
             "own_router": [method.is_monolithic for method in experts],
             "own_shared": [method.native.shared is not None for method in experts],
+            "numerics": [
+                *(method.native._numerics for method in experts),
+                *(m._product._numerics for m in methods.values() if hasattr(m, "_product")),
+                self.vllm_config.additional_config.get("turnout_numerics"),
+            ],
             "addresses": [p.data_ptr() for p in packed if p.numel()],
             "outside_pool": sum(p.numel() for p in packed if not self.turnout_pooled(p)),
             "kv_b_proj": read_by_mla,

@@ -1,5 +1,7 @@
 """Lets vLLM's CUDA wheel run on the CPU, by doing the work of its missing C++ in PyTorch."""
 
+import os
+from importlib import import_module
 from importlib.util import find_spec
 from unittest import mock
 
@@ -114,6 +116,13 @@ def install():
         from vllm.v1.sample import rejection_sampler
 
         rejection_sampler.apply_sampling_constraints = lambda logits, *_: logits
+
+    if os.environ.get("VLLM_BATCH_INVARIANT"):  # vLLM's own kernels for it are Triton's.
+        from vllm.v1.worker import gpu_worker
+
+        package = "determinism" if find_spec("vllm.model_executor.determinism") else "layers"
+        module = import_module(f"vllm.model_executor.{package}.batch_invariant")
+        module.init_batch_invariance = gpu_worker.init_batch_invariance = lambda: None
 
     from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackendImpl
 

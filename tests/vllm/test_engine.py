@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 import engine
-from cases import REQUESTS, Case
+from cases import REQUESTS, Case, reference
 from producers import PRODUCERS
 
 TOLERANCE = 0.03
@@ -135,6 +135,38 @@ def test_a_quantized_head_and_embeddings_and_mixed_formats(run, tmp_path, device
     answer = check(run, old, options, reload=str(new.folder))
     assert new.error_of(answer["after"]) < TOLERANCE
     assert answer["after"]["addresses"] == answer["addresses"]
+
+
+def test_eight_bits(run, tmp_path, device):
+    """On a GPU, the layers and the batch are large enough for the planner to take 8 bits."""
+    width, length = (256, 16) if device == "cpu" else (1024, 500)
+    sizes = {"hidden_size": width, "moe_intermediate_size": width}
+    case = Case(tmp_path, "qwen3", "modelopt", num_attention_heads=width // 128, **sizes)
+    prompts = torch.randint(2, 256, (8, length), generator=torch.Generator().manual_seed(0))
+    requests = [(prompt, 5) for prompt in prompts.tolist()]
+    case.expected = reference(tmp_path / "decoded", requests)
+    errors = {}
+    for bits in (8, 16):
+        options = {"max_model_len": length + 12, "max_num_batched_tokens": 8 * (length + 12)}
+        options |= {"kv_cache_memory_bytes": 128 << 20}
+        options |= {"additional_config": {"turnout": {"activation_bits": bits}}}
+        answer = run(case.job(options, requests=requests))
+        errors[bits] = case.error_of(answer)
+        print(f"median error {errors[bits]:.4f} at {bits} bits")
+        assert {one["activation_bits"] for one in answer["numerics"]} == {bits}
+    assert errors[8] < case.expected.std() / 4
+    if device == "cuda" and torch.cuda.get_device_capability() == (9, 0):
+        assert errors[8] != errors[16], "it kept 16 bits"
+
+
+def test_it_follows_vllms_batch_invariance(start, tmp_path, device):
+    case = Case(tmp_path, "qwen3", "modelopt")
+    job = case.job({} if device == "cpu" else {"attention_backend": "FLASH_ATTN"})
+    variables = {"VLLM_BATCH_INVARIANT": "1"}
+    process = start(engine.__file__, variables=variables, stdin=PIPE, stdout=PIPE)
+    answer = json.loads(process.communicate(json.dumps(job))[0])
+    assert case.error_of(answer) < TOLERANCE
+    assert all(one["batch_invariant"] for one in answer["numerics"])
 
 
 def test_float16(run, tmp_path):

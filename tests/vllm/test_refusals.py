@@ -22,6 +22,7 @@ def case(tmp_path_factory):
         ({"moe_backend": "marlin"}, "does not support --moe-backend marlin"),
         ({"additional_config": {"turnout": {"quantize": "w8"}}}, "already quantized"),
         ({"additional_config": {"turnout": {"format": "w8"}}}, "{'format': 'w8'}"),
+        ({"additional_config": {"turnout": {"activation_bits": 4}}}, "must be 16 or 8"),
     ],
 )
 def test_settings(run, case, options, words):

@@ -30,7 +30,6 @@ def check_supported(config: Any) -> None:
         f"--linear-backend {kernels.linear_backend}": kernels.linear_backend != "auto",
         "linear_backend_per_quant": getattr(kernels, "linear_backend_per_quant", None),
         "--quantization-config": config.model_config.quantization_config is not None,
-        "VLLM_BATCH_INVARIANT": envs.VLLM_BATCH_INVARIANT,
         "VLLM_RELOAD_MODE=direct": getattr(envs, "VLLM_RELOAD_MODE", None) == "direct",
     }
     if refused := [name for name, is_on in asked.items() if is_on]:
@@ -43,15 +42,29 @@ def reload_by_layer() -> None:
         envs.VLLM_RELOAD_MODE = "layerwise"
 
 
+def _options(config: Any) -> dict[str, Any]:
+    options = config.additional_config.get("turnout", {})
+    if not isinstance(options, dict) or options.keys() - {"quantize", "activation_bits"}:
+        raise ValueError(
+            f'--additional-config: "turnout" is {options!r}, but must be an object whose keys are '
+            '"quantize" or "activation_bits"'
+        )
+    return options
+
+
+def numerics(config: Any) -> dict[str, Any]:
+    """The keywords for every operator, and for preparing it."""
+    bits = _options(config).get("activation_bits", 16)
+    if not isinstance(bits, int) or bits not in (16, 8):
+        raise ValueError(f'--additional-config: "activation_bits" is {bits!r}, but must be 16 or 8')
+    return {"activation_bits": bits, "batch_invariant": bool(envs.VLLM_BATCH_INVARIANT)}
+
+
 def format_to_encode(config: Any, is_quantized: bool) -> str | None:
     """The format that an unquantized checkpoint gets while it loads."""
-    options = config.additional_config.get("turnout", {})
-    if not isinstance(options, dict) or options.keys() - {"quantize"}:
-        raise ValueError(
-            f'--additional-config: "turnout" is {options!r}, but must be {{"quantize": FORMAT}}'
-        )
+    options = _options(config)
     if is_quantized:
-        if options:
+        if "quantize" in options:
             raise ValueError(
                 f"--additional-config asks Turnout for {options['quantize']!r}, but the checkpoint "
                 "is already quantized; leave it out"
@@ -99,6 +112,7 @@ def stored_dtype(config: Any) -> torch.dtype:
 
 
 def add_to_cache_key(config: Any, descriptor: str) -> None:
-    """A compiled graph holds descriptors, which change with Turnout's kernels."""
+    """A compiled graph holds descriptors, which change with Turnout's kernels, and the options."""
+    config.additional_config["turnout_numerics"] = numerics(config)
     known = config.additional_config.get("turnout_descriptors", [])
     config.additional_config["turnout_descriptors"] = sorted({*known, descriptor})

@@ -38,7 +38,7 @@ class TurnoutMoEMethod(FusedMoEMethodBase):
         self._config = config
         self._sources = first, down
         self.uses_meta_device = first.is_online
-        self.native = Layer(self.moe, _engine.max_expert_tokens(config))
+        self.native = Layer(self.moe, _engine.max_expert_tokens(config), _engine.numerics(config))
         self._set_experts = self.native.expect("experts")
 
     def create_weights(

@@ -14,9 +14,10 @@ from turnout.integrations.torch._memory import as_tensor
 class Layer:
     """Its parts load in any order, and may load again. It is built once all have come."""
 
-    def __init__(self, moe_config: Any, max_tokens: int) -> None:
+    def __init__(self, moe_config: Any, max_tokens: int, numerics: dict[str, Any]) -> None:
         self._moe = moe_config
         self._max_tokens = max_tokens
+        self._numerics = numerics
         self._loaded: dict[str, Any] = {}
         self._whole: _core.MoE | None = None
         self._router: _core.Router | None = None
@@ -37,13 +38,13 @@ class Layer:
 
     def __call__(self, x: Tensor, expert_map: Tensor | None) -> Tensor:
         if self._whole is not None:
-            return self._whole(x)
+            return self._whole(x, **self._numerics)
         assert self._router is not None
-        return self.experts(x, *self._router(x), expert_map)
+        return self.experts(x, *self._router(x, **self._numerics), expert_map)
 
     def experts(self, x: Tensor, ids: Tensor, weights: Tensor, expert_map: Tensor | None) -> Tensor:
         assert self._experts is not None
-        return self._experts(x, ids, weights, expert_map)
+        return self._experts(x, ids, weights, expert_map, **self._numerics)
 
     def _take(self, part: str, value: Any) -> None:
         self._loaded[part] = value
@@ -68,12 +69,12 @@ class Layer:
     def _prepare(self, experts: _core.Experts) -> None:
         moe, tokens = self._moe, self._max_tokens
         if self._whole is not None:
-            self._whole.prepare(moe.in_dtype, tokens)
+            self._whole.prepare(moe.in_dtype, tokens, **self._numerics)
             return
         if self._router is not None:
-            self._router.prepare(moe.in_dtype, tokens)
+            self._router.prepare(moe.in_dtype, tokens, **self._numerics)
         mapped = moe.num_experts if moe.ep_size > 1 else 0
-        experts.prepare(moe.in_dtype, tokens, moe.experts_per_token, mapped)
+        experts.prepare(moe.in_dtype, tokens, moe.experts_per_token, mapped, **self._numerics)
 
 
 def _overwrite(old: Any, new: Any) -> None:

@@ -22,19 +22,22 @@ class PackedLinear:
 
     def __init__(self, config: Any, weight: _core.Weight) -> None:
         self._config = config
+        self._numerics = _engine.numerics(config)
         self.weight = weight
         self._descriptor = _core.buffers_of(weight)[1]
         _engine.add_to_cache_key(config, self._descriptor)
 
     def prepare(self, dtype: torch.dtype) -> None:
-        _core.prepare_linear(self.weight, dtype, _engine.max_tokens(self._config))
+        _core.prepare_linear(self.weight, dtype, _engine.max_tokens(self._config), **self._numerics)
 
     def __call__(self, x: Tensor, memory: Tensor, bias: Tensor | None = None) -> Tensor:
         """`memory` is the weight's, as a tensor that a compiler can follow."""
         if _operators.needs_dispatch(x, bias):
-            result: Tensor = _operators.linear(x, [memory], self._descriptor, bias)
+            result: Tensor = _operators.linear(
+                x, [memory], self._descriptor, bias, **self._numerics
+            )
             return result
-        return _core.linear(x, self.weight, bias)
+        return _core.linear(x, self.weight, bias, **self._numerics)
 
 
 class TurnoutLinearMethod(linear.LinearMethodBase):
