@@ -152,7 +152,7 @@ def test_bench_compares_a_suite(capsys, device, words, rows):
 @pytest.mark.usefixtures("given_ceilings")
 def test_bench_never_times_a_wrong_result(capsys, monkeypatch):
     right = tn.linear
-    monkeypatch.setattr(tn, "linear", lambda x, weight: right(x, weight) * 1.02)
+    monkeypatch.setattr(tn, "linear", lambda x, weight, **_: right(x, weight) * 1.02)
     assert main(["bench", "512x1024", "--device", "cpu", "--tokens", "1", "--peers", "none"]) == 1
     assert "wrong result" in capsys.readouterr().out
 

@@ -15,6 +15,16 @@ def add_device(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_activation_bits(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument(
+        "--activation-bits",
+        type=int,
+        choices=[16, 8],
+        default=16,
+        help="8 lets a product round its operands to 8 bits where that is faster (default: 16)",
+    )
+
+
 def add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "model", metavar="MODEL", help="a Hugging Face folder, or a hub name such as owner/model"

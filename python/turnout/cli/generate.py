@@ -11,7 +11,7 @@ from itertools import pairwise
 from typing import Any
 
 from turnout import _core, _hub
-from turnout.cli.arguments import add_device, add_model, positive, size_text
+from turnout.cli.arguments import add_activation_bits, add_device, add_model, positive, size_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--dtype", choices=["bfloat16", "float16", "float32"], help="of activations"
     )
+    add_activation_bits(parser)
     parser.add_argument("--raw", action="store_true", help="do not apply the chat template")
     parser.add_argument(
         "--temperature",
@@ -84,7 +85,9 @@ def main(args: argparse.Namespace) -> int:
     _core.model_contents(checkpoint, args.quantize, None)
     tokenizer = load_tokenizer(checkpoint, folder)
     prompt = _encode(tokenizer, args.prompt, args.raw)
-    model: Any = hf.from_pretrained(folder, args.quantize, args.device, args.dtype)
+    model: Any = hf.from_pretrained(
+        folder, args.quantize, args.device, args.dtype, activation_bits=args.activation_bits
+    )
     _check_length(model.config, prompt.shape[1], args.max_tokens)
 
     options = _generation_options(args)

@@ -8,8 +8,9 @@ from typing import TypeVar
 
 from turnout import _core
 from turnout._devices import allow_shared_gpu
-from turnout.cli.arguments import add_device, positive
-from turnout.cli.bench.shapes import MODELS, SUITES, parse_suite_or_shape
+from turnout.cli.arguments import add_activation_bits, add_device, positive
+from turnout.cli.bench.peers import PEERS
+from turnout.cli.bench.shapes import MODELS, SUITES, MoeShape, parse_suite_or_shape
 
 _T = TypeVar("_T")
 
@@ -57,7 +58,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=parse_suite_or_shape,
         metavar="SHAPE",
         help="NxK for linear; HIDDENxINTERMEDIATExEXPERTSxTOP_K for an MoE layer, or one of "
-        f"{', '.join(MODELS)} (default: the standard grid). "
+        f"{', '.join(MODELS)} (default: the standard grid; 8 bits and "
+        "--after-norm have their own shapes, formats and tokens). "
         f"A first word of {', '.join(SUITES)} times those operations instead",
     )
     parser.add_argument(
@@ -79,7 +81,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="swiglu",
         help="of an MoE layer's experts; relu2 has no gate (default: swiglu)",
     )
+    numerics = parser.add_mutually_exclusive_group()
+    add_activation_bits(numerics)
+    numerics.add_argument(
+        "--batch-invariant", action="store_true", help="time that option beside the default"
+    )
     parser.add_argument(
+        "--after-norm",
+        action="store_true",
+        help="time each call after PyTorch's rms_norm, as in an engine, and not back to back",
+    )
+    routing = parser.add_mutually_exclusive_group()
+    routing.add_argument(
+        "--zipf", action="store_true", help="make tokens choose the r-th expert as 1 / r"
+    )
+    routing.add_argument(
         "--skew",
         type=_share,
         default=0.0,
@@ -88,9 +104,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--peers",
-        type=_list_of(_one_of("torch", "humming", "none")),
+        type=_list_of(_one_of(*PEERS, "none")),
         metavar="LIST",
-        help="torch, humming or none (default: torch, and on a GPU humming if it is installed)",
+        help=f"of {', '.join(PEERS)}, or none (default: those that suit the run and are installed)",
     )
     parser.add_argument(
         "--ranks",
@@ -110,8 +126,23 @@ def main(args: argparse.Namespace) -> int:
     args.suite = args.shapes.pop(0) if args.shapes and args.shapes[0] in SUITES else None
     if misplaced := [word for word in args.shapes if word in SUITES]:
         raise ValueError(f"{misplaced[0]} must come first, and only one suite runs at a time")
-    if args.suite and (args.chart or args.peers or args.skew or args.activation != "swiglu"):
-        raise ValueError(f"--chart, --peers, --skew and --activation do not apply to {args.suite}")
+    for_the_grid = {
+        "--chart": args.chart,
+        "--peers": args.peers,
+        "--skew": args.skew,
+        "--zipf": args.zipf,
+        "--activation": args.activation != "swiglu",
+        "--activation-bits": args.activation_bits != 16,
+        "--batch-invariant": args.batch_invariant,
+        "--after-norm": args.after_norm,
+    }
+    if args.suite and (given := [name for name, value in for_the_grid.items() if value]):
+        raise ValueError(f"{given[0]} does not apply to {args.suite}")
+    for shape in args.shapes:
+        if args.zipf and isinstance(shape, MoeShape) and shape.experts > shape.hidden:
+            raise ValueError(
+                f"--zipf cannot steer {shape.name}, which has more experts than columns"
+            )
     if args.suite in ("comm", "parallel"):
         allow_shared_gpu()
     elif args.ranks:

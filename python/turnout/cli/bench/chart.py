@@ -12,6 +12,8 @@ _LABELS = {
     "turnout": "Turnout",
     "torch": "PyTorch, unquantized",
     "humming": "Humming (moe: its two GEMMs alone)",
+    "cublas": "cuBLAS (moe: two grouped GEMMs alone)",
+    "deepgemm": "DeepGEMM (moe: its two GEMMs alone)",
 }
 
 

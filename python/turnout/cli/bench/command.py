@@ -2,13 +2,12 @@
 
 import argparse
 import json
+import os
 import platform
-import statistics
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, redirect_stdout
-from importlib.metadata import version
-from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -16,23 +15,35 @@ from rich.console import Console
 
 from turnout import __version__, _core
 from turnout._devices import chosen_device
-from turnout.cli.bench import contenders, gather, parallel, projections, report, shapes
-from turnout.cli.bench.comparison import one_line
-from turnout.cli.bench.contenders import Bound, Contender
-from turnout.cli.bench.problems import LinearProblem, MoeProblem, Setting
+from turnout.cli.bench import gather, parallel, peers, projections, report, shapes
+from turnout.cli.bench.problems import Setting
 from turnout.cli.bench.pytorch import TorchLibrary, TorchTimer
-from turnout.cli.measure import reference
-from turnout.cli.measure.floor import Ceilings, Cost, measure_ceilings
-from turnout.cli.measure.timing import Call, call_count
+from turnout.cli.bench.rows import Row
+from turnout.cli.measure.floor import measure_ceilings
 
-_PACKAGES = {"torch": "torch", "humming": "humming-kernels"}
+# The arguments that are also fields of a Setting, and of the results.
+_OPTIONS = ("skew", "zipf", "activation_bits", "batch_invariant", "after_norm")
 _NOTES = {"gather": gather.NOTE, "parallel": parallel.NOTE, "projections": projections.NOTE}
 
 
 def run(args: argparse.Namespace) -> int:
     device = torch.device(chosen_device(args.device))
-    peers = ["torch"] if args.suite else _peers(args.peers, device)
+    names = (
+        ["torch"]
+        if args.suite
+        else peers.chosen(args.peers, device.type == "cuda", args.activation_bits)
+    )
     activation = _core.Activation(args.activation)
+    options = {name: getattr(args, name) for name in _OPTIONS}
+    grid = shapes.default_grid(device.type, args.activation_bits, args.after_norm)
+    plan = [
+        (
+            shape,
+            Setting(format, getattr(torch, args.dtype), device, activation=activation, **options),
+            args.tokens or (parallel.TOKENS if args.suite == "parallel" else grid.tokens(shape)),
+        )
+        for shape, format in _shapes_and_formats(args, grid)
+    ]
     # Peers print as they compile, which must not end up in the JSON.
     with (
         torch.no_grad(),
@@ -42,31 +53,34 @@ def run(args: argparse.Namespace) -> int:
     ):
         torch.manual_seed(0)
         cells: list[dict[str, Any]] = []
-        results = {
-            "device": _device_name(device),
-            "versions": {"turnout": __version__, **{p: version(_PACKAGES[p]) for p in peers}},
-            "dtype": args.dtype,
-            "cells": cells,
-        }
-        default = shapes.CPU_TOKENS if device.type == "cpu" else shapes.GPU_TOKENS
-        tokens = args.tokens or (parallel.TOKENS if args.suite == "parallel" else default)
+        results = {"device": _device_name(device), "dtype": args.dtype, "cells": cells}
+
+        def record(row: Iterable[dict[str, Any]]) -> None:
+            cells.extend(row)
+            results["versions"] = {
+                "turnout": __version__,
+                **{n: peers.version_of(n) for n in names},
+            }
+            if args.output:
+                report.save(results, args.output)
+
         if args.suite is None:
-            ceilings = measure_ceilings(TorchTimer(device), TorchLibrary(device))
-            results |= {
-                "skew": args.skew,
+            ceilings = measure_ceilings(
+                TorchTimer(device), TorchLibrary(device), args.activation_bits
+            )
+            results |= options | {
                 "activation": args.activation,
                 "bytes_per_second": ceilings.bandwidth.per_second,
                 "flops_per_second": ceilings.rate.per_second,
             }
-        for shape, format in _rows(args, device):
-            status.update(f"{shape.name} {format}")
-            setting = Setting(format, getattr(torch, args.dtype), device, args.skew, activation)
-            if args.suite is None:
-                cells += _row(shape, setting, tokens, peers, ceilings)
-            else:
-                cells += _suite_row(args, shape, setting, tokens)
-            if args.output:
-                report.save(results, args.output)
+            for row in _compiled((Row(*one, names) for one in plan), device):
+                status.update(row.title)
+                record(row.cells(ceilings))
+                row.release()
+        else:
+            for shape, setting, tokens in plan:
+                status.update(f"{shape.name} {setting.format}")
+                record(_suite_row(args, shape, setting, tokens))
 
     if args.json:
         print(json.dumps(results, indent=2))
@@ -78,27 +92,43 @@ def run(args: argparse.Namespace) -> int:
         from turnout.cli.bench.chart import draw
 
         draw(results, args.chart)
-    if any(set(cell["failures"]) - set(_PACKAGES) for cell in cells):
+    if any(set(cell["failures"]) - set(peers.PEERS) for cell in cells):
         raise ArithmeticError("Turnout failed in a cell, as noted above")
     return 0
 
 
-def _peers(asked: list[str] | None, device: torch.device) -> list[str]:
-    has_humming = device.type == "cuda" and find_spec("humming") is not None
-    if asked is None:
-        return ["torch", "humming"] if has_humming else ["torch"]
-    if "humming" in asked and not has_humming:
-        raise ValueError("the peer humming needs a GPU, and pip install humming-kernels")
-    return [peer for peer in _PACKAGES if peer in asked]
+def _compiled(rows: Iterable[Row], device: torch.device) -> Iterator[Row]:
+    """Compiles as many rows at once as fit in half the GPU, and never during a timing."""
+    if device.type == "cpu":
+        room, setup = 0, None
+    else:
+        room, setup = torch.cuda.mem_get_info(device)[1] // 2, lambda: torch.cuda.set_device(device)
+    started: list[Row] = []
+
+    def finished() -> Iterator[Row]:
+        for row in started:
+            row.wait_until_compiled()
+        while started:
+            yield started.pop(0)
+
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0)), initializer=setup) as pool:
+        for row in rows:
+            if row.held_bytes + sum(one.held_bytes for one in started) > room:
+                yield from finished()
+            row.start(pool)
+            started.append(row)
+        yield from finished()
 
 
-def _rows(args: argparse.Namespace, device: torch.device) -> list[tuple[shapes.Shape, str]]:
-    formats = args.formats or (["nvfp4"] if args.suite == "parallel" else shapes.FORMATS)
+def _shapes_and_formats(
+    args: argparse.Namespace, grid: shapes.Grid
+) -> list[tuple[shapes.Shape, str]]:
+    formats = args.formats or (["nvfp4"] if args.suite == "parallel" else grid.formats)
     if args.suite == "gather":
         formats = ["bf16" if args.dtype == "bfloat16" else "fp16"]
     if chosen := args.shapes or list(map(shapes.parse_shape, shapes.SUITES.get(args.suite, []))):
         return [(shape, format) for shape in chosen for format in formats]
-    return shapes.standard_grid(device.type, formats)
+    return shapes.rows_of(grid, formats)
 
 
 def _device_name(device: torch.device) -> str:
@@ -106,20 +136,6 @@ def _device_name(device: torch.device) -> str:
         return torch.cuda.get_device_name(device)
     cpu = _core.system_report()["cpu"]
     return f"{platform.machine()} CPU, {cpu['isa']}, {cpu['threads']} threads"
-
-
-def _contender(name: str, problem: LinearProblem | MoeProblem) -> Contender[Any, Any]:
-    linear: type[Contender[LinearProblem, Any]]
-    moe: type[Contender[MoeProblem, Any]]
-    if name == "humming":
-        from turnout.cli.bench import humming
-
-        linear, moe = humming.HummingLinear, humming.HummingMoe
-    elif name == "torch":
-        linear, moe = contenders.TorchLinear, contenders.TorchMoe
-    else:
-        linear, moe = contenders.TurnoutLinear, contenders.TurnoutMoe
-    return linear(problem) if isinstance(problem, LinearProblem) else moe(problem)
 
 
 def _suite_row(
@@ -139,73 +155,3 @@ def _suite_row(
     cells = [comparison.measure(setting.device) for comparison in comparisons]
     torch.cuda.empty_cache()
     return cells
-
-
-def _row(
-    shape: shapes.Shape, setting: Setting, tokens: list[int], peers: list[str], ceilings: Ceilings
-) -> Iterator[dict[str, Any]]:
-    is_linear = isinstance(shape, shapes.LinearShape)
-    problem = (
-        LinearProblem(shape, setting)
-        if isinstance(shape, shapes.LinearShape)
-        else MoeProblem(shape, setting)
-    )
-    entered = {"turnout": _contender("turnout", problem)}
-    absent = {}
-    for name in peers:
-        try:
-            contender = _contender(name, problem)
-            contender.prepare(tokens)
-            entered[name] = contender
-        except Exception as error:  # A peer that cannot take a shape must not end the run.
-            absent[name] = one_line(error)
-    for count in tokens:
-        cell = _cell(problem, count, entered, ceilings)
-        cell["failures"].update(absent)
-        label = {"op": "linear" if is_linear else "moe", "shape": shape.name}
-        yield {**label, "format": setting.format, "tokens": count, **cell}
-    # PyTorch would keep this row's memory, and Turnout's weights do not come from its pool.
-    entered.clear()
-    torch.cuda.empty_cache()
-
-
-def _cell(
-    problem: LinearProblem | MoeProblem,
-    tokens: int,
-    entered: Mapping[str, Contender[Any, Any]],
-    ceilings: Ceilings,
-) -> dict[str, Any]:
-    timer = TorchTimer(problem.setting.device)
-    batches = problem.batches(tokens)
-    moved = statistics.mean(batch.cost.moved_bytes for batch in batches)
-    floor = ceilings.floor_seconds(Cost(moved, batches[0].cost.flops))
-    copies = len(entered["turnout"].copies)
-    count = call_count(timer.device, moved, floor, len(batches), copies)
-
-    expected = problem.expected(batches[0])
-    calls, errors, failures = {}, {}, {}
-    for name, contender in entered.items():
-        try:
-            bound = [
-                contender.bind(contender.copies[call % copies], batches[call % len(batches)])
-                for call in range(count)
-            ]
-            actual = bound[0].result()[batches[0].checked_rows()]
-        except Exception as error:
-            failures[name] = one_line(error)
-            continue
-        relative_l2 = reference.relative_l2(actual, expected)
-        if relative_l2 <= problem.tolerance * contender.leeway:
-            calls[name], errors[name] = _numbered(bound), relative_l2
-        else:
-            failures[name] = f"wrong result, relative L2 {relative_l2:.1e}"
-    return {
-        "floor_seconds": floor,
-        "seconds": timer.median_seconds(calls, count),
-        "relative_l2": errors,
-        "failures": failures,
-    }
-
-
-def _numbered(bound: list[Bound]) -> Call:
-    return lambda number: bound[number].timed()

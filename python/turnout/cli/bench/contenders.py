@@ -1,18 +1,25 @@
 """Turnout and unquantized PyTorch, as the benchmark calls them."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Generic, NamedTuple, TypeAlias, TypeVar
+from functools import cached_property
+from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 import torch
 
 import turnout as tn
 from turnout.cli.bench.problems import Batch, LinearProblem, MoeProblem
 from turnout.cli.bench.pytorch import activate
+from turnout.cli.measure.floor import Cost
 
 _Problem = TypeVar("_Problem", LinearProblem, MoeProblem)
 _Weights = TypeVar("_Weights")
 _Pair: TypeAlias = tuple[torch.Tensor, torch.Tensor]
+
+DEFAULT_NUMERICS = {"activation_bits": 16, "batch_invariant": False}
+# A peer may round its weights again, so it gets a multiple of the tolerance, by activation bits.
+_LEEWAY = {16: 3, 8: 1.5}
 
 
 class Bound(NamedTuple):
@@ -23,20 +30,22 @@ class Bound(NamedTuple):
 
 
 class Contender(ABC, Generic[_Problem, _Weights]):
-    #: A peer may round its weights to 16 bits, so it gets this multiple of Turnout's tolerance.
-    leeway = 3
-
     def __init__(self, problem: _Problem) -> None:
         self.problem: _Problem = problem
         count = problem.setting.copy_count(problem.nbytes)
         self.copies: Sequence[_Weights] = [self.make_weights() for _ in range(count)]
 
+    @property
+    def tolerance(self) -> float:
+        bits = self.problem.setting.activation_bits
+        return _LEEWAY[bits] * self.problem.tolerance(bits)
+
     @abstractmethod
     def make_weights(self) -> _Weights:
         """A copy of the weights, in new memory."""
 
-    def prepare(self, token_counts: Sequence[int]) -> None:
-        """Compiles ahead, where that is faster than on first use."""
+    def compile(self, tokens: int) -> None:
+        """Compiles the kernels for this many tokens. Many threads call it at once."""
 
     @abstractmethod
     def bind(self, weights: _Weights, batch: Batch) -> Bound: ...
@@ -46,18 +55,42 @@ def whole(call: Callable[[], torch.Tensor]) -> Bound:
     return Bound(call, call)
 
 
-class TurnoutLinear(Contender[LinearProblem, tn.Weight]):
-    leeway = 1
+class _Turnout(Contender[_Problem, _Weights]):
+    @cached_property
+    def numerics(self) -> dict[str, Any]:
+        return {name: getattr(self.problem.setting, name) for name in DEFAULT_NUMERICS}
+
+    @property
+    def tolerance(self) -> float:
+        return self.problem.tolerance(self.numerics["activation_bits"])
+
+    def by_default(self) -> Contender[_Problem, _Weights]:
+        """The same weights, called without the options."""
+        twin = copy.copy(self)
+        twin.numerics = DEFAULT_NUMERICS
+        return twin
+
+    def _compile_by_calling(self, tokens: int, width: int) -> None:
+        """`prepare` would also compile the kernels for every smaller count."""
+        setting = self.problem.setting
+        x = torch.zeros(tokens, width, dtype=setting.dtype, device=setting.device)
+        self.bind(self.copies[0], Batch(x, Cost(0, 0))).timed()
+
+
+class TurnoutLinear(_Turnout[LinearProblem, tn.Weight]):
+    def compile(self, tokens: int) -> None:
+        self._compile_by_calling(tokens, self.problem.shape.columns)
 
     def make_weights(self) -> tn.Weight:
         return self.problem.matrix.quantize()
 
     def bind(self, weights: tn.Weight, batch: Batch) -> Bound:
-        return whole(lambda: tn.linear(batch.x, weights))
+        return whole(lambda: tn.linear(batch.x, weights, **self.numerics))
 
 
-class TurnoutMoe(Contender[MoeProblem, tn.MoE]):
-    leeway = 1
+class TurnoutMoe(_Turnout[MoeProblem, tn.MoE]):
+    def compile(self, tokens: int) -> None:
+        self._compile_by_calling(tokens, self.problem.shape.hidden)
 
     def make_weights(self) -> tn.MoE:
         problem = self.problem
@@ -69,7 +102,7 @@ class TurnoutMoe(Contender[MoeProblem, tn.MoE]):
         return tn.MoE(problem.router, first, down, top_k, activation=activation)
 
     def bind(self, weights: tn.MoE, batch: Batch) -> Bound:
-        return whole(lambda: weights(batch.x))
+        return whole(lambda: weights(batch.x, **self.numerics))
 
 
 class TorchLinear(Contender[LinearProblem, torch.Tensor]):

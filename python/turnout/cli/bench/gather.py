@@ -10,7 +10,7 @@ import turnout as tn
 from turnout.cli.bench.comparison import Comparison, Entry
 from turnout.cli.bench.problems import Setting
 from turnout.cli.bench.shapes import MoeShape
-from turnout.cli.measure.reference import LINEAR_TOLERANCE, checked_rows, relative_l2
+from turnout.cli.measure.reference import TOLERANCES, checked_rows, relative_l2
 from turnout.cli.measure.timing import batch_count
 
 NOTE = "turnout and torch (grouped_mm) take sorted rows; unsorted is Turnout in the tokens' order."
@@ -44,7 +44,7 @@ def _entries(
         return Entry(
             lambda number: call(stacks[number % len(stacks)], routings[number % len(routings)]),
             lambda: relative_l2(call(stacks[0], routings[0]).flatten(1)[rows], expected),
-            LINEAR_TOLERANCE,
+            TOLERANCES[16].linear,
         )
 
     first = routings[0]

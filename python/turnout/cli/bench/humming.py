@@ -2,8 +2,6 @@
 
 import json
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache
 from typing import Any, TypeAlias
 
 import torch
@@ -11,25 +9,27 @@ from humming.kernel.humming import HummingKernel
 from humming.layer import HummingLayer
 from humming.testing.data import generate_moe_tensors
 from humming.tune import get_heuristics_config
-from torch.utils.dlpack import from_dlpack
 
 from turnout.cli.bench.contenders import Bound, Contender, whole
-from turnout.cli.bench.problems import Batch, LinearProblem, Matrix, MoeProblem, Setting
-from turnout.cli.bench.pytorch import activate
+from turnout.cli.bench.problems import FP8_BLOCK, Batch, LinearProblem, Matrix, MoeProblem, Setting
+from turnout.cli.bench.pytorch import activate, to_e4m3
 
 _Pair: TypeAlias = tuple[Any, Any]
 _CONFIGS: dict[str, dict[str, object]] = {
     "nvfp4": {"quant_method": "modelopt", "quant_algo": "nvfp4"},
+    "mxfp4": {"quant_method": "mxfp4"},
+    "fp8": {"quant_method": "fp8", "weight_block_size": (FP8_BLOCK, FP8_BLOCK)},
     "w8": {"dtype": "int8", "group_size": 32},
 }
 
 
 def _tensors(matrix: Matrix, setting: Setting) -> dict[str, torch.Tensor]:
     """Turnout's codes and scales, under Humming's names."""
-    parts = {
-        name: from_dlpack(view).to(setting.device)
-        for name, view in matrix.weight.to_codes().items()
-    }
+    parts = matrix.parts
+    if setting.format == "fp8":
+        return dict(zip(("weight", "weight_scale_inv"), matrix.fp8_blocks, strict=True))
+    if setting.format == "mxfp4":
+        return {"weight": parts["codes"], "weight_scale": parts["scales"]}
     if setting.format == "w8":
         offset_codes = parts["codes"].view(torch.uint8) ^ 0x80
         return {
@@ -43,32 +43,34 @@ def _tensors(matrix: Matrix, setting: Setting) -> dict[str, torch.Tensor]:
     }
 
 
-class _LayerMaker:
-    def __init__(self, setting: Setting) -> None:
-        if setting.format not in _CONFIGS:
-            raise ValueError(f"it is compared in {' and '.join(_CONFIGS)} only")
-        self._setting = setting
-        self._tensors = cache(lambda matrix: _tensors(matrix, setting))
+def _layer(matrices: Sequence[Matrix], setting: Setting, stacked: bool) -> Any:
+    rows, columns = matrices[0].values.shape
+    with setting.device:
+        layer = HummingLayer(
+            shape_n=rows,
+            shape_k=columns,
+            weight_config=dict(_CONFIGS[setting.format]),
+            input_config={"dtype": "float8e4m3"} if setting.activation_bits == 8 else None,
+            num_experts=len(matrices) if stacked else None,
+            pad_n_to_multiple=256,
+            pad_k_to_multiple=128,
+            torch_dtype=setting.dtype,
+        )
+    tensors = {matrix: _tensors(matrix, setting) for matrix in set(matrices)}
+    for index, matrix in enumerate(matrices):
+        for name, tensor in tensors[matrix].items():
+            parameter = getattr(layer, name)
+            place = parameter[index] if stacked else parameter
+            place.copy_(tensor.view(place.shape))
+    layer.transform()
+    return layer
 
-    def __call__(self, matrices: Sequence[Matrix], stacked: bool) -> Any:
-        rows, columns = matrices[0].values.shape
-        with self._setting.device:
-            layer = HummingLayer(
-                shape_n=rows,
-                shape_k=columns,
-                weight_config=dict(_CONFIGS[self._setting.format]),
-                num_experts=len(matrices) if stacked else None,
-                pad_n_to_multiple=256,
-                pad_k_to_multiple=128,
-                torch_dtype=self._setting.dtype,
-            )
-        for index, matrix in enumerate(matrices):
-            for name, tensor in self._tensors(matrix).items():
-                parameter = getattr(layer, name)
-                place = parameter[index] if stacked else parameter
-                place.copy_(tensor.view(place.shape))
-        layer.transform()
-        return layer
+
+def _inputs(x: torch.Tensor, setting: Setting) -> dict[str, torch.Tensor]:
+    if setting.activation_bits == 16:
+        return {"inputs": x}
+    codes, scales = to_e4m3(x, x.shape[1])
+    return {"inputs": codes, "input_scale": scales.view(-1, 1)}
 
 
 def _tuning(layer: Any, rows: int, gemm_type: str) -> dict[str, Any]:
@@ -76,54 +78,48 @@ def _tuning(layer: Any, rows: int, gemm_type: str) -> dict[str, Any]:
     return dict(get_heuristics_config(layer.humming_config, rows, gemm_type=gemm_type))
 
 
-def _compile(layer: Any, row_counts: Sequence[int], gemm_type: str) -> None:
-    """Humming compiles a list of configs in parallel."""
-    choices = [[rows - 1, rows, _tuning(layer, rows, gemm_type)] for rows in row_counts]
-    compute = json.dumps({"gemm_type": gemm_type})
+def _compile(layer: Any, rows: int, gemm_type: str) -> None:
+    compute, tuning = {"gemm_type": gemm_type}, _tuning(layer, rows, gemm_type)
     config = layer.humming_config.to_str()
-    HummingKernel.prepare_kernels(config, compute, json.dumps(choices), layer.weight.device)
+    HummingKernel.prepare_kernels(
+        config, json.dumps(compute), json.dumps([[rows - 1, rows, tuning]]), layer.weight.device
+    )
 
 
 class HummingLinear(Contender[LinearProblem, Any]):
-    def __init__(self, problem: LinearProblem) -> None:
-        self._make = _LayerMaker(problem.setting)
-        super().__init__(problem)
-
     def make_weights(self) -> Any:
-        return self._make([self.problem.matrix], stacked=False)
+        return _layer([self.problem.matrix], self.problem.setting, stacked=False)
 
-    def prepare(self, token_counts: Sequence[int]) -> None:
-        _compile(self.copies[0], token_counts, "dense")
+    def compile(self, tokens: int) -> None:
+        _compile(self.copies[0], tokens, "dense")
 
     def bind(self, weights: Any, batch: Batch) -> Bound:
         tuning = json.dumps(_tuning(weights, len(batch.x), "dense"))
-        return whole(lambda: weights(batch.x, tuning_config=tuning))
+        inputs = _inputs(batch.x, self.problem.setting)
+        return whole(lambda: weights(**inputs, tuning_config=tuning))
 
 
 class HummingMoe(Contender[MoeProblem, _Pair]):
-    def __init__(self, problem: MoeProblem) -> None:
-        self._make = _LayerMaker(problem.setting)
-        super().__init__(problem)
-
     def make_weights(self) -> _Pair:
-        return self._make(self.problem.firsts, True), self._make(self.problem.downs, True)
+        problem, setting = self.problem, self.problem.setting
+        return _layer(problem.firsts, setting, True), _layer(problem.downs, setting, True)
 
-    def prepare(self, token_counts: Sequence[int]) -> None:
-        slots = [tokens * self.problem.shape.top_k for tokens in token_counts]
-        with ThreadPoolExecutor() as pool:
-            list(pool.map(lambda layer: _compile(layer, slots, "indexed"), self.copies[0]))
+    def compile(self, tokens: int) -> None:
+        for layer in self.copies[0]:
+            _compile(layer, tokens * self.problem.shape.top_k, "indexed")
 
     def bind(self, weights: _Pair, batch: Batch) -> Bound:
         ids, shares = batch.ids, batch.weights
         assert ids is not None
         assert shares is not None
 
-        def options(layer: Any, top_k: int) -> dict[str, Any]:
+        def options(layer: Any, x: torch.Tensor, top_k: int) -> dict[str, Any]:
             tuning = _tuning(layer, ids.numel(), "indexed")
             *_, sorted_ids, expert_ids, padded = generate_moe_tensors(
                 ids, self.problem.shape.experts, "indexed", tuning["block_shape"][0]
             )
             return {
+                **_inputs(x, self.problem.setting),
                 "sorted_ids": sorted_ids,
                 "expert_ids": expert_ids,
                 "num_tokens_padded": padded,
@@ -133,9 +129,9 @@ class HummingMoe(Contender[MoeProblem, _Pair]):
             }
 
         gate_up, down = weights
-        first, second = options(gate_up, ids.shape[1]), options(down, 1)
-        hidden = activate(gate_up(batch.x, **first), self.problem.setting.activation.kind)
+        first = options(gate_up, batch.x, ids.shape[1])
+        second = options(down, activate(gate_up(**first), self.problem.setting.activation.kind), 1)
         return Bound(
-            timed=lambda: (gate_up(batch.x, **first), down(hidden, **second)),
-            result=lambda: (down(hidden, **second).view(*ids.shape, -1) * shares[..., None]).sum(1),
+            timed=lambda: (gate_up(**first), down(**second)),
+            result=lambda: (down(**second).view(*ids.shape, -1) * shares[..., None]).sum(1),
         )

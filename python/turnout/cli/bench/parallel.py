@@ -97,7 +97,7 @@ def _cell(
                 results.append(call(0))
         torch.cuda.synchronize()
         errors[name] = relative_l2(torch.cat(results)[batch.checked_rows()], expected)
-        if errors[name] <= problem.tolerance:
+        if errors[name] <= problem.tolerance(16):
             seconds[name] = _seconds(calls, streams)
         else:
             failures[name] = f"wrong result, relative L2 {errors.pop(name):.1e}"

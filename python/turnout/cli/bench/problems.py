@@ -1,11 +1,13 @@
 """Random weights and inputs that every contender shares, with the expected results."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch.utils.dlpack import from_dlpack
 
 import turnout as tn
+from turnout.cli.bench.pytorch import Scaled
 from turnout.cli.bench.shapes import LinearShape, MoeShape
 from turnout.cli.measure import reference, timing
 from turnout.cli.measure.floor import Cost, linear_cost, moe_cost
@@ -13,6 +15,7 @@ from turnout.cli.measure.floor import Cost, linear_cost, moe_cost
 # Experts repeat after this many. Each has its own memory, so only the set-up is faster for it.
 _DISTINCT_EXPERTS = 7
 _CHECKED_TOKENS = 64
+FP8_BLOCK = 128
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,10 @@ class Setting:
     device: torch.device
     skew: float
     activation: tn.Activation
+    zipf: bool = False
+    activation_bits: int = 16
+    batch_invariant: bool = False
+    after_norm: bool = False
 
     def copy_count(self, nbytes: int) -> int:
         return timing.copy_count(str(self.device), nbytes)
@@ -39,6 +46,22 @@ class Matrix:
     def quantize(self) -> tn.Weight:
         return tn.quantize(self._dense, self._format)
 
+    @property
+    def float_bytes(self) -> int:
+        return 2 * self._dense.numel() * self._dense.element_size()
+
+    @cached_property
+    def parts(self) -> dict[str, torch.Tensor]:
+        """Its codes and scales, for the peers."""
+        codes = self.weight.to_codes()
+        return {name: from_dlpack(view).to(self.values.device) for name, view in codes.items()}
+
+    @property
+    def fp8_blocks(self) -> Scaled:
+        """Of an `fp8` matrix, as checkpoints store it."""
+        codes, scales = self.parts["codes"], self.parts["scales"]
+        return Scaled(codes.view(torch.float8_e4m3fn), scales[::FP8_BLOCK].contiguous())
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -52,12 +75,14 @@ class Batch:
 
 
 class LinearProblem:
-    tolerance = reference.LINEAR_TOLERANCE
-
     def __init__(self, shape: LinearShape, setting: Setting) -> None:
         self.shape, self.setting = shape, setting
         self.matrix = Matrix(shape.rows, shape.columns, setting)
         self.nbytes = self.matrix.weight.nbytes
+        self.float_bytes = self.matrix.float_bytes
+
+    def tolerance(self, activation_bits: int) -> float:
+        return reference.TOLERANCES[activation_bits].linear
 
     def batches(self, tokens: int) -> list[Batch]:
         _, rows, columns = self.shape
@@ -71,8 +96,6 @@ class LinearProblem:
 
 
 class MoeProblem:
-    tolerance = reference.MOE_TOLERANCE
-
     def __init__(self, shape: MoeShape, setting: Setting) -> None:
         self.shape, self.setting = shape, setting
         _, hidden, intermediate, experts, _ = shape
@@ -87,6 +110,10 @@ class MoeProblem:
         self._expert_bytes = firsts[0].weight.nbytes + downs[0].weight.nbytes
         self._expert_weights = hidden * (first_rows + intermediate)
         self.nbytes = experts * self._expert_bytes
+        self.float_bytes = sum(matrix.float_bytes for matrix in firsts + downs)
+
+    def tolerance(self, activation_bits: int) -> float:
+        return reference.TOLERANCES[activation_bits].moe
 
     def batches(self, tokens: int) -> list[Batch]:
         count = timing.batch_count(self.shape.experts, self.shape.top_k, tokens)
@@ -109,12 +136,25 @@ class MoeProblem:
         )
         redraw = torch.arange(tokens, device=device)
         while len(redraw) > 0:
-            x[redraw] = (torch.randn_like(pull[redraw]) + pull[redraw]).to(x.dtype)
+            drawn = torch.randn_like(pull[redraw]) + pull[redraw]
+            x[redraw] = (self._with_zipf_logits(drawn) if self.setting.zipf else drawn).to(x.dtype)
             if top_k == self.shape.experts:
                 break
             best = (x[redraw].double() @ self.router.double().T).topk(top_k + 1).values
             redraw = redraw[best[:, -2] - best[:, -1] < 1e-4]
         return x
+
+    def _with_zipf_logits(self, x: torch.Tensor) -> torch.Tensor:
+        """The top k of log(p) plus Gumbel noise are k draws from p, without replacement."""
+        ranks = torch.arange(1, self.shape.experts + 1, device=x.device)
+        logits = -(ranks * x.new_empty(len(x), len(ranks)).exponential_()).log()
+        change = logits - logits.mean(1, keepdim=True) - x @ self.router.float().T
+        return torch.addmm(x, change, self._router_inverse)
+
+    @cached_property
+    def _router_inverse(self) -> torch.Tensor:
+        inverse: torch.Tensor = torch.linalg.pinv(self.router.cpu().float().T)
+        return inverse.to(self.setting.device)
 
     def expected(self, batch: Batch) -> torch.Tensor:
         assert batch.ids is not None

@@ -11,7 +11,7 @@ from turnout.cli.bench.comparison import Comparison, Entry
 from turnout.cli.bench.problems import Matrix, Setting
 from turnout.cli.bench.pytorch import activate
 from turnout.cli.bench.shapes import LinearShape
-from turnout.cli.measure.reference import LINEAR_TOLERANCE, relative_l2
+from turnout.cli.measure.reference import TOLERANCES, relative_l2
 
 NOTE = "linear is Turnout's alone; torch is that followed by the step in PyTorch."
 
@@ -115,7 +115,9 @@ def _entries(
     expected = from_zero_state(lambda: fusion.step(product))
     return {
         "turnout": entry(fusion.fused, expected, _FUSED_TOLERANCE),
-        "linear": entry(lambda w: [tn.linear(x, w.whole)], product.flatten(), LINEAR_TOLERANCE),
+        "linear": entry(
+            lambda w: [tn.linear(x, w.whole)], product.flatten(), TOLERANCES[16].linear
+        ),
         "torch": entry(
             lambda w: fusion.step(tn.linear(x, w.whole)), expected, 3 * _FUSED_TOLERANCE
         ),

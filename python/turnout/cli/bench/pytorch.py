@@ -1,6 +1,7 @@
 """PyTorch's part in the benchmark: its graphs, its ceilings and its activations."""
 
 from functools import cache
+from typing import NamedTuple
 
 import torch
 from torch.nn.functional import gelu, relu, silu
@@ -17,6 +18,26 @@ def activate(first: torch.Tensor, kind: str) -> torch.Tensor:
     if kind == "swiglu":
         return silu(gate) * up
     return gelu(gate, approximate="tanh" if kind == "geglu_tanh" else "none") * up
+
+
+class Scaled(NamedTuple):
+    """E4M3 codes and float32 scales."""
+
+    codes: torch.Tensor
+    scales: torch.Tensor
+
+
+def to_e4m3(values: torch.Tensor, group: int) -> Scaled:
+    """With a flat list of scales, one for each `group` consecutive values."""
+    groups = values.float().reshape(-1, group)
+    scales = groups.abs().amax(1).clamp(min=1e-12) / torch.finfo(torch.float8_e4m3fn).max
+    return Scaled((groups / scales[:, None]).to(torch.float8_e4m3fn).view(values.shape), scales)
+
+
+def scaled_product(a: Scaled, b: Scaled, dtype: torch.dtype) -> torch.Tensor:
+    """a @ b.T by cuBLAS, for one scale each, with its sums left in the tensor cores' precision."""
+    scales = a.scales[0], b.scales[0]
+    return torch._scaled_mm(a.codes, b.codes.T, *scales, out_dtype=dtype, use_fast_accum=True)
 
 
 class TorchTimer(Timer):
@@ -60,11 +81,14 @@ class TorchLibrary:
     def random(self, rows: int, columns: int) -> torch.Tensor:
         return torch.randn(rows, columns, dtype=torch.bfloat16, device=self._device)
 
-    def linear(self, x: torch.Tensor, weight: tn.Weight) -> Call:
-        return lambda _: tn.linear(x, weight)
+    def linear(self, x: torch.Tensor, weight: tn.Weight, activation_bits: int) -> Call:
+        return lambda _: tn.linear(x, weight, activation_bits=activation_bits)
 
     def reads(self, matrix: torch.Tensor) -> dict[str, Call]:
         return {"PyTorch's sum": lambda _: matrix.view(torch.float32).sum()}
 
-    def products(self, a: torch.Tensor, b: torch.Tensor) -> dict[str, Call]:
+    def products(self, a: torch.Tensor, b: torch.Tensor, bits: int) -> dict[str, Call]:
+        if bits == 8 and torch.cuda.get_device_capability(self._device) >= (8, 9):
+            left, right = to_e4m3(a, a.numel()), to_e4m3(b, b.numel())
+            return {"cuBLAS in FP8": lambda _: scaled_product(left, right, a.dtype)}
         return {"PyTorch's matmul": lambda _: a @ b.T}

@@ -11,8 +11,11 @@ _LABEL = ("op", "shape", "format", "tokens")
 def table(results: dict[str, Any]) -> str:
     cells, activation = results["cells"], results["activation"]
     peers = [name for name in results["versions"] if name != "turnout"]
-    rows = [[*_LABEL, "floor", "turnout", "share", *peers]]
-    rows += [_row(cell, peers) for cell in cells]
+    is_default = results["activation_bits"] == 16 and not results["batch_invariant"]
+    others = peers if is_default else ["default", *peers]
+    targets = any("target_seconds" in cell for cell in cells)
+    rows = [[*_LABEL, "floor", *(["target"] if targets else []), "turnout", "share", *others]]
+    rows += [_row(cell, others, targets) for cell in cells]
     versions = ", ".join(f"{name} {number}" for name, number in results["versions"].items())
     return "\n".join(
         [
@@ -20,10 +23,11 @@ def table(results: dict[str, Any]) -> str:
             f"{results['flops_per_second'] / 1e12:,.1f} TFLOP/s. {versions}.",
             f"Microseconds a call with {results['dtype']} activations; share is floor / turnout.",
             *([] if activation == "swiglu" else [f"The experts use {activation}."]),
+            *_methods(results, targets),
             "",
             *aligned(rows),
             "",
-            *_notes(cells, peers),
+            *_notes(cells, peers, results["activation_bits"]),
         ]
     )
 
@@ -62,7 +66,9 @@ def aligned(rows: list[list[str]]) -> list[str]:
 
 
 def _time_of(name: str, cell: dict[str, Any]) -> str:
-    return _microseconds(cell["seconds"][name]) if name in cell["seconds"] else "failed"
+    if name in cell["seconds"]:
+        return _microseconds(cell["seconds"][name])
+    return "failed" if name in cell["failures"] else ""
 
 
 def _failures(cells: list[dict[str, Any]]) -> list[str]:
@@ -77,15 +83,30 @@ def _microseconds(seconds: float) -> str:
     return f"{seconds * 1e6:.{1 if seconds < 1e-4 else 0}f}"
 
 
-def _row(cell: dict[str, Any], peers: list[str]) -> list[str]:
+def _methods(results: dict[str, Any], targets: bool) -> list[str]:
+    eight_bits = results["activation_bits"] == 8
+    lines = {
+        "turnout may use 8 bits, and default has 16. A GPU's floor is at its FP8 rate.": eight_bits,
+        "turnout has batch_invariant=True, and default does not.": results["batch_invariant"],
+        "Tokens choose the r-th expert as 1 / r.": results["zipf"],
+        "Each call follows PyTorch's rms_norm, whose own time is subtracted.": results[
+            "after_norm"
+        ],
+        "The target is 1.25 x floor + 3 for linear, and 1.1 x floor + 7 for moe.": targets,
+    }
+    return [line for line, applies in lines.items() if applies]
+
+
+def _row(cell: dict[str, Any], peers: list[str], targets: bool) -> list[str]:
     seconds, floor = cell["seconds"], cell["floor_seconds"]
     ours, *theirs = (_time_of(name, cell) for name in ["turnout", *peers])
     share = f"{floor / seconds['turnout']:.0%}" if "turnout" in seconds else ""
     label = [str(cell[key]) for key in _LABEL]
-    return [*label, _microseconds(floor), ours, share, *theirs]
+    target = _microseconds(cell["target_seconds"]) if "target_seconds" in cell else ""
+    return [*label, _microseconds(floor), *([target] if targets else []), ours, share, *theirs]
 
 
-def _notes(cells: list[dict[str, Any]], peers: list[str]) -> list[str]:
+def _notes(cells: list[dict[str, Any]], peers: list[str], bits: int) -> list[str]:
     notes = []
     timed = [cell for cell in cells if "turnout" in cell["seconds"]]
     if timed:
@@ -93,6 +114,9 @@ def _notes(cells: list[dict[str, Any]], peers: list[str]) -> list[str]:
             cell["floor_seconds"] / cell["seconds"]["turnout"] for cell in timed
         )
         notes.append(f"Geometric mean: {share:.0%} of the floor.")
+    if both := [cell["seconds"] for cell in timed if "default" in cell["seconds"]]:
+        ratio = statistics.geometric_mean(one["turnout"] / one["default"] for one in both)
+        notes.append(f"{ratio:.2f}x the time of default.")
     for peer in peers:
         times = [cell["seconds"] for cell in timed if peer in cell["seconds"]]
         if ratios := [seconds[peer] / seconds["turnout"] for seconds in times]:
@@ -102,6 +126,15 @@ def _notes(cells: list[dict[str, Any]], peers: list[str]) -> list[str]:
             )
     if "torch" in peers:
         notes.append("torch runs unquantized weights.")
-    if "humming" in peers and any(cell["op"] == "moe" for cell in cells):
-        notes.append("For moe, humming is its two GEMMs alone: no router, sort, activation or sum.")
+    quantized = ", ".join(peer for peer in peers if peer != "torch")
+    if quantized and bits == 8:
+        notes.append(f"{quantized}: timed on input that was quantized beforehand, unlike turnout.")
+    if quantized and any(cell["op"] == "moe" for cell in cells):
+        notes.append(f"{quantized}: for moe, two GEMMs alone: no router, sort, activation or sum.")
+    if "cublas" in peers:
+        notes.append(
+            "cublas has a scale for each matrix; moe is _scaled_grouped_mm, scaled by row."
+        )
+    if any(peer not in cell["seconds"] | cell["failures"] for cell in cells for peer in peers):
+        notes.append("A peer's cell is empty if it is not compared in that format.")
     return notes + _failures(cells)

@@ -44,9 +44,36 @@ SUITES = {
     "comm": [],
 }
 
-FORMATS = ["nvfp4", "w8"]
-GPU_TOKENS = [1, 16, 64, 256, 1024, 8192]
-CPU_TOKENS = [1, 16, 256]
+
+class Grid(NamedTuple):
+    """What is timed unless the command says otherwise."""
+
+    shapes: list[str]
+    formats: list[str]
+    linear_tokens: list[int]
+    moe_tokens: list[int]
+
+    def tokens(self, shape: Shape) -> list[int]:
+        return self.linear_tokens if isinstance(shape, LinearShape) else self.moe_tokens
+
+
+_TOKENS = [1, 16, 64, 256, 1024, 8192]
+STANDARD = Grid(
+    ["8192x8192", "4096x4096", "qwen3-30b", "mixtral"], ["nvfp4", "w8"], _TOKENS, _TOKENS
+)
+ON_THE_CPU = Grid(["4096x4096"], ["nvfp4", "w8"], [1, 16, 256], [1, 16, 256])
+EIGHT_BITS = Grid(
+    ["8192x8192", "qwen3-30b", "7168x2048x64x8"],
+    ["nvfp4", "mxfp4", "fp8"],
+    [1024, 8192],
+    [1024, 8192],
+)
+AFTER_NORM = Grid(
+    ["8192x8192", "4096x4096", "5120x2048", "2048x4096", "qwen3-30b", "qwen3-next", "gpt-oss"],
+    ["nvfp4"],
+    [1],
+    [1, 2, 4, 8, 16],
+)
 
 
 def parse_shape(text: str) -> Shape:
@@ -65,12 +92,17 @@ def parse_suite_or_shape(text: str) -> str | Shape:
     return text if text in SUITES else parse_shape(text)
 
 
-def standard_grid(device: str, formats: Sequence[str]) -> list[tuple[Shape, str]]:
+def default_grid(device: str, activation_bits: int, after_norm: bool) -> Grid:
+    if device == "cpu":
+        return ON_THE_CPU
+    if activation_bits == 8:
+        return EIGHT_BITS
+    return AFTER_NORM if after_norm else STANDARD
+
+
+def rows_of(grid: Grid, formats: Sequence[str]) -> list[tuple[Shape, str]]:
     """Each row's shape and format."""
-    names = ["4096x4096"] if device == "cpu" else ["8192x8192", "4096x4096", "qwen3-30b", "mixtral"]
-    rows = [(parse_shape(name), format) for name in names for format in formats]
-    return (
-        rows
-        if device == "cpu" or "nvfp4" not in formats
-        else [*rows, (parse_shape("deepseek-v3"), "nvfp4")]
-    )
+    rows = [(parse_shape(name), format) for name in grid.shapes for format in formats]
+    if grid is STANDARD and "nvfp4" in formats:
+        rows.append((parse_shape("deepseek-v3"), "nvfp4"))
+    return rows

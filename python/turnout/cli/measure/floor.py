@@ -1,4 +1,4 @@
-"""The floor: the least time of a call, at the device's read bandwidth and bfloat16 rate."""
+"""The floor: the least time of a call, at the device's read bandwidth and tensor rate."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
@@ -47,22 +47,31 @@ class ArrayLibrary(Protocol):
     def random(self, rows: int, columns: int) -> Any:
         """A bfloat16 matrix."""
 
-    def linear(self, x: Any, weight: _core.Weight) -> Call:
+    def linear(self, x: Any, weight: _core.Weight, activation_bits: int) -> Call:
         """Turnout's linear."""
 
     def reads(self, matrix: Any) -> Mapping[str, Call]:
         """The library's own ways to read every byte, by name."""
 
-    def products(self, a: Any, b: Any) -> Mapping[str, Call]:
-        """The library's own ways to compute a @ b.T, by name."""
+    def products(self, a: Any, b: Any, bits: int) -> Mapping[str, Call]:
+        """The library's own ways to compute a @ b.T with operands of these bits, by name."""
 
 
-def measure_ceilings(timer: Timer, library: ArrayLibrary) -> Ceilings:
+def measure_ceilings(timer: Timer, library: ArrayLibrary, activation_bits: int = 16) -> Ceilings:
     """Each is the best of Turnout's figure and the library's, since a low one would flatter."""
 
-    def best(amount: int, peers: Mapping[str, Call], x: Any, matrix: Any, count: int) -> Ceiling:
-        own = library.linear(x, _core.quantize(matrix, "bf16").to(timer.device))
-        seconds = timer.median_seconds({**peers, "Turnout's own bf16 linear": own}, count)
+    def best(
+        amount: int, peers: Mapping[str, Call], x: Any, matrix: Any, count: int, bits: int = 16
+    ) -> Ceiling:
+        weight = (
+            _core.quantize(matrix, "bf16")
+            if bits == 16
+            else _core.quantize(matrix, "fp8", group_size=-1)
+        )
+        own = library.linear(x, weight.to(timer.device), bits)
+        seconds = timer.median_seconds(
+            {**peers, f"Turnout's own {weight.format} linear": own}, count
+        )
         fastest = min(seconds, key=seconds.__getitem__)
         return Ceiling(amount / seconds[fastest], f"measured with {fastest}")
 
@@ -70,6 +79,6 @@ def measure_ceilings(timer: Timer, library: ArrayLibrary) -> Ceilings:
     matrix, token = library.random(rows, _READ_COLUMNS), library.random(1, _READ_COLUMNS)
     bandwidth = best(2 * rows * _READ_COLUMNS, library.reads(matrix), token, matrix, 2)
 
-    size = 1024 if timer.device == "cpu" else 8192
+    size, bits = (1024, 16) if timer.device == "cpu" else (8192, activation_bits)
     a, b = library.random(size, size), library.random(size, size)
-    return Ceilings(bandwidth, best(2 * size**3, library.products(a, b), a, b, 1))
+    return Ceilings(bandwidth, best(2 * size**3, library.products(a, b, bits), a, b, 1, bits))

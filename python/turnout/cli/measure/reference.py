@@ -15,10 +15,19 @@ from turnout import _core
 
 Array: TypeAlias = Any
 
-LINEAR_TOLERANCE = 2**-8
-MOE_TOLERANCE = 1e-2
-MAX_WORST_ELEMENT = 2**-5
 _ROWS_AT_ONCE = 1024
+
+
+class Tolerance(NamedTuple):
+    """The largest relative L2 of a product and of a layer, and a layer's `worst_element`."""
+
+    linear: float
+    moe: float
+    worst_element: float
+
+
+# By the activations' bits.
+TOLERANCES = {16: Tolerance(2**-8, 1e-2, 2**-5), 8: Tolerance(0.05, 0.08, 2**-2)}
 
 
 def checked_rows(tokens: int, limit: int) -> list[int]:

@@ -3,7 +3,7 @@
 import argparse
 
 from turnout import _core
-from turnout.cli.arguments import add_device, positive
+from turnout.cli.arguments import add_activation_bits, add_device, positive
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,6 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="split the experts and tokens among N threads, and among the GPUs unless one is named",
     )
+    add_activation_bits(parser)
     add_device(parser)
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
 

@@ -35,13 +35,19 @@ class NumpyLibrary:
         # Rows repeat, since drawing them all would take seconds.
         return random_tokens(_DISTINCT_ROWS, columns)[np.arange(rows) % _DISTINCT_ROWS]
 
-    def linear(self, x: npt.NDArray[Any], weight: _core.Weight) -> Call:
+    def linear(self, x: npt.NDArray[Any], weight: _core.Weight, activation_bits: int) -> Call:
         timer, device = self._timer, weight.device
         tokens = _core.copy_to(x, device)
         out = _core.empty((len(x), weight.shape[0]), "bfloat16", device)
-        workspace = _core.empty((_core.linear_workspace_bytes(weight, len(x)),), "uint8", device)
+        size = _core.linear_workspace_bytes(weight, len(x), activation_bits=activation_bits)
+        workspace = _core.empty((size,), "uint8", device)
         return lambda _: _core.linear(
-            tokens, weight, out=out, stream=timer.stream, workspace=workspace
+            tokens,
+            weight,
+            out=out,
+            stream=timer.stream,
+            workspace=workspace,
+            activation_bits=activation_bits,
         )
 
     def reads(self, matrix: npt.NDArray[Any]) -> dict[str, Call]:
@@ -51,7 +57,7 @@ class NumpyLibrary:
         pool = ThreadPoolExecutor(len(parts))  # Its threads end when the call is dropped.
         return {"a threaded NumPy read": lambda _: list(pool.map(np.max, parts))}
 
-    def products(self, a: npt.NDArray[Any], b: npt.NDArray[Any]) -> dict[str, Call]:
+    def products(self, a: npt.NDArray[Any], b: npt.NDArray[Any], bits: int) -> dict[str, Call]:
         if self._timer.device != "cpu":
             return {}
         left, right = a.astype(np.float32), b.astype(np.float32)

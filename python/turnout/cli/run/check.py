@@ -21,7 +21,9 @@ _CHECKED_TOKENS = 256
 _NEAR_TIE = 2**-18
 
 
-def check(source: Source, layer: Layer, y: npt.NDArray[Any], layer_ids: _Ids) -> dict[str, Any]:
+def check(
+    source: Source, layer: Layer, y: npt.NDArray[Any], layer_ids: _Ids, activation_bits: int
+) -> dict[str, Any]:
     """`y` and `layer_ids` are the layer's result and routing on `random_tokens`."""
     rows = reference.checked_rows(len(y), _CHECKED_TOKENS)
     x = random_tokens(len(y), layer.hidden_size)[rows].astype(np.float64)
@@ -44,14 +46,15 @@ def check(source: Source, layer: Layer, y: npt.NDArray[Any], layer_ids: _Ids) ->
     actual = y[rows].astype(np.float64)
     relative_l2 = reference.relative_l2(actual, expected)
     worst = reference.worst_element(actual, expected)
+    tolerance = reference.TOLERANCES[activation_bits]
     return {
         # JSON has no NaN.
         "relative_l2": relative_l2 if math.isfinite(relative_l2) else None,
         "worst_element": worst if math.isfinite(worst) else None,
         "checked_tokens": len(rows),
         "misrouted_tokens": misrouted,
-        "within_tolerance": relative_l2 <= reference.MOE_TOLERANCE
-        and worst <= reference.MAX_WORST_ELEMENT
+        "within_tolerance": relative_l2 <= tolerance.moe
+        and worst <= tolerance.worst_element
         and misrouted == 0,
     }
 

@@ -32,10 +32,10 @@ def run(args: argparse.Namespace) -> int:
             gpus = [gpu["device"] for gpu in _core.system_report()["devices"]]
             pool = gpus if device != "cpu" and args.device in (None, "cuda") else [device]
             devices = [pool[rank % len(pool)] for rank in range(args.ranks)]
-            measured = _measure_ranks(source, devices, args.tokens)
+            measured = _measure_ranks(source, devices, args.tokens, args.activation_bits)
         else:
-            measured = _measure(source, device, args.tokens, status.update)
-        report = {"model": args.model, **measured}
+            measured = _measure(source, device, args.tokens, args.activation_bits, status.update)
+        report = {"model": args.model, "activation_bits": args.activation_bits, **measured}
     print(json.dumps(report, indent=2) if args.json else _describe(report))
     if not report["error"]["within_tolerance"]:
         raise ArithmeticError("the layer's output is outside the tolerance")
@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _measure(
-    source: Source, device: str, tokens: int, progress: Callable[[str], object]
+    source: Source, device: str, tokens: int, bits: int, progress: Callable[[str], object]
 ) -> dict[str, Any]:
     layer = source.load(device)
     progress("checking against the reference")
@@ -52,22 +52,24 @@ def _measure(
         for seed in range(timing.batch_count(layer.num_experts, layer.top_k, tokens))
     ]
     ids = [to_numpy(layer.route(x)[0]) for x in batches]
-    error = check(source, layer, to_numpy(layer(batches[0])), ids[0])
+    error = check(source, layer, to_numpy(layer(batches[0], activation_bits=bits)), ids[0], bits)
 
     progress("measuring the floor")
     timer = timing.Timer(device)
-    ceilings = measure_ceilings(timer, NumpyLibrary(timer))
+    ceilings = measure_ceilings(timer, NumpyLibrary(timer), bits)
     cost = _cost(source, layer, tokens, statistics.mean(len(np.unique(one)) for one in ids))
     floor = ceilings.floor_seconds(cost)
 
     progress("timing")
     copies = [layer, *_copies(source, layer, timing.copy_count(device, layer.nbytes) - 1)]
     out = _core.empty((tokens, layer.hidden_size), "bfloat16", device)
-    workspace = _core.empty((layer.workspace_bytes(tokens),), "uint8", device)
+    workspace = _core.empty((layer.workspace_bytes(tokens, activation_bits=bits),), "uint8", device)
 
     def call(number: int) -> None:
         x = batches[number % len(batches)]
-        copies[number % len(copies)](x, out=out, stream=timer.stream, workspace=workspace)
+        copies[number % len(copies)](
+            x, out=out, stream=timer.stream, workspace=workspace, activation_bits=bits
+        )
 
     count = timing.call_count(device, cost.moved_bytes, floor, len(batches), len(copies))
     seconds = timer.median_seconds({"turnout": call}, count)["turnout"]
@@ -97,13 +99,13 @@ def _copies(source: Source, layer: _core.MoE, count: int) -> list[_core.MoE]:
     return [on_cpu.to(layer.device) for _ in range(count)]
 
 
-def _measure_ranks(source: Source, devices: list[str], tokens: int) -> dict[str, Any]:
-    outcome = run_on_ranks(source, devices, tokens)
+def _measure_ranks(source: Source, devices: list[str], tokens: int, bits: int) -> dict[str, Any]:
+    outcome = run_on_ranks(source, devices, tokens, bits)
     return {
         **_label(source, outcome.layer, tokens),
         "weight_bytes": sum(rank["weight_bytes"] for rank in outcome.ranks),
         "device": ", ".join(dict.fromkeys(devices)),
-        "error": check(source, outcome.layer, outcome.y, outcome.ids),
+        "error": check(source, outcome.layer, outcome.y, outcome.ids, bits),
         "seconds": outcome.seconds,
         "ranks": outcome.ranks,
     }
@@ -126,7 +128,8 @@ def _label(source: Source, layer: Layer, tokens: int) -> dict[str, Any]:
 
 
 def _describe(report: dict[str, Any]) -> str:
-    error = report["error"]
+    error, bits = report["error"], report["activation_bits"]
+    tolerance = reference.TOLERANCES[bits]
     relative_l2, worst = (
         "not finite" if error[key] is None else f"{error[key]:.1e}"
         for key in ("relative_l2", "worst_element")
@@ -139,11 +142,15 @@ def _describe(report: dict[str, Any]) -> str:
             "intermediate {intermediate_size}".format(**report),
         ),
         ("weights", f"{report['format']}, {report['weight_bytes'] / 1e6:.1f} MB"),
-        ("input", "{tokens} random {dtype} tokens on {device}".format(**report)),
+        (
+            "input",
+            "{tokens} random {dtype} tokens on {device}".format(**report)
+            + (", which it may round to 8 bits" if bits == 8 else ""),
+        ),
         (
             "error",
-            f"relative L2 {relative_l2} (limit {reference.MOE_TOLERANCE:.1e}), "
-            f"worst element {worst} (limit {reference.MAX_WORST_ELEMENT:.1e})",
+            f"relative L2 {relative_l2} (limit {tolerance.moe:.1e}), "
+            f"worst element {worst} (limit {tolerance.worst_element:.1e})",
         ),
         (
             "",

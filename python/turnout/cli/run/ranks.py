@@ -53,7 +53,7 @@ def on_threads(devices: list[str], work: Callable[[comm.Communicator], _T]) -> l
     return [run.result() for run in runs]
 
 
-def run_on_ranks(source: Source, devices: list[str], tokens: int) -> Outcome:
+def run_on_ranks(source: Source, devices: list[str], tokens: int, bits: int) -> Outcome:
     def work(world: comm.Communicator) -> tuple[Any, ...]:
         layer = source.checkpoint.moe(
             source.layer,
@@ -61,15 +61,19 @@ def run_on_ranks(source: Source, devices: list[str], tokens: int) -> Outcome:
             quantize=source.quantize,
             max_tokens=-(-tokens // len(devices)),
         )
+        if bits != 16:
+            layer.prepare("bfloat16", activation_bits=bits)
         values = np.array_split(random_tokens(tokens, layer.hidden_size), len(devices))[world.rank]
         x = _core.copy_to(values, layer.device)
         out = _core.empty(values.shape, "bfloat16", layer.device)
-        workspace = _core.empty((layer.workspace_bytes(),), "uint8", layer.device)
+        workspace = _core.empty(
+            (layer.workspace_bytes(activation_bits=bits),), "uint8", layer.device
+        )
         ids = to_numpy(layer.route(x)[0])
 
         def calls(_: int) -> None:
             for _ in range(_CALLS):
-                layer(x, out=out, workspace=workspace, total_tokens=tokens)
+                layer(x, out=out, workspace=workspace, total_tokens=tokens, activation_bits=bits)
             world.barrier()  # It waits for the GPU too.
 
         seconds = timing.host_seconds(calls, 1, world.barrier) / _CALLS
