@@ -1,7 +1,7 @@
 """Perplexity and logit KL of a trained model in each format, beside compressed-tensors' quantizer.
 
-All arithmetic is float32, so the figures show the weights' error alone.
-usage: python bench/quality.py [MODEL] [--tokens N] [--text FILE] [--formats FORMAT...]
+On the CPU all arithmetic is float32, so the figures show the weights' error alone. On a GPU,
+Turnout's model has bfloat16 activations, or 8-bit ones, and the others stay on the CPU in float32.
 """
 
 import argparse
@@ -18,6 +18,7 @@ from compressed_tensors.quantization.lifecycle.forward import fake_quantize
 from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
 from turnout import hf
+from turnout.cli.arguments import add_activation_bits
 
 WINDOW = 512
 # Each preset is set to the group size that Turnout's format has by default.
@@ -67,7 +68,8 @@ def quantized_by_peer(model: Any, like: Any, format: str) -> Any:
 
 
 def log_probabilities(model: Any, windows: torch.Tensor) -> list[torch.Tensor]:
-    return [model(window[None]).logits[0, :-1].log_softmax(-1) for window in windows]
+    logits = (model(window[None]).logits[0, :-1] for window in windows.to(model.device))
+    return [one.float().log_softmax(-1).cpu() for one in logits]
 
 
 def perplexity(predicted: list[torch.Tensor], windows: torch.Tensor) -> float:
@@ -82,27 +84,40 @@ def divergence(predicted: list[torch.Tensor], reference: list[torch.Tensor]) -> 
     return float(torch.cat([(true.exp() * (true - guess)).sum(-1) for guess, true in pairs]).mean())
 
 
-@torch.no_grad()
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def model_options(description: str | None, tokens: int) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("model", nargs="?", default="ibm-granite/granite-3.1-1b-a400m-instruct")
-    parser.add_argument("--tokens", type=int, default=4096)
+    parser.add_argument("--tokens", type=int, default=tokens)
     parser.add_argument("--text", type=Path, help="by default, Python's own language reference")
     parser.add_argument("--formats", nargs="+", choices=PRESETS, default=list(PRESETS))
-    args = parser.parse_args()
+    return parser
 
+
+def windows_of(args: argparse.Namespace) -> torch.Tensor:
     text = args.text.read_text() if args.text else "\n".join(topics[key] for key in sorted(topics))
     tokens = torch.tensor(transformers.AutoTokenizer.from_pretrained(args.model)(text).input_ids)
     # Spread over the whole text.
     windows = tokens.unfold(0, WINDOW, WINDOW)
-    windows = windows[:: max(1, len(tokens) // args.tokens)][: args.tokens // WINDOW]
+    return windows[:: max(1, len(tokens) // args.tokens)][: args.tokens // WINDOW]
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = model_options(__doc__, tokens=4096)
+    parser.add_argument("--device", default="cpu", help="of Turnout's model (default: cpu)")
+    add_activation_bits(parser)
+    args = parser.parse_args()
+    dtype = torch.float32 if args.device == "cpu" else torch.bfloat16
+    windows = windows_of(args)
 
     original = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
     reference = log_probabilities(original, windows)
     print(f"{windows.numel()} tokens; unquantized perplexity {perplexity(reference, windows):.3f}")
     print("| Format | Perplexity | KL | Peer's perplexity | Peer's KL | Ratio of KLs |")
     for format in args.formats:
-        model = hf.from_pretrained(args.model, format, "cpu", torch.float32)
+        model = hf.from_pretrained(
+            args.model, format, args.device, dtype, activation_bits=args.activation_bits
+        )
         figures = []
         for contender in (model, quantized_by_peer(original, model, format)):
             predicted = log_probabilities(contender, windows)
