@@ -48,7 +48,7 @@ class Matrix:
 
     @property
     def float_bytes(self) -> int:
-        return 2 * self._dense.numel() * self._dense.element_size()
+        return int(self._dense.nbytes + self.values.nbytes)
 
     @cached_property
     def parts(self) -> dict[str, torch.Tensor]:
