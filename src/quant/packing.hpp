@@ -30,6 +30,15 @@ struct Findings {
   int differs_within_panel = 0;
 };
 
+/// Whether a group's scale and any bias are exact when they are stored as `type`.
+inline bool holds_group(ScaleType type, const Group& group, float row_scale) {
+  if (group.bias != 0 &&
+      load_offset(type, Offset::Bias, store_offset(type, Offset::Bias, group, row_scale), row_scale)
+              .bias != group.bias)
+    return false;
+  return load_scale(type, store_scale(type, group.scale, row_scale), row_scale) == group.scale;
+}
+
 /// Which columns one of several threads takes.
 struct Lanes {
   int own = 0;
@@ -73,15 +82,7 @@ class Packer {
          column += lanes.count * group_columns()) {
       const Group group = row.group(column);
       const auto holds = [&](ScaleType type) {
-        if constexpr (kTraits.is_unsigned) {
-          if (group.bias != 0 &&
-              load_offset(type, Offset::Bias, store_offset(type, Offset::Bias, group, row_scale),
-                          row_scale)
-                      .bias != group.bias)
-            return false;
-        }
-        return load_scale(type, store_scale(type, group.scale, row_scale), row_scale) ==
-               group.scale;
+        return holds_group(type, {group.scale, 0, kTraits.is_unsigned ? group.bias : 0}, row_scale);
       };
       if constexpr (kTraits.is_integer) {
         if (found.wider_than_bfloat16 == 0 && !holds(ScaleType::BFloat16))

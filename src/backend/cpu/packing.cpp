@@ -4,6 +4,7 @@
 #include <functional>
 #include <mutex>
 
+#include "backend/cpu/word_packer.hpp"
 #include "base/parallel.hpp"
 
 namespace turnout::cpu {
@@ -14,8 +15,8 @@ using quant::kPanelRows;
 using quant::Layout;
 using quant::RowRun;
 
-/// Calls `visit(packer, begin, end)` for each run's share of each panel, in padded rows. Runs
-/// that meet in a pair of rows share words, so one task takes a whole panel.
+/// Calls `visit(packer, words, begin, end)` for each run's share of each panel, in padded rows.
+/// Runs that meet in a pair of rows share words, so one task takes a whole panel.
 template <class Visit>
 void for_each_share(std::span<const RowRun> runs, const Layout& layout, u8* packed,
                     const Visit& visit) {
@@ -28,9 +29,11 @@ void for_each_share(std::span<const RowRun> runs, const Layout& layout, u8* pack
       const i64 begin = std::max(top, layout.padded_index(run->first));
       const i64 end = std::min(top + kPanelRows, end_of(*run));
       if (begin >= end) return;
+      WordPacker words(*run, layout);
       quant::with_rows(layout.encoding.element, run->source.kind,
                        [&]<Element kElement, template <Element> class Row>() {
-                         visit(quant::Packer<kElement, Row>(*run, layout, packed), begin, end);
+                         visit(quant::Packer<kElement, Row>(*run, layout, packed), words, begin,
+                               end);
                        });
     }
   });
@@ -42,27 +45,39 @@ class CpuPacking final : public backend::Packing {
                                        Stream /*stream*/) const override {
     quant::Findings all;
     std::mutex mutex;
-    for_each_share(runs, layout, nullptr, [&](const auto& packer, i64 begin, i64 end) {
-      quant::Findings own;
-      for (i64 row = begin; row < end; ++row) packer.survey(row, {}, std::identity(), own);
-      const std::scoped_lock lock(mutex);
-      all = {all.bad_value | own.bad_value, all.wider_than_bfloat16 | own.wider_than_bfloat16,
-             all.wider_than_float16 | own.wider_than_float16,
-             all.differs_within_panel | own.differs_within_panel};
-    });
+    for_each_share(
+        runs, layout, nullptr, [&](const auto& packer, WordPacker& words, i64 begin, i64 end) {
+          quant::Findings own;
+          for (i64 row = begin; row < end; ++row) {
+            if (words.takes(row, 1)) {
+              words.survey(row, own);
+            } else {
+              packer.survey(row, {}, std::identity(), own);
+            }
+          }
+          const std::scoped_lock lock(mutex);
+          all = {all.bad_value | own.bad_value, all.wider_than_bfloat16 | own.wider_than_bfloat16,
+                 all.wider_than_float16 | own.wider_than_float16,
+                 all.differs_within_panel | own.differs_within_panel};
+        });
     return all;
   }
 
   void pack(std::span<const RowRun> runs, const Layout& layout, u8* packed,
             Stream /*stream*/) const override {
-    for_each_share(runs, layout, packed, [&](const auto& packer, i64 begin, i64 end) {
-      for (i64 pair = begin / 2 * 2; pair < end; pair += 2) {
-        for (i64 row = std::max(pair, begin); row < std::min(pair + 2, end); ++row) {
-          packer.store_row_scale(row, {}, std::identity());
-        }
-        packer.store_steps(pair, 0, layout.chunks() * quant::kChunkSteps, 1);
-      }
-    });
+    for_each_share(runs, layout, packed,
+                   [&](const auto& packer, WordPacker& words, i64 begin, i64 end) {
+                     for (i64 pair = begin / 2 * 2; pair < end; pair += 2) {
+                       if (words.takes(pair, 2)) {
+                         words.pack_pair(pair, packed);
+                         continue;
+                       }
+                       for (i64 row = std::max(pair, begin); row < std::min(pair + 2, end); ++row) {
+                         packer.store_row_scale(row, {}, std::identity());
+                       }
+                       packer.store_steps(pair, 0, layout.chunks() * quant::kChunkSteps, 1);
+                     }
+                   });
   }
 
   void find_maxima(const quant::RowSource& dense, i64 tiles, Stream /*stream*/) const override {
