@@ -51,6 +51,12 @@ def gptq(n: int, k: int, bits: int) -> Layout:
     }
 
 
+def desc_act(n: int, k: int, bits: int) -> Layout:
+    config, tensors = gptq(n, k, bits)
+    np.random.default_rng(0).shuffle(tensors["g_idx"])
+    return config | {"desc_act": True}, tensors
+
+
 def mlx(n: int, k: int, bits: int) -> Layout:
     return {"bits": bits, "group_size": 64}, {
         "weight": words(n, k * bits // 32).view(np.uint32),
@@ -80,6 +86,7 @@ for shape in SHAPES:
         "awq": awq(*shape),
         "compressed-tensors w8": compressed_tensors(*shape, 8),
         **{f"gptq, {bits} bits": gptq(*shape, bits) for bits in (2, 3, 4, 8)},
+        **{f"desc_act, {bits} bits": desc_act(*shape, bits) for bits in (2, 3, 4)},
         **{f"mlx, {bits} bits": mlx(*shape, bits) for bits in (2, 3, 4, 8)},
     }
     for name, other in others.items():

@@ -15,6 +15,7 @@
 #include "backend/cuda/packing.hpp"
 #include "backend/cuda/plan/candidates.hpp"
 #include "backend/cuda/projection.hpp"
+#include "backend/cuda/reorder.hpp"
 #include "comm/collectives.hpp"
 #include "comm/tokens/token_exchange.hpp"
 
@@ -161,6 +162,7 @@ std::vector<cuda::KernelSource> covering_kernels(const cuda::Capabilities& devic
       CombineKernel{DType::BFloat16, 8}.source(),
       CombineKernel{DType::Float16, backend::kMaxTopK + 1}.source(),
       PermuteKernel::source(),
+      reorder_source(),
       copy_source(),
       SortKernel{16, backend::RowSource::Windows}.source(),
       SortKernel{backend::kMaxExperts, backend::RowSource::Received}.source(),

@@ -29,13 +29,6 @@ struct LoadOptions {
   int bits = 0;
 };
 
-/// A weight whose columns are sorted by their group. It multiplies activations in the same order.
-struct SortedWeight {
-  Weight weight;
-  /// int32 [K] or [E,K], on the CPU: column k of `weight` is the model's `column_order[k]`.
-  Array column_order;
-};
-
 namespace detail {
 struct CheckpointData;
 }
@@ -59,8 +52,6 @@ class Checkpoint {
   /// The weight of a module such as "model.layers.0.self_attn.q_proj", without its bias: [N,K], or
   /// [E,N,K] with gate rows first for stacked experts.
   [[nodiscard]] Weight weight(std::string_view module, const LoadOptions& options = {}) const;
-  /// The same, also if GPTQ's desc_act took columns out of their groups, which `weight` refuses.
-  [[nodiscard]] SortedWeight sorted_weight(std::string_view module, Device device = {}) const;
   /// One layer: its router, its experts and any shared one.
   [[nodiscard]] MoE moe(int layer, const LoadOptions& options = {}) const;
   /// Collective: this rank's part of a layer. It reads only this rank's experts, and expert 0, to

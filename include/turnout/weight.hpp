@@ -57,6 +57,9 @@ struct BasicCodes {
   std::optional<TensorType> biases = std::nullopt;
   /// Affine only: the width of a code.
   int bits = 0;
+  /// For W4, W8 and Affine in groups, as GPTQ's desc_act needs: column k of the codes is column
+  /// `column_order[k]` of the weight. A permutation, as int32 or int64 [K] or [E,K], on any device.
+  std::optional<TensorType> column_order = std::nullopt;
 };
 using CodesView = BasicCodes<Tensor>;
 using Codes = BasicCodes<Array>;
@@ -75,6 +78,8 @@ struct LayoutOptions {
   /// Whether FP8's rows share their scales, as in blocks of 128 by 128.
   bool blocks = true;
   int bits = 0;  ///< As for `quantize`.
+  /// Whether each matrix has a `column_order`, which all its rows share.
+  bool reordered = false;
 
   friend bool operator==(const LayoutOptions&, const LayoutOptions&) = default;
 };
@@ -108,7 +113,8 @@ class WeightLayout {
   /// A call with the result sees whatever earlier work on its stream wrote to `memory`.
   [[nodiscard]] Weight view(const Array& memory) const;
 
-  /// The layout of [start, stop) along an axis. It throws if that would split a scale's group.
+  /// The layout of [start, stop) along an axis. It throws if that would split a scale's group,
+  /// as any cut along the K of a reordered weight may.
   [[nodiscard]] WeightLayout slice(int axis, std::int64_t start, std::int64_t stop) const;
 
   friend bool operator==(const WeightLayout&, const WeightLayout&) = default;
@@ -126,7 +132,7 @@ class Weight {
  public:
   /// The result is on the device of the codes.
   static Weight from_codes(Format format, const CodesView& codes, Stream stream = nullptr);
-  /// Joins along N. Each part keeps its global scale.
+  /// Joins along N. Each part keeps its global scale. Their column orders must agree.
   static Weight concat(std::span<const Weight> parts);
   /// Joins matrices [N,K] into [E,N,K]. Each keeps its global scale.
   static Weight stack(std::span<const Weight> experts);

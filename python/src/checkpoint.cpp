@@ -55,13 +55,6 @@ Weight weight(const Checkpoint& checkpoint, std::string_view name, DeviceArg dev
   return interruptibly([&] { return checkpoint.weight(name, options); });
 }
 
-Returns<"tuple[Weight, StridedView]"> sorted_weight(const Checkpoint& checkpoint,
-                                                    std::string_view name, DeviceArg device) {
-  const Device place = parse_device(device);
-  const SortedWeight sorted = interruptibly([&] { return checkpoint.sorted_weight(name, place); });
-  return nb::make_tuple(sorted.weight, view_of(sorted.column_order));
-}
-
 nb::object moe(nb::handle self, int layer, DeviceArg device,
                std::optional<std::string_view> quantize, std::optional<int> group_size,
                Arg<"Communicator"> comm, std::int64_t max_tokens, const Placement& placement,
@@ -141,16 +134,6 @@ group_size: the columns per scale for `quantize`, as in turnout.quantize.
 
     y = turnout.linear(x, checkpoint.weight("model.layers.0.self_attn.q_proj")))";
 
-constexpr const char* kSortedWeightDoc =
-    R"(Loads a weight whose columns GPTQ's desc_act may have taken out of their groups.
-
-The result is a Weight with its columns sorted by group, and their order: int32 [K], or [E, K] for
-a stack, on the CPU. Column k of the Weight is the model's column order[k]. Any other weight loads
-as with `weight`, in the order 0 to K - 1.
-
-    weight, order = checkpoint.sorted_weight("model.layers.0.self_attn.q_proj")
-    y = turnout.linear(x[..., torch.from_dlpack(order)], weight))";
-
 constexpr const char* kCheckpointMoEDoc =
     R"(Loads one MoE layer: its router, its experts and any shared expert.
 
@@ -185,7 +168,6 @@ void bind_checkpoint(nb::module_& module) {
       .def("tensor", tensor, "name"_a, kCheckpointTensorDoc)
       .def("weight", weight, "name"_a, nb::kw_only(), device, quantize, group_size,
            kCheckpointWeightDoc)
-      .def("sorted_weight", sorted_weight, "name"_a, nb::kw_only(), device, kSortedWeightDoc)
       .def("moe", moe, "layer"_a, nb::kw_only(), "device"_a = nb::none(), quantize, group_size,
            "comm"_a = nb::none(), "max_tokens"_a = ParallelOptions().max_tokens,
            "placement"_a = nb::none(), "dtype"_a = nb::none(), kCheckpointMoEDoc);

@@ -12,8 +12,8 @@
 
 #include "arguments.hpp"
 #include "bindings.hpp"
-#include "checkpoint/importers/column_order.hpp"
 #include "checkpoint/importers/importer.hpp"
+#include "checkpoint/importers/stored_matrix.hpp"
 #include "dtypes.hpp"
 #include "gil.hpp"
 #include "view.hpp"
@@ -147,8 +147,8 @@ ReturnsDict declared_tensors(const BoundImporter& self, const std::string& modul
 
 ReturnsDict imported_codes(const BoundImporter& self, const std::string& module,
                            const nb::typed<nb::dict, nb::str, TensorArg>& tensors, IntsArg shape,
-                           const std::optional<std::vector<int>>& parts, std::optional<i64> expert,
-                           bool sort_columns) {
+                           const std::optional<std::vector<int>>& parts,
+                           std::optional<i64> expert) {
   const Dims dims = weight_shape(shape, {"Importer.codes", "shape"});
   std::vector<i64> rows;
   if (parts) rows.assign(parts->begin(), parts->end());
@@ -177,7 +177,6 @@ ReturnsDict imported_codes(const BoundImporter& self, const std::string& module,
     if (device.is_cuda()) without_gil([&] { synchronize(device, stream); });
   }
   Format format{};
-  std::optional<Array> order;
   const Codes codes = without_gil([&] {
     checkpoint::StoredWeight weight =
         self.importer->describe({.tensors = source, .name = module, .shape = dims, .parts = rows});
@@ -185,10 +184,7 @@ ReturnsDict imported_codes(const BoundImporter& self, const std::string& module,
       if (weight.leaves_unused(tensor)) checkpoint::refuse_unless_harmless(tensor);
     }
     format = weight.format;
-    weight.sorts_columns = sort_columns;
-    const checkpoint::StoredMatrix matrix(weight, expert);
-    if (sort_columns) order = checkpoint::column_order(matrix);
-    return matrix.read();
+    return checkpoint::StoredMatrix(weight, expert).read();
   });
   nb::dict arguments;
   arguments["format"] = to_string(format);
@@ -198,7 +194,7 @@ ReturnsDict imported_codes(const BoundImporter& self, const std::string& module,
   if (codes.zero_points) arguments["zero_points"] = view_of(*codes.zero_points, origin);
   if (codes.biases) arguments["biases"] = view_of(*codes.biases, origin);
   if (codes.bits != 0) arguments["bits"] = codes.bits;
-  if (order) arguments["column_order"] = view_of(*order, origin);
+  if (codes.column_order) arguments["column_order"] = view_of(*codes.column_order, origin);
   return arguments;
 }
 
@@ -241,8 +237,8 @@ inverted or repeated, unpacked zero points, FP8 scales that were exponents and t
 `qweight`, which are transposed. A bias is left to the caller, and any other tensor that would
 change the result raises CheckpointError.
 
-With `sort_columns`, GPTQ's desc_act loads too. The result then also has "column_order", which
-the caller takes out and applies: see `Checkpoint.sorted_weight`.)";
+Under GPTQ's desc_act the columns are sorted by group, and "column_order" is on the CPU. Such a
+weight cannot be a slice along K. Its layout must be `reordered`, as "g_idx" is then required.)";
 
 }  // namespace
 
@@ -258,7 +254,7 @@ void bind_checkpoint_importer(nb::module_& module) {
       .def("tensors", declared_tensors, "module"_a, "shape"_a, nb::kw_only(),
            "dtype"_a = "bfloat16", module_class, kTensorsDoc)
       .def("codes", imported_codes, "module"_a, "tensors"_a, "shape"_a, nb::kw_only(),
-           "parts"_a = nb::none(), "expert"_a = nb::none(), "sort_columns"_a = false, kCodesDoc);
+           "parts"_a = nb::none(), "expert"_a = nb::none(), kCodesDoc);
 }
 
 }  // namespace turnout::python

@@ -64,7 +64,11 @@ subtracted from the codes of "w4": int8 from -8 to 7, in the shape of the scales
 
 "affine" is code * scale + bias. It needs `bits` (2, 3, 4, 5, 6 or 8), and float `biases` in the
 shape of the scales, or uint8 `zero_points` in their place. It also takes int32 or uint32 codes
-[N, K * bits / 32], packed lowest bits first, as MLX has them.)";
+[N, K * bits / 32], packed lowest bits first, as MLX has them.
+
+`column_order` is for "w4", "w8" and "affine" whose groups are not neighbouring columns, as under
+GPTQ's desc_act: column k of the codes is column column_order[k] of the weight. It is a permutation,
+as int32 or int64 [K] or [E, K]. Operators then put the activations in that order themselves.)";
 
 constexpr const char* kSliceDoc =
     R"(A copy of [start, stop) along an axis: experts, rows or columns.
@@ -85,11 +89,11 @@ Weight call_quantize(TensorArg dense, std::string_view format_name, std::optiona
 
 Weight from_codes(std::string_view format_name, TensorArg codes, TensorArg scales,
                   Arg<"_Tensor | float"> global_scale, TensorArg zero_points, TensorArg biases,
-                  std::optional<int> bits, StreamArg stream) {
+                  std::optional<int> bits, TensorArg column_order, StreamArg stream) {
   const NamedFormat named = parse_format_name(format_name, bits);
   Operands operands({"Weight.from_codes", "codes"}, codes, Use::Encode, stream);
   const ImportedCodes parts(operands, operands.first(), scales, global_scale, zero_points, biases,
-                            named.bits);
+                            named.bits, column_order);
   return interruptibly(
       [&] { return Weight::from_codes(named.format, parts.view, operands.stream()); });
 }
@@ -138,6 +142,7 @@ Returns<"dict[str, typing.Any]"> to_codes(const Weight& weight) {
   if (parts.zero_points) result["zero_points"] = view_of(*parts.zero_points);
   if (parts.biases) result["biases"] = view_of(*parts.biases);
   if (parts.bits != 0) result["bits"] = parts.bits;
+  if (parts.column_order) result["column_order"] = view_of(*parts.column_order);
   return result;
 }
 
@@ -156,8 +161,8 @@ void bind_weight(nb::module_& module) {
   nb::class_<Weight>(module, "Weight", nb::is_final(), nb::is_weak_referenceable(), kWeightDoc)
       .def_static("from_codes", from_codes, "format"_a, "codes"_a.none(), "scales"_a = nb::none(),
                   nb::kw_only(), "global_scale"_a = nb::none(), "zero_points"_a = nb::none(),
-                  "biases"_a = nb::none(), "bits"_a = nb::none(), "stream"_a = nb::none(),
-                  kFromCodesDoc)
+                  "biases"_a = nb::none(), "bits"_a = nb::none(), "column_order"_a = nb::none(),
+                  "stream"_a = nb::none(), kFromCodesDoc)
       .def_static("concat", concat, "parts"_a,
                   "Joins weights of one format and K along N. Each keeps its global scale.")
       .def_static("stack", stack, "experts"_a,

@@ -59,6 +59,7 @@ struct WholeModule {
     if (options.quantize && quant::info_of(*options.quantize).has_global_scale())
       stored.fused_with = fused_with(finder, stored);
     for (const StoredTensor* tensor : finder.unused(stored)) refuse_unless_harmless(*tensor);
+    stored.reordered = stored.reordered && !has_groups_in_order(stored);
     interleaved =
         storage.interleaved && name.ends_with("gate_up_proj") && stored.shape[-2] % 2 == 0;
   }
@@ -116,20 +117,6 @@ Array Checkpoint::tensor(std::string_view name) const {
 
 Weight Checkpoint::weight(std::string_view module, const LoadOptions& options) const {
   return WholeModule(*data_, module, options).load(options);
-}
-
-SortedWeight Checkpoint::sorted_weight(std::string_view module, Device device) const {
-  WholeModule whole(*data_, module, {});
-  StoredWeight& stored = whole.stored;
-  stored.sorts_columns = true;
-  const i64 columns = stored.shape[-1];
-  const bool stack = stored.is_stack();
-  const Array order(DType::Int32, stack ? Dims{stored.shape[0], columns} : Dims{columns});
-  for (i64 index = 0; index < (stack ? stored.shape[0] : 1); ++index) {
-    copy(column_order(StoredMatrix(stored, stack ? std::optional(index) : std::nullopt)),
-         view_of(order, DType::Int32, {columns}, {1}, index * columns));
-  }
-  return {whole.load({device}), order};
 }
 
 MoE Checkpoint::moe(int layer, const LoadOptions& options) const {

@@ -48,13 +48,13 @@ Weight load_on_cpu(std::span<const StoredMatrix> matrices, const Dims& shape,
     if (!stored || previous->weight != matrix.weight || previous->index != matrix.index)
       stored = matrix.weight->codes->read(matrix.index);
     previous = &matrix;
-    const auto& [codes, scales, global_scale, zero_points, biases, bits] =
+    const auto& [codes, scales, global_scale, zero_points, biases, bits, order] =
         held.emplace_back(matrix.read(*stored));
     const std::string name = matrix.name_of(*matrix.weight->codes);
     if (first.is_quantized()) {
       coded.push_back({name,
                        matrix.name_of(*matrix.weight->scales),
-                       {codes, scales, global_scale, zero_points, biases, bits}});
+                       {codes, scales, global_scale, zero_points, biases, bits, order}});
     } else {
       dense.push_back({name, codes});
     }
@@ -122,7 +122,8 @@ i64 loaded_bytes(const StoredWeight& weight) {
       detail::layout_for(without_controls(weight.module), for_halves(weight.format),
                          {.group_size = weight.group_size,
                           .zero_points = weight.zero_points != nullptr,
-                          .bits = weight.bits},
+                          .bits = weight.bits,
+                          .reordered = weight.reordered},
                          weight.shape);
   const bool integers = quant::info_of(weight.format).has_free_groups();
   if (integers && layout.group_size > 0 && weight.scales->dtype == DType::Float32)

@@ -5,6 +5,7 @@
 #include <set>
 #include <utility>
 
+#include "checkpoint/importers/column_order.hpp"
 #include "checkpoint/importers/describer.hpp"
 
 namespace turnout::checkpoint {
@@ -208,7 +209,12 @@ StoredLayer::StoredLayer(const WeightFinder& finder, const Architecture& archite
   shared_ = block.shared();
   check_same_storage(matrices(first_roles()));
   check_same_storage(matrices(kDown));
-  if (!shared_.empty()) check_same_storage(shared_first());
+  for (i64 expert = 0; expert < architecture.experts; ++expert)
+    require_same_order(matrix(Role::Gate, expert), matrix(Role::Up, expert));
+  if (!shared_.empty()) {
+    check_same_storage(shared_first());
+    require_same_order(shared_first().front(), shared_first().back());
+  }
   if (has_router && architecture.storage.biases)
     router_bias_ = block.floats(router_.module + ".bias", {architecture.experts});
   if (architecture.options.routing.kind == Routing::Kind::SigmoidGroups) {

@@ -31,7 +31,7 @@ template <class Layout, class Visitor>
 void visit_layout(Layout& layout, Visitor& visitor) {
   auto& encoding = layout.encoding;
   visitor.fields(layout.rows, layout.columns, layout.experts, layout.group_size, encoding.element,
-                 encoding.scale, encoding.chunk_scales, encoding.offset);
+                 encoding.scale, encoding.chunk_scales, encoding.offset, encoding.reordered);
 }
 
 template <class Constants, class Visitor>

@@ -27,6 +27,13 @@ quant::PackedWeight Checks::matrix(const Weight& weight) const {
   return data.packed();
 }
 
+quant::PackedWeight Checks::in_order(const quant::PackedWeight& weight) const {
+  if (!weight.layout.encoding.reordered) return weight;
+  fail(ErrorCode::InvalidArgument, operation,
+       ": the weight has a column order (GPTQ's desc_act), which only linear layers, projections "
+       "and experts apply");
+}
+
 i64 Checks::activations(const Tensor& x, i64 width, i64 slots_per_token) const {
   memory("x", x);
   activation_dtype("x", x.dtype());

@@ -23,6 +23,8 @@ struct Checks {
 
   /// A weight [N, K].
   [[nodiscard]] quant::PackedWeight matrix(const Weight& weight) const;
+  /// Refuses a reordered weight.
+  [[nodiscard]] quant::PackedWeight in_order(const quant::PackedWeight& weight) const;
 
   /// Activations [..., width]. Returns the number of tokens.
   [[nodiscard]] i64 activations(const Tensor& x, i64 width, i64 slots_per_token = 1) const;

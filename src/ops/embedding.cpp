@@ -26,7 +26,7 @@ void check_rows_exist(const backend::Lookup& lookup) {
 
 std::size_t Embedding::run(const Tensor& out, const Request& request) const {
   const Checks check{kName, w.device()};
-  const quant::PackedWeight table = check.matrix(w);
+  const quant::PackedWeight table = check.in_order(check.matrix(w));
   check.memory("ids", ids);
   check.dtype("ids", ids.dtype(), {DType::Int32, DType::Int64});
   check.memory("out", out);

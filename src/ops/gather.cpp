@@ -189,7 +189,7 @@ struct CheckedSegmentedMm {
 struct CheckedGatherQmm {
   CheckedGatherQmm(const ops::GatherQmm& op, const Numerics& numerics)
       : check{ops::GatherQmm::kName, op.w.device()},
-        packed(detail::WeightData::of(op.w).packed()),
+        packed(check.in_order(detail::WeightData::of(op.w).packed())),
         indices(check, op.lhs, op.rhs, without_last(op.x.shape(), 2),
                 without_last(op.w.shape(), 2)),
         output(check, indices.entries(), checked(op.x), {{}, {packed.layout.rows}}),

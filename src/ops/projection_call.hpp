@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <initializer_list>
 #include <span>
@@ -40,8 +41,10 @@ class ProjectionCall {
     backend::Projection projection = {epilogue, {targets_.data(), count_}, conv};
     Arena counter;
     const backend::ProjectionSteps steps(projection, counter);
-    const std::size_t scratch =
-        counter.used() + backend_.linear_scratch_bytes(matrix.layout, tokens);
+    std::size_t scratch = 0;
+    for (const backend::Target& target : projection.targets)
+      scratch = std::max(scratch, backend_.linear_scratch_bytes(target.weight.layout, tokens));
+    scratch += counter.used();
     return invocation.run(scratch, request_.launch_context(), [&](backend::Call call) {
       for (std::size_t i = 0; i < count_; ++i) targets_.at(i).out = *outputs_.at(i);
       projection.step = conv_params();

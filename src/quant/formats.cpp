@@ -41,7 +41,9 @@ quant::Element quant::element_of(std::string_view name, const FormatInfo& info, 
 }
 
 std::size_t quant::index_of(const Encoding& encoding) {
-  return std::ranges::find(kEncodings, encoding) - kEncodings.begin();
+  Encoding decoded = encoding;
+  decoded.reordered = false;
+  return std::ranges::find(kEncodings, decoded) - kEncodings.begin();
 }
 
 Format parse_format(std::string_view name) {

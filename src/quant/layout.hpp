@@ -4,7 +4,8 @@
 // codes of its four 16-row tiles, then their scales and any offsets. Chunks follow each other
 // along K, so any run of them is one TMA copy. After the last expert come the row scales: one
 // float per padded row, which multiplies that row's accumulators. Padding decodes to zero.
-// Under E4M3 scales, a byte per padded row follows those: its shift.
+// Under E4M3 scales, a byte per padded row follows those: its shift. A reordered weight ends with
+// each matrix's column order.
 //
 // Within a tile, codes are in the order of the tensor cores' A operand, so that a lane's 16-byte
 // load needs no shuffle.
@@ -35,6 +36,9 @@ struct Encoding {
   ScaleType scale = ScaleType::None;
   int chunk_scales = 0;
   Offset offset = Offset::None;
+  /// Whether the columns are stored in an order of their own. Activations are put in that order
+  /// before a GEMM, so its kernel is the same either way.
+  bool reordered = false;
 
   [[nodiscard]] constexpr int code_bits() const { return traits_of(element).bits; }
   [[nodiscard]] constexpr int scale_bytes() const { return bytes_of(scale); }
@@ -119,8 +123,12 @@ struct Layout {
   [[nodiscard]] constexpr i64 row_shift_offset(i64 expert, i64 row) const {
     return row_scale_offset(experts, 0) + expert * padded_rows() + row;
   }
+  /// int32 [K]: the column of the activations that each stored column multiplies.
+  [[nodiscard]] constexpr i64 order_offset(i64 expert) const {
+    return row_shift_offset(has_row_shifts() ? experts : 0, 0) + expert * columns * 4;
+  }
   [[nodiscard]] constexpr i64 bytes() const {
-    return row_shift_offset(has_row_shifts() ? experts : 0, 0);
+    return order_offset(encoding.reordered ? experts : 0);
   }
 };
 
@@ -130,6 +138,12 @@ struct PackedWeight {
   Layout layout;
   /// Whether the memory is the caller's, so that the previous kernel in a stream may write it.
   bool borrowed = false;
+
+  /// Null unless it is reordered. The caller's memory may hold any number, so readers clamp them.
+  [[nodiscard]] const u32* order(i64 expert = 0) const {
+    if (!layout.encoding.reordered) return nullptr;
+    return reinterpret_cast<const u32*>(data + layout.order_offset(expert));
+  }
 };
 
 /// Where an element of a chunk sits in the tensor cores' A operand.

@@ -28,6 +28,10 @@ void check_presence(std::string_view name, const FormatInfo& info, const CodesVi
     fail(ErrorCode::InvalidArgument, name, ": ", info.name,
          " takes no zero points, but some were given; only w4 and affine have them");
   }
+  if (!info.has_free_groups() && view.column_order) {
+    fail(ErrorCode::InvalidArgument, name, ": ", info.name,
+         " takes no column order, but one was given; only w4, w8 and affine have one");
+  }
   if (info.offset != quant::Offset::Bias && view.biases) {
     fail(ErrorCode::InvalidArgument, name, ": ", info.name,
          " takes no biases, but some were given; only affine has them");

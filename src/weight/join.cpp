@@ -7,6 +7,7 @@
 #include "quant/formats.hpp"
 #include "turnout/weight.hpp"
 #include "weight/assemble.hpp"
+#include "weight/column_orders.hpp"
 #include "weight/parts.hpp"
 #include "weight/weight_data.hpp"
 
@@ -63,9 +64,15 @@ quant::Layout common_layout(std::span<const Weight> parts, const Runs& runs, con
       parts, [&](const Weight& part) { return packed_layout(part).encoding == encoding; });
   // Rows that move may no longer share their panel's scales.
   if (alike && encoding.scale != quant::ScaleType::BlockFloat32) return layout;
-  for (const Weight& part : parts)
+  for (const Weight& part : parts) {
     encoding.offset = std::max(encoding.offset, packed_layout(part).encoding.offset);
-  if (layout.row_groups() == 1 && !alike && quant::info_of(encoding).takes_whole_rows()) {
+    if (!packed_layout(part).encoding.reordered) continue;
+    encoding.reordered = true;
+    encoding.chunk_scales = packed_layout(part).encoding.chunk_scales;
+    layout.group_size = packed_layout(part).group_size;
+  }
+  if (layout.row_groups() == 1 && !alike && !encoding.reordered &&
+      quant::info_of(encoding).takes_whole_rows()) {
     encoding = {.element = encoding.element, .offset = encoding.offset};
     layout.group_size = 0;
   } else {
@@ -76,9 +83,17 @@ quant::Layout common_layout(std::span<const Weight> parts, const Runs& runs, con
 }
 
 Weight join(std::span<const Weight> parts, const Runs& runs, const Dims& shape) {
-  WeightData data =
-      WeightData::allocate(common_layout(parts, runs, shape), shape.size() == 3, parts[0].device());
+  const quant::Layout layout = common_layout(parts, runs, shape);
+  const bool stacks = shape.size() > parts[0].shape().size();
+  detail::ColumnOrders orders(layout);
+  for (i64 index = 0; layout.encoding.reordered && index < std::ssize(parts); ++index) {
+    orders.add(concat("Weight.concat: part ", index),
+               detail::orders_of(WeightData::of(parts[index])), stacks ? index : 0,
+               stacks ? 1 : layout.experts);
+  }
+  WeightData data = WeightData::allocate(layout, shape.size() == 3, parts[0].device());
   runs.pack_into(data, nullptr);
+  orders.write(data, nullptr);
   return WeightData::wrap(std::move(data));
 }
 
@@ -100,8 +115,8 @@ Weight resize_halves(const Weight& gate_up, i64 rows) {
 
 }  // namespace
 
-// A packed expert is one run each of chunks, row scales and any shifts, so its bytes need only be
-// copied.
+// A packed expert is one run each of chunks, row scales, any shifts and any order, so its bytes
+// need only be copied.
 std::optional<Weight> detail::stack_alike(i64 count, Device device,
                                           const std::function<Weight(i64)>& expert) {
   std::optional<WeightData> data;
@@ -124,6 +139,8 @@ std::optional<Weight> detail::stack_alike(i64 count, Device device,
       copy_bytes(source + one.row_shift_offset(0, 0), data->layout.row_shift_offset(index, 0),
                  one.padded_rows());
     }
+    if (one.encoding.reordered)
+      copy_bytes(source + one.order_offset(0), data->layout.order_offset(index), 4 * one.columns);
     synchronize(device);
   }
   return WeightData::wrap(*std::move(data));

@@ -67,11 +67,16 @@ quant::Layout detail::layout_for(std::string_view name, Format format, const Lay
          " takes no zero points; only w4 and affine have them");
   }
   const int group = checked_group_size(name, info, options.group_size);
+  if (options.reordered && (!info.has_free_groups() || group == 0)) {
+    fail(ErrorCode::InvalidArgument, name, ": ", format,
+         info.has_free_groups() ? " with one scale a row" : "",
+         " takes no column order; only w4, w8 and affine in groups have one");
+  }
   const ScaleType scale = checked_scale_type(name, info, options);
   const quant::Layout layout = {
       {quant::element_of(name, info, options.bits), group > 0 ? scale : ScaleType::None,
-       quant::chunk_scales_for(group),
-       options.zero_points ? quant::Offset::ZeroPoint : info.offset},
+       quant::chunk_scales_for(group), options.zero_points ? quant::Offset::ZeroPoint : info.offset,
+       options.reordered},
       group,
       shape.size() == 3 ? shape[0] : 1,
       shape[-2],
@@ -101,6 +106,7 @@ WeightLayout::WeightLayout(Format format, const Dims& shape, const LayoutOptions
   options_ = {layout.group_size == 0 && encoding.has_float_scales() ? kPerRow : layout.group_size,
               options.zero_points};
   options_.bits = quant::chosen_bits(encoding);
+  options_.reordered = encoding.reordered;
   if (quant::info_of(format).has_blocks()) {
     options_.blocks = encoding.scale != ScaleType::Float32;
     return;
@@ -124,6 +130,10 @@ WeightLayout WeightLayout::slice(int axis, std::int64_t start, std::int64_t stop
   }
   const quant::Layout layout = detail::layout_of(*this);
   const int from_end = axis < 0 ? -axis : rank - axis;
+  if (from_end == 1 && options_.reordered && stop - start != extent) {
+    fail(ErrorCode::InvalidArgument, "slice: [", start, ", ", stop,
+         ") would split the groups of a weight with a column order, whose columns lie apart");
+  }
   i64 unit = from_end == 1 ? std::max(layout.group_size, 1) : 1;
   if (from_end == 2 && layout.encoding.scale == ScaleType::BlockFloat32) unit = quant::kPanelRows;
   if (start % unit != 0 || (stop % unit != 0 && stop != extent)) {

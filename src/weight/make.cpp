@@ -5,6 +5,7 @@
 #include "base/fail.hpp"
 #include "quant/formats.hpp"
 #include "weight/assemble.hpp"
+#include "weight/column_orders.hpp"
 #include "weight/layout.hpp"
 #include "weight/parts.hpp"
 
@@ -52,10 +53,21 @@ Weight detail::pack_parts(Format format, const Dims& shape, std::span<const Code
     options.group_size = source.group_size();
     options.bits = codes.bits;
     options.zero_points |= source.has_zero_points();
+    options.reordered |= codes.column_order.has_value();
     runs.add(source.rows(), 0, part_rows(name, source.shape(), shape));
   }
   quant::Layout layout = layout_for("Weight", format, options, shape);
   check_filled(runs, layout);
+  ColumnOrders orders(layout);
+  for (i64 index = 0, row = 0; options.reordered && index < std::ssize(parts); ++index) {
+    const Dims& own = sources[index].shape();
+    const std::string& name = parts[index].name;
+    const auto given = checked_orders(name, parts[index].codes.column_order, own, stream);
+    for (i64 matrix = 0; matrix < (own.size() == 3 ? own[0] : 1) && own[-2] > 0; ++matrix) {
+      orders.add(name, given, row / layout.rows, 1, matrix);
+      row += own[-2];
+    }
+  }
   const Device device = sources.empty() ? Device() : sources[0].device();
   // The memory comes first, so that an impossible size fails before its scales are read.
   std::optional data = WeightData::allocate(layout, shape.size() == 3, device);
@@ -70,6 +82,7 @@ Weight detail::pack_parts(Format format, const Dims& shape, std::span<const Code
   }
   data->layout = layout;
   runs.pack_into(*data, stream);
+  orders.write(*data, stream);
   return WeightData::wrap(*std::move(data));
 }
 

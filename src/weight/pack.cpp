@@ -2,6 +2,7 @@
 #include "base/fail.hpp"
 #include "quant/formats.hpp"
 #include "weight/assemble.hpp"
+#include "weight/column_orders.hpp"
 #include "weight/layout.hpp"
 #include "weight/sources.hpp"
 
@@ -19,7 +20,8 @@ class Destination {
       : layout_(layout),
         data_(WeightData::borrow(concat(kPackName, ": memory"), detail::layout_of(layout),
                                  layout.shape().size() == 3, Array(memory, nullptr))),
-        stream_(stream) {
+        stream_(stream),
+        orders_(data_.layout) {
     synchronize(memory.device(), stream);  // It refuses a capture before anything is queued.
   }
 
@@ -68,6 +70,17 @@ class Destination {
     }
   }
 
+  /// Rows that join others in a matrix must have the order of those.
+  void add_orders(const std::optional<Array>& orders, const Dims& shape, RowPlace place) {
+    if (orders && !layout_.options().reordered) {
+      fail(ErrorCode::InvalidArgument, kPackName,
+           ": the rows have a column order, but the layout is not reordered");
+    }
+    if (shape[-2] == 0) return;
+    if (shape[-2] < layout().rows) orders_.keep(data_, place.expert, matrices(shape), stream_);
+    orders_.add(kPackName, orders, place.expert, matrices(shape));
+  }
+
   /// Checks that the layout holds the scales exactly. `coded` is the source, unless that is packed.
   void check_values(const detail::CodedSource* coded = nullptr) const {
     using quant::ScaleType;
@@ -87,7 +100,10 @@ class Destination {
     }
   }
 
-  void write() const { runs_.pack_into(data_, stream_); }
+  void write() const {
+    runs_.pack_into(data_, stream_);
+    orders_.write(data_, stream_);
+  }
 
  private:
   static i64 matrices(const Dims& shape) { return shape.size() == 3 ? shape[0] : 1; }
@@ -96,6 +112,7 @@ class Destination {
   WeightData data_;
   Stream stream_;
   detail::Runs runs_;
+  detail::ColumnOrders orders_;
 };
 
 }  // namespace
@@ -121,6 +138,9 @@ void WeightLayout::pack(const Tensor& memory, const CodesView& codes, RowPlace p
   destination.check_groups(source.group_size(), source.has_one_group(), source.has_zero_points(),
                            view.bits);
   destination.add(source.rows(), source.shape(), place);
+  destination.add_orders(
+      detail::checked_orders(kPackName, codes.column_order, source.shape(), stream), source.shape(),
+      place);
   destination.check_values(&source);
   destination.write();
 }
@@ -139,6 +159,7 @@ void WeightLayout::pack(const Tensor& memory, const Weight& rows, RowPlace place
                            from.layout.encoding.offset == quant::Offset::ZeroPoint,
                            quant::chosen_bits(from.layout.encoding));
   destination.add(detail::rows_of(rows), rows.shape(), place);
+  destination.add_orders(detail::orders_of(from, stream), rows.shape(), place);
   if (from.layout.encoding != destination.layout().encoding) destination.check_values();
   destination.write();
 }
@@ -164,7 +185,10 @@ Weight Weight::slice(int axis, std::int64_t start, std::int64_t stop,
   } else {
     runs.add(source, from_end == 3 ? start * rows : 0, to.experts * rows);
   }
+  detail::ColumnOrders orders(to);
+  orders.add("slice", detail::orders_of(*data_, stream), 0, to.experts, from_end == 3 ? start : 0);
   runs.pack_into(data, stream);
+  orders.write(data, stream);
   return WeightData::wrap(data);
 }
 

@@ -8,6 +8,7 @@
 #include "base/parallel.hpp"
 #include "quant/formats.hpp"
 #include "weight/assemble.hpp"
+#include "weight/column_orders.hpp"
 #include "weight/layout.hpp"
 #include "weight/public_rows.hpp"
 
@@ -72,6 +73,7 @@ WeightLayout Weight::layout() const {
   LayoutOptions options = {group_size(), encoding.offset == quant::Offset::ZeroPoint,
                            detail::dtype_of(encoding.scale)};
   options.bits = quant::chosen_bits(encoding);
+  options.reordered = encoding.reordered;
   options.blocks = !quant::info_of(encoding).has_blocks() || !options.scale_dtype;
   return {format(), shape(), options};
 }
@@ -104,6 +106,11 @@ Codes Weight::to_codes() const {
   if (offset == quant::Offset::ZeroPoint) result.zero_points = per_group(info.code_dtype());
   if (offset == quant::Offset::Bias) result.biases = per_group(DType::Float32);
   result.bits = quant::chosen_bits(layout.encoding);
+  if (const std::optional<Array> orders = detail::orders_of(WeightData::of(host))) {
+    const Dims own = data_->stacked ? orders->shape() : Dims{layout.columns};
+    result.column_order =
+        Array(Tensor(orders->data(), DType::Int32, own), std::make_shared<const Array>(*orders));
+  }
   const std::optional<Array> codes = result.codes;
   const quant::RowSource source = detail::rows_of(host);
   std::vector<float> global_scales(layout.experts * layout.rows);
@@ -123,6 +130,13 @@ Codes Weight::to_codes() const {
 Array Weight::dequantize() const {
   Array dense(DType::Float32, shape(), device());
   packing_of(device()).dequantize(data_->packed(), static_cast<float*>(dense.data()), nullptr);
+  synchronize(device());
+  const std::optional<Array> orders = detail::orders_of(*data_);
+  if (!orders) return dense;
+  const Array host = device().is_cuda() ? Array(DType::Float32, shape()) : dense;
+  if (device().is_cuda()) copy(dense, host);
+  detail::restore_columns(*orders, host);
+  if (device().is_cuda()) copy(host, dense);
   synchronize(device());
   return dense;
 }

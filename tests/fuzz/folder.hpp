@@ -55,7 +55,6 @@ class Folder {
         attempt([&] { (void)checkpoint.tensor(name); });
         attempt([&] { declare(checkpoint, name); });
         attempt([&] { (void)checkpoint.weight(name.substr(0, name.rfind('.'))).dequantize(); });
-        attempt([&] { (void)checkpoint.sorted_weight(name.substr(0, name.rfind('.'))); });
       }
     });
   }

@@ -4,8 +4,11 @@ Each takes a matrix, and gives the tensors that it stores and the values that it
 AWQ's and GPTQ's libraries are too heavy to depend on, so `KFirst` follows their descriptions.
 """
 
+import re
+import zlib
 from types import SimpleNamespace
 
+import numpy as np
 import torch
 from compressed_tensors.compressors import BaseCompressor
 from compressed_tensors.quantization import QuantizationConfig, preset_name_to_scheme
@@ -83,6 +86,16 @@ class ModelOptMx:
         return stored, values
 
 
+def shuffled(columns, seed=0):
+    return torch.randperm(columns, generator=torch.Generator().manual_seed(seed))
+
+
+def order_for(name, matrix):
+    """As desc_act gives them: the same for modules with one input, and different otherwise."""
+    shared = re.sub(r"\b([qkv]_proj|gate_proj|up_proj|w1|w3)\b", "", name)
+    return shuffled(matrix.shape[1], zlib.crc32(shared.encode()))
+
+
 class KFirst:
     """`packing` is "awq", "gptq" or "gptq_v2", and `settings` go into the config."""
 
@@ -110,7 +123,9 @@ class KFirst:
         return (bits.unflatten(-1, (-1, 32)) << torch.arange(32)).sum(-1).int().contiguous()
 
     def pack(self, matrix, order=None):
-        """With `order`, as desc_act leaves it: column order[k] is the k-th to be grouped."""
+        """Column order[k] is the k-th to be grouped. Under desc_act it is random by default."""
+        if order is None and self.settings.get("desc_act"):
+            order = shuffled(matrix.shape[1])
         top, size = 2**self.bits - 1, self.group if self.group > 0 else matrix.shape[1]
         group_of = torch.arange(matrix.shape[1]) // size
         if order is not None:
@@ -130,6 +145,35 @@ class KFirst:
             stored["g_idx"] = group_of.int()
         values = ((codes - zeros[group_of]) * scales[group_of]).T
         return {k: t.contiguous() for k, t in stored.items()}, values.contiguous()
+
+
+def pack_mlx(matrix, scheme, dtype="bfloat16"):
+    """The tensors as MLX saves them, and the float32 values that it decodes from them."""
+    import mlx.core as mx
+
+    codes, *rest = mx.quantize(
+        mx.array(matrix.float().numpy()).astype(getattr(mx, dtype)), **scheme
+    )
+    affine = len(rest) == 2
+    rest = [part.astype(mx.float32) if affine else part for part in rest]
+    values = mx.dequantize(codes, *rest, **scheme, dtype=mx.float32)
+    stored = {"weight": torch.from_numpy(np.array(codes))}
+    for key, part in zip(("scales", "biases"), rest, strict=False):
+        stored[key] = torch.from_numpy(np.array(part)).to(
+            getattr(torch, dtype if affine else "uint8")
+        )
+    return stored, torch.from_numpy(np.array(values))
+
+
+class Mlx:
+    def __init__(self, **scheme):
+        self.scheme = scheme
+
+    def config(self):
+        return dict(self.scheme)
+
+    def pack(self, matrix):
+        return pack_mlx(matrix, self.scheme)
 
 
 class Fp8Blocks:

@@ -68,6 +68,24 @@ def test_other_widths_are_exact(device, columns, group, symmetric, bits, packing
     assert torch.equal(values_of(layout.view(memory)), values.double())
 
 
+@pytest.mark.parametrize("columns", [256, 768])
+@pytest.mark.parametrize(
+    "producer",
+    [
+        KFirst("awq", group=256, symmetric=False),
+        KFirst("gptq", 8, 256),
+        KFirst("gptq", 3, 256, symmetric=False, desc_act=True),
+    ],
+)
+def test_larger_groups_repeat_their_scales(device, producer, columns):
+    shape, importer = (32, columns), Importer(producer.config())
+    stored, values = producer.pack(random(*shape))
+    arguments = importer.codes(NAME, {k: t.to(device) for k, t in stored.items()}, shape)
+    weight = tn.Weight.from_codes(**arguments)
+    assert weight.group_size == importer.scheme(NAME)["group_size"] == 128
+    assert torch.equal(values_of(weight), values.double())
+
+
 def test_narrow_experts(tmp_path, device):
     producer = KFirst("gptq_v2", 3, 32, symmetric=False)
     plain, folder = save_model(tmp_path / "plain", "qwen3"), tmp_path / "packed"
@@ -84,19 +102,19 @@ def test_narrow_zeros_in_the_wrong_convention_are_refused(tmp_path):
 
 
 @pytest.mark.parametrize("bits", [2, 3, 4, 8])
-def test_desc_act_loads_with_its_columns_sorted(tmp_path, device, bits):
+def test_desc_act_keeps_its_column_order(tmp_path, device, bits):
     producer = KFirst("gptq", bits, 32, symmetric=False, desc_act=True)
-    shuffled = torch.randperm(160, generator=torch.Generator().manual_seed(bits))
-    stored, values = producer.pack(random(64, 160), shuffled)
-    weight, order = save(tmp_path, producer.config(), stored).sorted_weight(NAME, device=device)
-    order = torch.from_dlpack(order)
+    shape = (64 if bits == 3 else 80, 160)
+    stored, values = producer.pack(random(*shape))
+    weight = save(tmp_path, producer.config(), stored).weight(NAME, device=device)
+    order = torch.from_dlpack(weight.to_codes()["column_order"])
     assert torch.equal(order, stored["g_idx"].argsort(stable=True).int())
-    assert torch.equal(values_of(weight), values[:, order].double())
+    assert not torch.equal(order, order.sort().values)
+    assert torch.equal(values_of(weight), values.double())
 
     importer, tensors = Importer(producer.config()), {k: t.to(device) for k, t in stored.items()}
-    arguments = importer.codes(NAME, tensors, (64, 160), sort_columns=True)
-    assert torch.equal(torch.from_dlpack(arguments.pop("column_order")), order)
-    assert torch.equal(values_of(tn.Weight.from_codes(**arguments)), values_of(weight))
+    arguments = importer.codes(NAME, tensors, shape)
+    assert torch.equal(values_of(tn.Weight.from_codes(**arguments)), values.double())
 
 
 @pytest.mark.parametrize(
@@ -105,13 +123,19 @@ def test_desc_act_loads_with_its_columns_sorted(tmp_path, device, bits):
         (torch.arange(256) // 129, "more than 128 columns in group 0"),
         (torch.arange(256) % 3, "column 2 in group 2, but"),
         (torch.arange(256) % 2 - 1, "column 0 in group -1, but"),
+        (None, "no tensor.*g_idx"),
     ],
 )
 def test_groups_that_cannot_be_sorted_are_refused(tmp_path, order, cause):
     producer = KFirst("gptq", desc_act=True)
     stored = producer.pack(random(16, 256))[0] | {"g_idx": order}
+    checkpoint = save(
+        tmp_path, producer.config(), {k: t for k, t in stored.items() if t is not None}
+    )
     with pytest.raises(tn.CheckpointError, match=cause):
-        save(tmp_path, producer.config(), stored).sorted_weight(NAME)
+        checkpoint.weight(NAME)
+    with pytest.raises(tn.CheckpointError, match=cause):
+        model_contents(checkpoint, None, None)
 
 
 def test_awq_as_compressed_tensors_reads_it():
@@ -134,31 +158,11 @@ def test_awq_as_compressed_tensors_reads_it():
 @pytest.mark.parametrize(("group", "static"), [(128, False), (128, True), (-1, False)])
 def test_desc_act_loads_if_the_columns_stayed_in_their_groups(tmp_path, group, static):
     producer = KFirst("gptq", group=group, desc_act=True, static_groups=static)
-    stored, values = producer.pack(random(16, 256))
+    stored, values = producer.pack(random(16, 256), torch.arange(256))
     checkpoint = save(tmp_path, producer.config(), stored)
     assert model_contents(checkpoint, None, None)["quantized"] == [NAME]
     assert torch.equal(values_of(checkpoint.weight(NAME)), values.double())
-
-
-@pytest.mark.parametrize(
-    ("order", "cause"),
-    [
-        (torch.arange(256) % 2, "g_idx' puts column 1 in group 1, not 0.*desc_act"),
-        (torch.arange(256) // 128 + 1, "g_idx' puts column 0 in group 1, not 0"),
-        (torch.zeros(256).int(), "g_idx'.*desc_act"),
-        (None, "no tensor.*g_idx"),
-    ],
-)
-def test_reordered_columns_are_refused(tmp_path, order, cause):
-    producer = KFirst("gptq", desc_act=True)
-    stored = producer.pack(random(16, 256))[0] | {"g_idx": order}
-    checkpoint = save(
-        tmp_path, producer.config(), {k: t for k, t in stored.items() if t is not None}
-    )
-    with pytest.raises(tn.CheckpointError, match=cause):
-        checkpoint.weight(NAME)
-    with pytest.raises(tn.CheckpointError, match=cause):
-        model_contents(checkpoint, None, None)
+    assert "column_order" not in checkpoint.weight(NAME).to_codes()
 
 
 def test_a_short_last_group_is_refused(tmp_path):

@@ -2,14 +2,13 @@
 
 import re
 
-import mlx.core as mx
-import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
 
 import turnout as tn
 from models import assert_matches_transformers, read_config, save_model, write_model
+from producers import pack_mlx
 from support import random, values_of
 from turnout._core import Importer, model_contents
 
@@ -23,22 +22,6 @@ SCHEMES = [
 ]
 
 
-def pack(matrix, scheme, dtype="bfloat16"):
-    """The tensors as MLX saves them, and the float32 values that it decodes from them."""
-    codes, *rest = mx.quantize(
-        mx.array(matrix.float().numpy()).astype(getattr(mx, dtype)), **scheme
-    )
-    affine = len(rest) == 2
-    rest = [part.astype(mx.float32) if affine else part for part in rest]
-    values = mx.dequantize(codes, *rest, **scheme, dtype=mx.float32)
-    stored = {"weight": torch.from_numpy(np.array(codes))}
-    for key, part in zip(("scales", "biases"), rest, strict=False):
-        stored[key] = torch.from_numpy(np.array(part)).to(
-            getattr(torch, dtype if affine else "uint8")
-        )
-    return stored, torch.from_numpy(np.array(values))
-
-
 def save(folder, settings, stored):
     tensors = {f"{NAME}.{suffix}": tensor for suffix, tensor in stored.items()}
     config = {"model_type": "llama", "num_hidden_layers": 1, "quantization_config": settings}
@@ -48,7 +31,7 @@ def save(folder, settings, stored):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("scheme", SCHEMES, ids=lambda s: "{mode}-{bits}".format(**s))
 def test_values_are_those_of_mlx(tmp_path, device, scheme, dtype):
-    stored, values = pack(random(70, 384), scheme, dtype)
+    stored, values = pack_mlx(random(70, 384), scheme, dtype)
     weight = save(tmp_path, scheme, stored).weight(NAME, device=device)
     assert (weight.format, weight.bits) == (scheme["mode"], scheme["bits"])
     assert torch.equal(values_of(weight), values.double())
@@ -67,7 +50,7 @@ def test_values_are_those_of_mlx(tmp_path, device, scheme, dtype):
 
 def test_the_config_tells_schemes_of_one_shape_apart(tmp_path):
     usual, wide = {"bits": 4, "group_size": 64}, {"bits": 8, "group_size": 32}
-    stored, values = pack(random(8, 128), wide)
+    stored, values = pack_mlx(random(8, 128), wide)
     # An entry's mode is "affine" unless it says otherwise, whatever the model's is.
     for settings in (usual, SCHEMES[6]):
         weight = save(tmp_path, settings | {NAME: wide}, stored).weight(NAME)
@@ -89,7 +72,7 @@ def test_a_model_with_stacked_experts_and_mixed_widths(tmp_path, device):
         for end, scheme in (("down_proj", SCHEMES[4]), ("mlp.gate", SCHEMES[5])):
             if module.endswith(end):
                 settings[module] = scheme
-        parts, tensors[name] = pack(tensor, settings.get(module, SCHEMES[1]))
+        parts, tensors[name] = pack_mlx(tensor, settings.get(module, SCHEMES[1]))
         for key, part in parts.items():
             stacks.setdefault(f"{module}.{key}", []).append(part)
     stored |= {k: torch.stack(v) if "switch_mlp" in k else v[0] for k, v in stacks.items()}
@@ -115,7 +98,7 @@ def test_gpt_oss_has_separate_stacks_with_biases(tmp_path):
     tensors = load_file(plain / "model.safetensors")
     stored = {name: tensor for name, tensor in tensors.items() if ".experts." not in name}
     for name in [name for name in tensors if name.endswith(("gate_up_proj", "down_proj"))]:
-        parts, values = pack(tensors[name].mT.contiguous(), SCHEMES[6])
+        parts, values = pack_mlx(tensors[name].mT.contiguous(), SCHEMES[6])
         tensors[name], parts["bias"] = values.mT, tensors[f"{name}_bias"]
         halves = ["gate", "up"] if name.endswith("gate_up_proj") else ["down"]
         for first, half in enumerate(halves):
@@ -145,7 +128,7 @@ def test_gpt_oss_has_separate_stacks_with_biases(tmp_path):
     ],
 )
 def test_what_cannot_be_applied_is_refused_by_name(tmp_path, settings, change, cause):
-    stored = pack(random(8, 128), SCHEMES[2])[0] | change
+    stored = pack_mlx(random(8, 128), SCHEMES[2])[0] | change
     stored = {key: tensor for key, tensor in stored.items() if tensor is not None}
     with pytest.raises(tn.CheckpointError, match=cause):
         save(tmp_path, SCHEMES[2] | settings, stored).weight(NAME)

@@ -33,7 +33,12 @@ auto with_float_type(DType dtype, const Visit& visit) {
 /// past the end of the row reads as zero.
 void read_floats(const Rows& rows, i64 row, i64 column, std::span<float> values);
 
-/// The reverse, rounding to nearest even. Whatever lies past the end of the row is dropped.
+/// The same for the row whose columns are `order[0]`, `order[1]` and so on of this one.
+void read_floats_in_order(const Rows& rows, i64 row, const u32* order, i64 column,
+                          std::span<float> values);
+
+/// The reverse of `read_floats`, rounding to nearest even. Whatever lies past the end of the row is
+/// dropped.
 void write_floats(const Rows& rows, i64 row, i64 column, std::span<const float> values);
 
 }  // namespace turnout::cpu

@@ -30,6 +30,18 @@ Staged input_of(KernelSource kernels, const quant::PackedWeight& weight, std::by
   return {memory, kernels(weight.layout.encoding, dtype), weight.layout.columns};
 }
 
+bool is_reordered(const quant::PackedWeight& weight) { return weight.layout.encoding.reordered; }
+
+/// Stages a row for each of `rows`, in the column order of its expert.
+void fill_in_order(const Staged& staged, const Rows& x, const GroupedRows& rows,
+                   const quant::PackedWeight& weight) {
+  parallel_for(rows.blocks(), [&](i64 index, int /*thread*/) {
+    const Block block = rows.block(index);
+    for (i64 row = block.first; row < block.first + block.count; ++row)
+      staged.fill_row(row, x, rows.input(row), weight.order(block.expert));
+  });
+}
+
 /// The scratch for the logits of one batch.
 class LogitsBatch {
  public:
@@ -70,7 +82,8 @@ class ExpertsBatch {
         experts_(op.experts),
         gemm_(arena, tokens * op.top_k, backend::kMaxInputs),
         sort_(arena, experts_.count(), tokens * op.top_k),
-        staged_x_(Staged::take(arena, tokens, experts_.hidden())),
+        staged_x_(Staged::take(arena, tokens * (is_reordered(experts_.first) ? op.top_k : 1),
+                               experts_.hidden())),
         ids_(arena.take<int>(tokens * op.top_k)),
         weights_(arena.take<float>(tokens * op.top_k)),
         staged_hidden_(Staged::take(arena, tokens * op.top_k, experts_.intermediate())),
@@ -80,6 +93,10 @@ class ExpertsBatch {
             Staged::take(arena, tokens, op.with_shared ? experts_.shared->down.layout.columns : 0)),
         shared_results_(arena.take<float>(op.with_shared ? tokens * experts_.hidden() : 0)) {
     if (op.logits() != nullptr) logits_.emplace(arena, *op.logits(), tokens);
+    if (is_reordered(experts_.down))
+      float_hidden_ = Staged::take(arena, tokens * op.top_k, experts_.intermediate());
+    if (op.with_shared && is_reordered(experts_.shared->down))
+      shared_float_hidden_ = Staged::take(arena, tokens, experts_.shared->down.layout.columns);
   }
 
   void run(KernelSource kernels, const backend::ExpertsOperands& all, i64 first) {
@@ -113,16 +130,25 @@ class ExpertsBatch {
     const Staged hidden = input_of(kernels, experts_.down, staged_hidden_, x.dtype);
     const Rows results =
         contiguous(results_, DType::Float32, x.count * op_.top_k, experts_.hidden());
-    input.fill(x);
     for (i64 slot = 0; experts_.weights_on_input && slot < results.count; ++slot) {
       if (sort_.row_of(slot) != ExpertSort::kSkipped)
         factors_[sort_.row_of(slot)] = any_floats(weights)[slot];
     }
+    if (is_reordered(experts_.first)) {
+      fill_in_order(input, x, sort_.from_tokens(), experts_.first);
+    } else {
+      input.fill(x);
+    }
+    const i64 width = experts_.intermediate();
+    const Staged made = float_hidden_ != nullptr ? Staged::in_floats(float_hidden_, width) : hidden;
     first_gemm(
-        input, experts_.first, sort_.from_tokens(),
-        {hidden, experts_.activation, experts_.clamp,
+        input, experts_.first,
+        is_reordered(experts_.first) ? sort_.from_sorted() : sort_.from_tokens(),
+        {made, experts_.activation, experts_.clamp,
          bias_rows(experts_.first_bias, round_up(experts_.intermediate(), quant::kPanelRows)),
          experts_.weights_on_input ? factors_ : nullptr});
+    if (float_hidden_ != nullptr)
+      fill_in_order(hidden, made.floats(results.count, width), sort_.from_sorted(), experts_.down);
     gemm_(hidden, experts_.down, sort_.from_sorted(),
           Store{results, bias_rows(experts_.down_bias, experts_.down.layout.padded_rows())});
   }
@@ -130,9 +156,14 @@ class ExpertsBatch {
   void run_shared(KernelSource kernels, const Rows& x, const backend::SharedExpert& shared) const {
     const Staged input = input_of(kernels, shared.first, staged_x_, x.dtype);
     const Staged hidden = input_of(kernels, shared.down, shared_hidden_, x.dtype);
-    input.fill(x);
+    const i64 width = shared.down.layout.columns;
+    const Staged made =
+        shared_float_hidden_ != nullptr ? Staged::in_floats(shared_float_hidden_, width) : hidden;
+    input.fill(x, shared.first.order());
     first_gemm(input, shared.first, DenseRows{x.count},
-               {hidden, experts_.activation, experts_.clamp});
+               {made, experts_.activation, experts_.clamp});
+    if (shared_float_hidden_ != nullptr)
+      hidden.fill(made.floats(x.count, width), shared.down.order());
     gemm_(hidden, shared.down, DenseRows{x.count},
           Store{contiguous(shared_results_, DType::Float32, x.count, experts_.hidden())});
   }
@@ -178,6 +209,9 @@ class ExpertsBatch {
   // These have a row for each token.
   std::byte* shared_hidden_;
   float* shared_results_;
+  // The hidden rows before they take the order of a reordered down weight.
+  std::byte* float_hidden_ = nullptr;
+  std::byte* shared_float_hidden_ = nullptr;
 };
 
 }  // namespace

@@ -27,7 +27,7 @@ class DenseProduct {
     const Staged input(staged_x_, kernels(target.weight.layout.encoding, x.dtype), x.width);
     for (i64 first = 0; first < x.count; first += kBatchTokens) {
       const Rows batch = batch_of(x, first);
-      input.fill(batch);
+      input.fill(batch, target.weight.order());
       gemm_(input, target.weight, DenseRows{batch.count}, epilogue_for(batch_of(target.out, first)),
             {target.first_panel(), target.panels()});
     }

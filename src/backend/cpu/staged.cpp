@@ -1,5 +1,7 @@
 #include "backend/cpu/staged.hpp"
 
+#include <cstring>
+
 #include "backend/cpu/convert.hpp"
 #include "backend/cpu/tasks.hpp"
 
@@ -20,14 +22,30 @@ std::byte* Staged::take(Arena& arena, i64 rows, i64 columns) {
 Staged::Staged(std::byte* memory, const Kernel& kernel, i64 columns)
     : memory_(memory), kernel_(kernel), stride_(row_bytes(columns, kernel.staged_chunk_bytes)) {}
 
-void Staged::fill(const Rows& x) const {
-  for_each_row(x.count, x.width, [&](i64 row) { fill_row(row, x, row); });
+Staged Staged::in_floats(std::byte* memory, i64 columns) {
+  static constexpr int kChunkBytes = quant::kChunkColumns * sizeof(float);
+  Kernel copier = {};
+  copier.stage = [](const float* values, std::byte* out) { std::memcpy(out, values, kChunkBytes); };
+  copier.staged_chunk_bytes = kChunkBytes;
+  return {memory, copier, columns};
 }
 
-void Staged::fill_row(i64 row, const Rows& x, i64 x_row) const {
+Rows Staged::floats(i64 count, i64 columns) const {
+  return {memory_, DType::Float32, count, columns, stride_ / static_cast<i64>(sizeof(float))};
+}
+
+void Staged::fill(const Rows& x, const u32* order) const {
+  for_each_row(x.count, x.width, [&](i64 row) { fill_row(row, x, row, order); });
+}
+
+void Staged::fill_row(i64 row, const Rows& x, i64 x_row, const u32* order) const {
   for (i64 chunk = 0; chunk * quant::kChunkColumns < x.width; ++chunk) {
     float values[quant::kChunkColumns];
-    read_floats(x, x_row, chunk * quant::kChunkColumns, values);
+    if (order == nullptr) {
+      read_floats(x, x_row, chunk * quant::kChunkColumns, values);
+    } else {
+      read_floats_in_order(x, x_row, order, chunk * quant::kChunkColumns, values);
+    }
     store(row, chunk, values);
   }
 }

@@ -16,9 +16,14 @@ class Staged {
 
   Staged(std::byte* memory, const Kernel& kernel, i64 columns);
 
-  /// Stages every row of `x`, on all threads.
-  void fill(const Rows& x) const;
-  void fill_row(i64 row, const Rows& x, i64 x_row) const;
+  /// Rows that stay float32, so that they can be staged again in another order.
+  [[nodiscard]] static Staged in_floats(std::byte* memory, i64 columns);
+  /// The first `count` rows of those.
+  [[nodiscard]] Rows floats(i64 count, i64 columns) const;
+
+  /// Stages every row of `x`, on all threads, with its columns in `order` if that is not null.
+  void fill(const Rows& x, const u32* order = nullptr) const;
+  void fill_row(i64 row, const Rows& x, i64 x_row, const u32* order = nullptr) const;
   void store(i64 row, i64 chunk, const float* values) const {
     kernel_.stage(values, memory_ + row * stride_ + chunk * kernel_.staged_chunk_bytes);
   }

@@ -13,6 +13,7 @@
 #include "backend/cuda/plan/candidates.hpp"
 #include "backend/cuda/plan/planner.hpp"
 #include "backend/cuda/projection.hpp"
+#include "backend/cuda/reorder.hpp"
 #include "backend/cuda/router.hpp"
 
 namespace turnout::gpu {
@@ -88,7 +89,7 @@ class GpuBackend final : public backend::Backend {
   [[nodiscard]] i64 quantized_bytes(const backend::PackedExperts& experts) const override {
     const i64 bytes = fp8_record_bytes(experts.hidden());
     const bool takes = plan::may_quantize(store_.numerics(), plan::kFewestQuantizedRows) &&
-                       bytes < 2 * experts.hidden() &&
+                       bytes < 2 * experts.hidden() && !experts.first.layout.encoding.reordered &&
                        plan::has_fp8_tilings({experts.first.layout}, store_.hardware());
     return takes ? bytes : 0;
   }
@@ -106,7 +107,8 @@ class GpuBackend final : public backend::Backend {
   }
 
   [[nodiscard]] std::size_t linear_scratch_bytes(const Layout& weight, i64 tokens) const override {
-    return gemm_scratch_bytes(store_.numerics(), tokens, weight.columns);
+    return reorder_scratch_bytes(weight, tokens) +
+           gemm_scratch_bytes(store_.numerics(), tokens, weight.columns);
   }
 
   [[nodiscard]] std::size_t gather_scratch_bytes(i64 slots, i64 matrices,

@@ -6,6 +6,7 @@
 #include "backend/cuda/moe_kernels.hpp"
 #include "backend/cuda/plan/gemv.hpp"
 #include "backend/cuda/plan/planner.hpp"
+#include "backend/cuda/reorder.hpp"
 #include "backend/cuda/router.hpp"
 #include "backend/cuda/source.hpp"
 
@@ -219,7 +220,7 @@ class ExpertKernels::Run {
 
   /// A local token is read once, and written to each of its slots' rows.
   [[nodiscard]] RowOrder input_order() const {
-    if (!op_.local()) return {scratch_.sorted};
+    if (!op_.local() || experts_.first.layout.encoding.reordered) return {scratch_.sorted};
     return {{.factors = scratch_.sorted.factors}, scratch_.positions, op_.token_slots()};
   }
 
@@ -272,7 +273,15 @@ std::size_t experts_scratch_bytes(const ExpertsOp& op, i64 tokens, const Numeric
   const i64 planned = std::max(plan::bucket(tokens), op.local() ? 0 : plan::kFewestQuantizedRows);
   const PackedExperts& experts = op.experts;
   const i64 shared_width = runs_shared_apart(op) ? experts.shared->down.layout.columns : 0;
-  return counter.used() +
+  std::size_t reordered = 0;
+  for (const quant::PackedWeight* weight : {&experts.first, &experts.down})
+    reordered =
+        std::max(reordered, reorder_scratch_bytes(weight->layout, tokens * op.token_slots()));
+  if (runs_shared_apart(op)) {
+    for (const quant::PackedWeight* weight : {&experts.shared->first, &experts.shared->down})
+      reordered = std::max(reordered, reorder_scratch_bytes(weight->layout, tokens));
+  }
+  return counter.used() + reordered +
          std::max(gemm_scratch_bytes(numerics, planned * op.token_slots(),
                                      std::max(experts.hidden(), experts.intermediate())),
                   gemm_scratch_bytes(numerics, planned, shared_width));
@@ -319,7 +328,10 @@ ExpertKernels::ExpertKernels(const KernelStore& store, const ExpertsOp& op, cons
   first.experts = {experts.first_bias != nullptr, experts.weights_on_input, experts.folds_shared()};
   down.row_map = RowMap::Grouped;
   down.experts = {experts.down_bias != nullptr, false, experts.folds_shared()};
-  if (const auto gemvs = plan::plan_expert_gemvs(op, batch.tokens, store.numerics(), hardware_)) {
+  // Reordering needs the sorted rows, which the GEMVs do without.
+  const bool reorders_first = experts.first.layout.encoding.reordered;
+  if (const auto gemvs = plan::plan_expert_gemvs(op, batch.tokens, store.numerics(), hardware_);
+      gemvs && !reorders_first && !experts.down.layout.encoding.reordered) {
     const std::string routing =
         op.router != nullptr ? gemv_routing(select_kernel(op)) : gemv_routing(sort_kernel(op));
     const auto gemv = [&](const GemmKind& kind, const quant::PackedWeight& weight,
@@ -352,7 +364,7 @@ ExpertKernels::ExpertKernels(const KernelStore& store, const ExpertsOp& op, cons
   }
   if (op.router == nullptr || !selects_in_sort(experts.count(), batch.tokens, hardware_))
     sort_ = kernel_of(sort_kernel(op).source());
-  if (plans.permutes) permute_ = kernel_of(PermuteKernel::source());
+  if (plans.permutes && !reorders_first) permute_ = kernel_of(PermuteKernel::source());
   if (!in_windows)
     combine_ = kernel_of(CombineKernel{batch.out_dtype, op.token_slots(), !op.local()}.source());
 }

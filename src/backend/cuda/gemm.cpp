@@ -4,6 +4,7 @@
 
 #include "backend/common/layer.hpp"
 #include "backend/cuda/plan/planner.hpp"
+#include "backend/cuda/reorder.hpp"
 #include "backend/cuda/source.hpp"
 
 namespace turnout::gpu {
@@ -122,6 +123,7 @@ Gemm make_gemm(const GemmKind& kind, const quant::Layout& weight, const plan::Ge
   Gemm gemm = {plan, kernel_of(gemm_source(kind, weight.encoding, plan.tiling))};
   if (plan.tiling.operand == kernels::Operand::Fp8)
     gemm.quantize = kernel_of(QuantizeKernel(kind.dtype, weight.columns).source());
+  if (weight.encoding.reordered) gemm.reorder = kernel_of(reorder_source());
   return gemm;
 }
 
@@ -165,6 +167,10 @@ void launch_gemv(const Gemm& gemm, i64 shares, const void* params, const plan::H
 
 void launch(const Gemm& gemm, const GemmOperands& operands, const plan::Hardware& hardware,
             backend::Call call) {
+  if (gemm.reorder != nullptr) {
+    const GemmOperands in_order = reordered(gemm, operands, call);
+    return launch({gemm.plan, gemm.kernel, gemm.quantize}, in_order, hardware, call);
+  }
   const quant::Layout& layout = operands.weight.layout;
   const kernels::Tiling& tiling = gemm.plan.tiling;
   kernels::GemmParams params = params_of(operands, gemm.plan);

@@ -62,6 +62,7 @@ struct Gemm {
   plan::GemmPlan plan;
   const cuda::Kernel* kernel = nullptr;
   const cuda::Kernel* quantize = nullptr;  ///< It runs first, if the plan is in 8 bits.
+  const cuda::Kernel* reorder = nullptr;   ///< It runs before that, if the weight is reordered.
 };
 
 /// Gives the kernel for a source, or null if it only lists them.
@@ -94,7 +95,7 @@ struct GemmOperands {
   std::span<const backend::Target> further = {};  ///< For an epilogue that splits.
   backend::Clamp clamp = {};
   const quant::PackedWeight* shared = nullptr;  ///< The expert after the weight's own.
-  RowOrder order = {};  ///< How an 8-bit plan takes the rows of `x` as it quantizes them.
+  RowOrder order = {};  ///< How the rows of `x` are taken as they are quantized or reordered.
   kernels::Fp8Rows quantized = {};  ///< Its rows instead, if the Gemm has no `quantize`.
 };
 

@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <numeric>
 #include <optional>
-#include <utility>
+#include <tuple>
 
 #include "backend/cuda/kernels/post_op/params.cuh"
 #include "backend/cuda/source.hpp"
@@ -91,10 +91,10 @@ void project(const KernelStore& store, const Rows& x, const Projection& projecti
   const backend::ProjectionSteps steps(projection, call.scratch);
   const std::span<const Target> targets = steps.targets();
   const auto kind = [](const Target& target) {
-    return std::pair(target.weight.layout.encoding, target.out.dtype);
+    return std::tuple(target.weight.layout.encoding, target.out.dtype, target.weight.order());
   };
   if (std::ranges::count(targets, kind(targets[0]), kind) < std::ssize(targets)) {
-    // A kernel has one decoder and one output type.
+    // A kernel has one decoder, one output type and one order of its input.
     for (const Target& target : targets) multiply(store, x, steps, {&target, 1}, call);
   } else {
     multiply(store, x, steps, targets, call);

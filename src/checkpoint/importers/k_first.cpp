@@ -26,6 +26,8 @@ bool is_k_first_width(i64 bits, Packing packing) {
 
 /// The affine format has no scale for a whole row, so each group of this size repeats it.
 constexpr int kRepeatingGroup = 32;
+/// A larger group repeats its scale for each of these.
+constexpr i64 kLargestGroup = 128;
 
 void require_shape(const NamedTensor& tensor, const Dims& shape, const NamedTensor& codes) {
   if (tensor.shape == shape) return;
@@ -66,18 +68,21 @@ bool take_k_first_groups(Describer& describer, i64 bits) {
   const i64 groups = scales.size() == weight.shape.size() ? scales[-2] : 0;
   bool allowed = false;
   bool asymmetric = false;
+  bool whole_rows = groups == 1;
   for (const Scheme& scheme : weight.importer->schemes()) {
     const i64 group = scheme.group_size == 0 ? columns : std::min(scheme.group_size, columns);
     if (scheme.bits != bits || columns % group != 0 || groups != columns / group) continue;
     allowed = true;
     asymmetric |= scheme.zero_points;
+    if (scheme.group_size > kLargestGroup && columns % kLargestGroup == 0) whole_rows = false;
   }
   if (!allowed) {
     weight.scales->reject("has the shape ", scales, ", but quantization_config has no ", bits,
                           "-bit scheme that divides ", columns,
                           " inputs into as many whole groups");
   }
-  weight.group_size = groups == 1 ? kPerRow : static_cast<int>(columns / groups);
+  weight.group_size =
+      whole_rows ? kPerRow : static_cast<int>(std::min(columns / groups, kLargestGroup));
   return asymmetric;
 }
 
@@ -156,8 +161,8 @@ Scheme read_integer_scheme(const Json& settings, Packing packing, const Scheme& 
     settings.reject("has bits ", scheme.bits, ", but only ",
                     awq ? "4 bits load in AWQ's packing" : "2, 3, 4 and 8 bits load");
   }
-  if (group > 0 && std::ranges::count(kIntegerGroups, group) == 0)
-    settings.reject("has group_size ", group, ", but only 32, 64, 128 and -1 load");
+  if (group > 0 && group % kLargestGroup != 0 && std::ranges::count(kIntegerGroups, group) == 0)
+    settings.reject("has group_size ", group, ", but only 32, 64, multiples of 128 and -1 load");
   return scheme;
 }
 
@@ -192,7 +197,7 @@ Declaration KFirstImporter::declare(const ModuleName& module) const {
   const bool affine = format == Format::Affine;
   const int whole_row = affine ? kRepeatingGroup : kPerRow;
   Declaration declared = {format,
-                          group > 0 ? static_cast<int>(group) : whole_row,
+                          group > 0 ? static_cast<int>(std::min(group, kLargestGroup)) : whole_row,
                           asymmetric || affine,
                           {{"qweight",
                             DType::Int32,
@@ -247,18 +252,17 @@ void KFirstImporter::recognize(Describer& describer) const {
                     order.shape[-1] == columns * std::ssize(module.parts);
   const i64 length = each ? order.shape[-1] : columns;
   require_shape(order, weight.is_stack() ? Dims{weight.shape[0], length} : Dims{length}, codes);
-  if (!needs_order || !module.headers_only) return;
-  // Where only the headers were fetched, the values read as zeros, and the config must decide.
-  if (is_all_zero(order)) order.reject("comes with desc_act", kNeedsSorting);
-  require_groups_in_order(weight, std::nullopt);
+  weight.reordered = needs_order;
+  // Where only the headers were fetched, the values read as zeros.
+  if (needs_order && module.headers_only && !is_all_zero(order))
+    static_cast<void>(has_groups_in_order(weight));  // It refuses groups that cannot be sorted.
 }
 
 Codes KFirstImporter::convert(const StoredMatrix& matrix, const Array& codes) const {
   const StoredWeight& weight = *matrix.weight;
   if (codes.dtype() != DType::Int32) return Importer::convert(matrix, codes);
-  // AWQ packs along N, and never reorders.
-  const bool sorts = weight.sorts_columns && packing_ != Packing::Awq;
-  if (weight.group_index != nullptr && !sorts) require_groups_in_order(weight, matrix.index);
+  if (weight.group_index != nullptr && !weight.reordered)
+    require_groups_in_order(weight, matrix.index);
   const bool affine = weight.format == Format::Affine;
   const int bits = affine ? weight.bits : (weight.format == Format::W8 ? 8 : 4);
   const bool symmetric = weight.middle_zero_points != nullptr;
@@ -267,17 +271,26 @@ Codes KFirstImporter::convert(const StoredMatrix& matrix, const Array& codes) co
                                    packing_, bits, affine ? DType::UInt8 : DType::Int8);
   if (symmetric) require_middle_zeros(stored, zeros, bits);
 
-  const Array sorted = sorts ? sort_columns(codes, bits, column_order(matrix)) : codes;
+  const auto order = weight.reordered ? std::optional(column_order(matrix)) : std::nullopt;
+  const Array sorted = order ? sort_columns(codes, bits, *order) : codes;
   const Array words =
       packing_ == Packing::Awq ? transpose_nibbles(sorted) : transpose_words(sorted);
   const auto by_row = [&](const Array& groups) {
-    if (!affine || groups.shape()[0] > 1) return transposed_view(groups);
-    return view_of(groups, groups.dtype(), {weight.shape[-2], weight.shape[-1] / weight.group_size},
-                   {groups.strides()[1], 0});
+    const i64 count = groups.shape()[0];
+    const i64 rows = weight.shape[-2];
+    const i64 repeats = weight.group_size > 0 ? weight.shape[-1] / weight.group_size / count : 1;
+    if (repeats == 1) return transposed_view(groups);
+    const Dims& strides = groups.strides();
+    const Array repeated = contiguous_on(
+        groups.device(),
+        view_of(groups, groups.dtype(), {rows, count, repeats}, {strides[1], strides[0], 0}));
+    if (repeated.device().is_cuda()) synchronize(repeated.device());
+    return view_of(repeated, groups.dtype(), {rows, count * repeats}, {count * repeats, 1});
   };
   Codes converted = {.codes = affine ? words : matrix.as_bytes(words, weight.shape[-1] * bits / 8),
                      .scales = by_row(weight.scales->read(matrix.index)),
-                     .bits = weight.bits};
+                     .bits = weight.bits,
+                     .column_order = order};
   if (weight.zero_points != nullptr)
     converted.zero_points = by_row(contiguous_on(codes.device(), zeros));
   return converted;

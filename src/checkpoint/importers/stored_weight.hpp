@@ -27,8 +27,8 @@ struct StoredWeight {
   bool transposed = false;    ///< Whether the codes and the scales have N as their last axis.
   std::vector<i64> parts;     ///< As in `Module`.
   bool may_be_slice = false;  ///< Whether the caller gave its shape.
-  /// Whether its reader applies `column_order`. Otherwise reordered columns are refused.
-  bool sorts_columns = false;
+  /// Whether it loads with a column order. The config decides, so that all experts are alike.
+  bool reordered = false;
   const NamedTensor* codes = nullptr;
   const NamedTensor* scales = nullptr;
   const NamedTensor* global_scale = nullptr;
@@ -37,7 +37,7 @@ struct StoredWeight {
   const NamedTensor* biases = nullptr;
   // These change nothing, which is checked when a matrix is read.
   const NamedTensor* middle_zero_points = nullptr;
-  const NamedTensor* group_index = nullptr;  ///< Unless `sorts_columns`.
+  const NamedTensor* group_index = nullptr;  ///< Unless it is `reordered`.
   // These decide its scales if it is quantized at load. See quantizing.hpp.
   std::optional<DType> model_dtype;
   std::vector<StoredWeight> fused_with;

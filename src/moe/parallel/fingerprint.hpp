@@ -34,9 +34,9 @@ class Fingerprint {
 
   /// By its public form, since the packed one has padding.
   Fingerprint& add_weight(const Weight& weight) {
-    const auto [codes, scales, global_scale, zero_points, biases, bits] = weight.to_codes();
+    const auto [codes, scales, global_scale, zero_points, biases, bits, order] = weight.to_codes();
     add(static_cast<int>(weight.format()), weight.group_size(), bits).add_memory(codes);
-    for (const std::optional<Array>& part : {scales, global_scale, zero_points, biases}) {
+    for (const std::optional<Array>& part : {scales, global_scale, zero_points, biases, order}) {
       if (part) add_memory(*part);
     }
     return *this;

@@ -41,7 +41,8 @@ void add_layer(Fingerprint& print, const std::pair<Router, Experts>& parts) {
             activation.beta, activation.gate_cap, activation.up_cap,
             parts.second.intermediate_size());
   for (const Weight& weight : {experts.first, experts.down})
-    print.add(static_cast<int>(weight.format()), weight.group_size());
+    print.add(static_cast<int>(weight.format()), weight.group_size(),
+              weight.layout().options().reordered);
   print.add_memory(router.logits.weight.dequantize());
   for (const std::optional<Array>& bias :
        {router.bias, router.selection_bias, router.expert_scales}) {

@@ -302,6 +302,14 @@ void check_given_ids(const Variant& variant, const Features& features, int top_k
 }
 
 TURNOUT_SUITE_OF_VARIANTS(SmallFeatures, {kMxfp4}, {kBFloat16, kFloat32}, {1, 3, 40, 301});
+INSTANTIATE_TEST_SUITE_P(CpuReordered, SmallFeatures,
+                         ::testing::ValuesIn(variants(Device::cpu(), {kReordered}, {kBFloat16},
+                                                      {1, 40})),
+                         ::testing::PrintToStringParamName());
+INSTANTIATE_TEST_SUITE_P(GpuReordered, SmallFeatures,
+                         ::testing::ValuesIn(variants(Device::cuda(), {kReordered}, {kBFloat16},
+                                                      {1, 3, 40})),
+                         ::testing::PrintToStringParamName());
 
 TEST_P(SmallFeatures, GroupsWithASharedExpert) {
   check(GetParam(), {.experts = 32,

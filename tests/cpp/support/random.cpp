@@ -39,7 +39,7 @@ std::string WeightKind::name() const {
   if (group_size == 0) return own;
   const std::string group = group_size == kPerRow ? "row" : "g" + std::to_string(group_size);
   return own + "_" + (blocks ? "block" : group) + "_" + std::string(to_string(scale_dtype)) +
-         (zero_points ? "_zeros" : "");
+         (zero_points ? "_zeros" : "") + (reordered ? "_reordered" : "");
 }
 
 std::vector<WeightKind> affine_kinds() {
@@ -103,6 +103,17 @@ Array Random::array(DType dtype, const Dims& shape, Device device, double deviat
   return generate(dtype, shape, device, [&] { return normal() * deviation; });
 }
 
+Array Random::column_orders(const Dims& shape) {
+  const int64_t columns = shape[-1];
+  const Array orders(DType::Int32, shape.size() == 3 ? Dims{shape[0], columns} : Dims{columns});
+  auto* const all = static_cast<int*>(orders.data());
+  for (int64_t at = 0; at < orders.element_count(); ++at) {
+    all[at] = static_cast<int>(at % columns);
+    std::swap(all[at], all[at - integer(0, at % columns)]);
+  }
+  return orders;
+}
+
 PlainWeight Random::weight(const WeightKind& kind, const Dims& shape) {
   const double deviation = 1 / std::sqrt(std::max(1.0, static_cast<double>(shape[-1])));
   if (kind.format == Format::Nvfp4) return {kind.format, nvfp4_codes(shape, deviation)};
@@ -113,7 +124,11 @@ PlainWeight Random::weight(const WeightKind& kind, const Dims& shape) {
   if (kind.format == Format::Mxfp8) {
     return {kind.format, {finite_e4m3(shape), exponents(shape, deviation / 32)}};
   }
-  if (kind.group_size != 0) return {kind.format, float_scaled_codes(kind, shape, deviation)};
+  if (kind.group_size != 0) {
+    Codes codes = float_scaled_codes(kind, shape, deviation);
+    if (kind.reordered) codes.column_order = column_orders(shape);
+    return {kind.format, codes};
+  }
   DType dtype = kind.format == Format::BFloat16 ? DType::BFloat16 : DType::Float16;
   if (kind.format == Format::Float32) dtype = DType::Float32;
   return {kind.format, {array(dtype, shape, Device::cpu(), deviation)}};

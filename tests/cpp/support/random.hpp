@@ -19,8 +19,9 @@ struct WeightKind {
   int group_size = 0;
   DType scale_dtype = DType::Float16;
   bool zero_points = false;
-  bool blocks = false;  ///< Whether 128 rows share their FP8 scales.
-  int bits = 0;         ///< For Affine.
+  bool blocks = false;     ///< Whether 128 rows share their FP8 scales.
+  int bits = 0;            ///< For Affine.
+  bool reordered = false;  ///< Whether each matrix has a column order of its own.
 
   /// What K must be a multiple of.
   [[nodiscard]] int column_multiple() const;
@@ -35,6 +36,7 @@ inline constexpr WeightKind kMxfp8{Format::Mxfp8};
 inline constexpr WeightKind kW4{Format::W4, 32, DType::BFloat16, true};
 inline constexpr WeightKind kFp8{Format::Fp8, 128, DType::Float32, false, true};
 inline constexpr WeightKind kAffine3{Format::Affine, 32, DType::BFloat16, false, false, 3};
+inline constexpr WeightKind kReordered{Format::W4, 32, DType::Float16, true, false, 0, true};
 inline constexpr WeightKind kBf16{Format::BFloat16};
 inline constexpr WeightKind kFp16{Format::Float16};
 inline constexpr WeightKind kFp32{Format::Float32};
@@ -80,6 +82,7 @@ class Random {
   Array bytes(DType dtype, const Dims& shape);
   Codes nvfp4_codes(const Dims& shape, double deviation);
   Array finite_e4m3(const Dims& shape);
+  Array column_orders(const Dims& shape);
   Array exponents(const Dims& shape, double deviation);
   Codes float_scaled_codes(const WeightKind& kind, const Dims& shape, double deviation);
 

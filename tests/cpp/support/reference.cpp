@@ -154,7 +154,12 @@ Values PlainWeight::decode_row(int64_t expert, int64_t row) const {
     for (int64_t i = group * size; i < std::min((group + 1) * size, std::ssize(values)); ++i)
       values[i] = (values[i] - zero) * scale + bias;
   }
-  return values;
+  if (!codes.column_order) return values;
+
+  const int* order = static_cast<const int*>(codes.column_order->data()) + expert * columns();
+  Values placed(values.size());
+  for (const double value : values) placed[*order++] = value;
+  return placed;
 }
 
 Expected reference_linear(const Tensor& x, const PlainWeight& weight,

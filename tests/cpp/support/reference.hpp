@@ -22,8 +22,8 @@ struct PlainWeight {
   [[nodiscard]] Values decode_row(std::int64_t expert, std::int64_t row) const;
 
   [[nodiscard]] CodesView view() const {
-    return {codes.codes,       codes.scales, codes.global_scale,
-            codes.zero_points, codes.biases, codes.bits};
+    return {codes.codes,  codes.scales, codes.global_scale, codes.zero_points,
+            codes.biases, codes.bits,   codes.column_order};
   }
   /// The library's weight of the same values.
   [[nodiscard]] Weight pack(Device device = {}) const {
