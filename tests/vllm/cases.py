@@ -10,11 +10,15 @@ import producers
 import turnout as tn
 from engine import STEPS
 from models import FAMILIES, SIZES, read_config, write_model
-from producers import KFirst, pack_gpt_oss
+from producers import KFirst, Mlx, order_for, pack_gpt_oss
 from support import random
 
 PRODUCERS = producers.PRODUCERS | {
-    "auto-round-8": KFirst("gptq_v2", bits=8, group=64, packing_format="auto_round")
+    "auto-round-8": KFirst("gptq_v2", bits=8, group=64, packing_format="auto_round"),
+    "gptq-3": KFirst("gptq", bits=3, group=32, symmetric=False),
+    "gptq-desc-act": KFirst("gptq", group=32, desc_act=True),
+    "mlx-3": Mlx(bits=3, group_size=32),
+    "mlx-mxfp4": Mlx(bits=4, group_size=32, mode="mxfp4"),
 }
 REQUESTS = [
     ([(7 * i * i + length) % 30 + 2 for i in range(length)], length % 29 + 2)
@@ -27,6 +31,8 @@ READ_BY_VLLM = {
     "deepseek": {"topk_method": "noaux_tc", "scoring_func": "sigmoid"},
 }
 KEPT = ["lm_head", "*.gate", "*.shared_expert_gate", "*.router"]
+MLX_NAMES = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
+MLX_ROUTER = Mlx(bits=8, group_size=64)
 
 
 def save_floats(folder, family, seed, sizes):
@@ -47,6 +53,8 @@ def quantization_config(producer):
     if producer == "gpt-oss":
         return {"quant_method": "mxfp4"}
     config = PRODUCERS[producer].config()
+    if "quant_method" not in config:  # MLX, whose routers are wider.
+        return config | {f"model.layers.{n}.mlp.gate": MLX_ROUTER.config() for n in (0, 1)}
     if config["quant_method"] == "compressed-tensors":
         return config | {"ignore": ["lm_head", r"re:.*\.(shared_expert_)?gate$"]}
     return config | {"ignore": KEPT} if config["quant_method"] == "modelopt" else config
@@ -85,15 +93,30 @@ def stored_and_decoded(producer, name, tensor, is_special=False):
     if producer is not None and name.endswith("_proj"):  # gpt-oss's stacks, in floats.
         values = torch.from_dlpack(tn.quantize(tensor.mT.contiguous(), producer).dequantize())
         return {name: tensor}, values.mT
+    packer = PRODUCERS.get(producer)
+    if isinstance(packer, Mlx):  # It packs every matrix.
+        is_special = tensor.dim() == 2
+        packer = MLX_ROUTER if name.endswith("mlp.gate.weight") else packer
     if producer is None or not (is_special or PROJECTION.search(name)):
         return {name: tensor}, tensor
-    if producer in PRODUCERS:
-        parts, values = PRODUCERS[producer].pack(tensor)
+    if packer is not None:
+        order = [order_for(name, tensor)] if producer.endswith("desc-act") else []
+        parts, values = packer.pack(tensor, *order)
         return {name.removesuffix("weight") + key: part for key, part in parts.items()}, values
     # A format, which the engine encodes. Granite stacks its experts, and merges gate and up.
     matrices = tensor.view(-1, tensor.shape[-2] // (1 + ("input_linear" in name)), tensor.shape[-1])
     values = torch.from_dlpack(tn.quantize(matrices, producer).dequantize())
     return {name: tensor}, values.view(tensor.shape)
+
+
+def stacked_as_in_mlx(tensors):
+    stacks = {}
+    for name in [name for name in tensors if ".experts.0." in name]:
+        count = sum(re.sub(r"experts\.\d+", "experts.0", other) == name for other in tensors)
+        parts = [tensors.pop(name.replace("experts.0", f"experts.{e}")) for e in range(count)]
+        own = re.sub(r"\bw[123]\b", lambda match: MLX_NAMES[match[0]], name)
+        stacks[own.replace("experts.0", "switch_mlp")] = torch.stack(parts)
+    return tensors | stacks
 
 
 class Case:
@@ -112,6 +135,8 @@ class Case:
             own = (special or {}).get(end, producer), name, tensor * scale, end in (special or {})
             parts, self.decoded[name] = stored_and_decoded(*own)
             stored |= parts
+        if isinstance(PRODUCERS.get(producer), Mlx):
+            stored = stacked_as_in_mlx(stored)
         write_model(folder / "decoded", self.decoded, config)
         self.options = {}
         if special:

@@ -57,11 +57,13 @@ def test_quantizing_while_loading(run, tmp_path, format):
     [
         ("qwen2", "modelopt", True),
         ("mixtral", "ct-w4a16", False),
+        ("mixtral", "mlx-3", False),
         ("olmoe", "ct-nvfp4", False),
         ("granite", "w8", False),
         ("gpt-oss", "gpt-oss", False),
         ("gpt-oss", "w8", False),
         ("glm", "modelopt", True),
+        ("glm", "mlx-3", True),
     ],
 )
 def test_families(run, release, tmp_path, family, producer, has_shared):
@@ -137,6 +139,25 @@ def test_a_quantized_head_and_embeddings_and_mixed_formats(run, tmp_path, device
     assert answer["after"]["addresses"] == answer["addresses"]
 
 
+@pytest.mark.parametrize(
+    ("family", "producer", "options", "tied"),
+    [
+        ("qwen3", "gptq-3", {}, False),
+        ("qwen2", "gptq-desc-act", COMPILED, False),
+        ("qwen2", "mlx-3", {}, False),
+        ("qwen3", "mlx-mxfp4", COMPILED, True),
+    ],
+)
+def test_narrow_and_reordered_codes(run, tmp_path, family, producer, options, tied):
+    old, new = (
+        Case(tmp_path / str(seed), family, producer, seed, tie_word_embeddings=tied)
+        for seed in (0, 1)
+    )
+    answer = check(run, old, options, reload=str(new.folder))
+    assert answer["own_router"] == [True, True]
+    assert new.error_of(answer["after"]) < TOLERANCE
+
+
 def test_float16(run, tmp_path):
     check(run, Case(tmp_path, "qwen3", "ct-w4a16"), {"dtype": "float16"})
 
@@ -156,6 +177,8 @@ def test_compiled(run, tmp_path, family):
         ("qwen2", "w8", EXPERT_PARALLEL | COMPILED, {"num_experts": 5}),
         ("glm", "ct-nvfp4", TENSOR_PARALLEL, {}),
         ("glm", "ct-nvfp4", EXPERT_PARALLEL, {}),
+        ("qwen3", "gptq-3", TENSOR_PARALLEL, {}),
+        ("qwen3", "mlx-3", TENSOR_PARALLEL, {}),
         ("qwen3", "modelopt-blocks", {"pipeline_parallel_size": 2}, {}),
     ],
     ids=[
@@ -164,6 +187,8 @@ def test_compiled(run, tmp_path, family):
         "uneven shares of experts",
         "GLM",
         "GLM shares",
+        "zeros of 3 bits",
+        "MLX",
         "pipeline",
     ],
 )

@@ -48,6 +48,24 @@ def test_checkpoints(run, case, tmp_path, dropped, settings, words):
     assert words in run(case.job() | {"folder": str(tmp_path)})["error"]
 
 
+def test_a_column_order_cannot_be_cut(start):
+    output, _ = start("-c", CUT_ORDER, stdout=subprocess.PIPE).communicate()
+    assert "desc_act spreads each group" in output
+
+
+CUT_ORDER = """
+import torch
+from turnout._core import Importer
+from turnout.integrations.vllm._source import Source
+
+importer = Importer({"quant_method": "gptq", "bits": 4, "group_size": 32, "desc_act": True})
+source = Source(importer, "model.layers.0.self_attn.o_proj", torch.float16)
+source.check_slice((64, 128), rows=[64], columns=())
+try:
+    source.check_slice((64, 128), rows=(), columns=[128])
+except ValueError as error:
+    print(error)
+"""
 OTHER_USERS = """
 import sys, vllm
 from vllm.engine.arg_utils import EngineArgs

@@ -7,7 +7,7 @@ from weakref import WeakMethod
 import torch
 from torch import Tensor
 
-from turnout.integrations.vllm._source import Source, as_matrix
+from turnout.integrations.vllm._source import ORDER, Source, as_matrix, copy_order
 from turnout.integrations.vllm._staging import Arrivals, Staging
 
 # `Experts` takes a view of a gated weight only if its halves start at multiples of this.
@@ -47,7 +47,7 @@ class ExpertStack:
             if tensor["output_dim"] is not None:
                 sizes[tensor["output_dim"]] *= parts
             else:
-                sizes = [parts]
+                sizes = [parts, columns] if suffix == ORDER else [parts]
             declared[suffix] = tensor | {"shape": (self._experts, *sizes)}
         self._layout = source.layout((self._experts, parts * self._pitch, columns))
         self.staging = Staging(prefix, self._layout.nbytes, declared, source.is_online)
@@ -128,6 +128,7 @@ def _checked_loader(name: str, layer: Any, arrivals: Arrivals, parts: int) -> Ca
     # vLLM keeps a parameter's attributes for as long as its layer lives.
     load = WeakMethod(layer.weight_loader)
     local_id = layer.expert_map_manager.map_global_to_local
+    kind = name.replace("biases", "offsets")  # vLLM tells how to cut a tensor by its name.
 
     def load_expert(
         param: Tensor,
@@ -139,11 +140,17 @@ def _checked_loader(name: str, layer: Any, arrivals: Arrivals, parts: int) -> Ca
     ) -> bool:
         if expert_id is not None and local_id(expert_id) < 0:
             return False
+        if name.endswith(ORDER):
+            arrivals.check_open(name, param)
+            place = param.data[local_id(expert_id), int(shard_id == "w3")]
+            copy_order(weight_name, place, loaded_weight)
+            arrivals.add(name, param, [(expert_id, shard_id)])
+            return True
         arrivals.check(name, param, loaded_weight)
         if shard_id is None:
             _load_whole(param, loaded_weight)
             arrivals.add(name, param, range(len(param) * parts))
-        elif load()(param, as_matrix(loaded_weight), name, shard_id, expert_id, True):  # type: ignore[misc]
+        elif load()(param, as_matrix(loaded_weight), kind, shard_id, expert_id, True):  # type: ignore[misc]
             experts = range(len(param)) if loaded_weight.dim() == 3 else [expert_id]
             arrivals.add(name, param, [(expert, shard_id) for expert in experts])
         return True

@@ -1,6 +1,7 @@
 """vLLM's linear layers."""
 
 from collections.abc import Callable
+from fractions import Fraction
 from typing import Any
 from weakref import WeakMethod
 
@@ -13,8 +14,10 @@ from vllm.model_executor.model_loader.reload.layerwise import initialize_online_
 from turnout import _core
 from turnout.integrations.torch import _operators
 from turnout.integrations.vllm import _engine
-from turnout.integrations.vllm._source import Source, as_matrix, naming
+from turnout.integrations.vllm._source import ORDER, Source, as_matrix, copy_order, naming
 from turnout.integrations.vllm._staging import Arrivals, Staging, check_dtype
+
+_QKV = {"q": 0, "k": 1, "v": 2}
 
 
 class PackedLinear:
@@ -23,6 +26,7 @@ class PackedLinear:
     def __init__(self, config: Any, weight: _core.Weight) -> None:
         self._config = config
         self.weight = weight
+        self._width = weight.shape[-1]
         self._descriptor = _core.buffers_of(weight)[1]
         _engine.add_to_cache_key(config, self._descriptor)
 
@@ -35,6 +39,11 @@ class PackedLinear:
             result: Tensor = _operators.linear(x, [memory], self._descriptor, bias)
             return result
         return _core.linear(x, self.weight, bias)
+
+    def look_up(self, ids: Tensor, memory: Tensor, dtype: torch.dtype) -> Tensor:
+        """The weight's rows, as an embedding's."""
+        result: Tensor = _operators.embedding(ids, [memory], self._descriptor, self._width, dtype)
+        return result
 
 
 class TurnoutLinearMethod(linear.LinearMethodBase):
@@ -69,15 +78,19 @@ class TurnoutLinearMethod(linear.LinearMethodBase):
                 columns=shape[1:] if shape[1] < input_size else (),
             )
             self._layout, declared = self._source.layout(shape), self._source.tensors(shape)
-        for tensor in declared.values():
-            if tensor["output_dim"] is None:
+        for suffix, tensor in declared.items():
+            if suffix == ORDER:
+                tensor["shape"] = (len(parts) * shape[1],)
+            elif tensor["output_dim"] is None:
                 tensor["shape"] = (len(parts),)
         self._staging = Staging("", self._layout.nbytes, declared, self.uses_meta_device)
         self._arrivals = Arrivals(layer.prefix)
 
         def parameter(name: str, tensor: dict[str, Any], data: Tensor) -> Any:
+            if name == ORDER:
+                return _order_parameter(layer.prefix, data, self._arrivals, len(parts))
             loader = _checked_loader(name, weight_loader, self._arrivals, len(parts))
-            return _sliced_parameter(layer, tensor, data=data, weight_loader=loader)
+            return _sliced_parameter(layer, tensor, shape[0], data=data, weight_loader=loader)
 
         self._staging.register(layer, parameter)
         self._product = PackedLinear(self._config, self._layout.view(self._staging.packed.data))
@@ -142,14 +155,34 @@ def _checked_loader(
     return load_part
 
 
-def _sliced_parameter(layer: Any, tensor: dict[str, Any], **common: Any) -> Any:
+def _order_parameter(module: str, data: Tensor, arrivals: Arrivals, parts: int) -> Any:
+    """The parts' orders, one after another."""
+
+    def load_order(param: Tensor, loaded_weight: Tensor, loaded_shard_id: Any = None) -> None:
+        arrivals.check_open(ORDER, param)
+        shards = loaded_shard_id if isinstance(loaded_shard_id, tuple) else [loaded_shard_id]
+        own = range(parts) if shards == [None] else [_QKV.get(shard, shard) for shard in shards]
+        for part in own:
+            copy_order(f"{module}.{ORDER}", param.data.view(parts, -1)[part], loaded_weight)
+        arrivals.add(ORDER, param, own)
+
+    param = torch.nn.Parameter(data, requires_grad=False)
+    vars(param)["weight_loader"] = load_order
+    return param
+
+
+def _sliced_parameter(layer: Any, tensor: dict[str, Any], outputs: int, **common: Any) -> Any:
     """The class of a parameter tells vLLM how to cut a rank's slice from it."""
     rows, columns, block = tensor["output_dim"], tensor["input_dim"], tensor["block"][0]
     if rows is None:
         return parameters.PerTensorScaleParameter(**common)
+    words = tensor["shape"][rows] // -(-outputs // block)  # At 3 bits, 32 zeros take 3.
+    packing = {"packed_dim": rows, "packed_factor": Fraction(block, words)}
     if columns is None:
-        return parameters.PackedColumnParameter(
-            output_dim=rows, packed_dim=rows, packed_factor=block, **common
+        return parameters.PackedColumnParameter(output_dim=rows, **packing, **common)
+    if words > 1:
+        return parameters.PackedvLLMParameter(
+            output_dim=rows, input_dim=columns, **packing, **common
         )
     if block == 1:
         return parameters.ModelWeightParameter(output_dim=rows, input_dim=columns, **common)

@@ -4,6 +4,7 @@ import functools
 import json
 import re
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from vllm.config import get_current_vllm_config
@@ -18,7 +19,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 )
 
 from turnout import _core
-from turnout.integrations.vllm import _engine
+from turnout.integrations.vllm import _engine, _mlx
 from turnout.integrations.vllm._experts import TurnoutMoEMethod, is_interleaved
 from turnout.integrations.vllm._linear import TurnoutLinearMethod, UnquantizedLinearMethod
 from turnout.integrations.vllm._names import merged_modules
@@ -26,11 +27,14 @@ from turnout.integrations.vllm._pieces import (
     TurnoutEmbeddingMethod,
     TurnoutHeadMethod,
     TurnoutMixedMethod,
+    TurnoutTiedHeadMethod,
 )
 from turnout.integrations.vllm._source import Source
 
 _BY_CLASS = "compressed-tensors"
 _ENCODERS = re.compile("visual|vision|audio|projector")
+# A model's packed embedding, by its config, for a tied head that comes later.
+_EMBEDDINGS: WeakValueDictionary[int, Any] = WeakValueDictionary()
 _logger = init_logger("vllm.turnout")
 
 
@@ -47,6 +51,8 @@ def method_for(quantization: Any, layer: Any, prefix: str) -> Any:
     if encode is not None:
         _logger.info_once("Turnout quantizes this checkpoint to %s while it loads.", encode)
     dtype = config.model_config.dtype
+    if is_mlx := _mlx.is_mlx(importer):
+        _mlx.translate_while_loading()
 
     def source_of(module: str, module_class: str = "Linear") -> Source:
         if importer.scheme(module, module_class=module_class) is not None:
@@ -60,6 +66,8 @@ def method_for(quantization: Any, layer: Any, prefix: str) -> Any:
         return all(kind == kinds[0] for kind in kinds)
 
     if isinstance(layer, LinearBase):
+        if is_mlx and _mlx.is_gate(prefix):
+            return UnquantizedLinearMethod()
         modules = merged_modules(prefix, quantization.packed_modules_mapping)
         if not are_alike(modules):
             return TurnoutMixedMethod(config, prefix, list(map(source_of, modules)))
@@ -71,6 +79,8 @@ def method_for(quantization: Any, layer: Any, prefix: str) -> Any:
         return UnquantizedLinearMethod()
     if isinstance(layer, RoutedExperts):
         first, down = _expert_modules(layer, prefix)
+        if is_mlx and not is_interleaved(layer):
+            first, down = _mlx.expert_modules(prefix, layer.activation.is_gated)
         if not are_alike(first):
             raise ValueError(
                 f"Turnout cannot load {prefix}: the checkpoint quantizes {' and '.join(first)} "
@@ -78,17 +88,20 @@ def method_for(quantization: Any, layer: Any, prefix: str) -> Any:
             )
         return TurnoutMoEMethod(config, layer, source_of(first[0]), source_of(down))
     is_tied = getattr(config.model_config.hf_text_config, "tie_word_embeddings", False)
+    has_packed_tables = is_mlx or importer.quant_method == _BY_CLASS
     if isinstance(layer, ParallelLMHead):
+        if is_tied and (embedding := _EMBEDDINGS.pop(id(quantization), None)) is not None:
+            return TurnoutTiedHeadMethod(embedding)
         source = source_of(prefix or "lm_head")
         if source.encode is None and not is_tied:
             return TurnoutHeadMethod(config, source.module, [source])
     # The other producers' configs describe linear layers alone.
-    elif isinstance(layer, VocabParallelEmbedding) and importer.quant_method == _BY_CLASS:
+    elif isinstance(layer, VocabParallelEmbedding) and has_packed_tables:
         source = source_of(prefix or "embed_tokens", "Embedding")
-        if source.encode is None and is_tied:
-            raise ValueError("Turnout does not support quantized embeddings tied to the head")
         if source.encode is None:
-            return TurnoutEmbeddingMethod(config, source)
+            if is_tied:
+                _EMBEDDINGS[id(quantization)] = layer
+            return TurnoutEmbeddingMethod(config, source.module, [source])
     return None
 
 

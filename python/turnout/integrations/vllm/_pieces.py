@@ -13,13 +13,10 @@ from torch import Tensor
 from vllm.model_executor.layers.linear import LinearMethodBase
 
 from turnout import _core
-from turnout.integrations.torch._memory import as_tensor
 from turnout.integrations.vllm import _engine
 from turnout.integrations.vllm._linear import PackedLinear, keep_to_method
 from turnout.integrations.vllm._source import Source, as_matrix, naming
 from turnout.integrations.vllm._staging import Arrivals, Staging, aligned, check_dtype
-
-_DECODED_ROWS = 4096  # At a time, so that float32 never holds a whole table.
 
 
 @dataclass(frozen=True)
@@ -179,40 +176,34 @@ class TurnoutHeadMethod(_PiecewiseLinearMethod):
         return {None: _vocabulary(layer, self._sources[0])}
 
 
-class TurnoutEmbeddingMethod(LinearMethodBase):
-    """It decodes the table while it loads, since no kernel reads single packed rows."""
+class TurnoutEmbeddingMethod(TurnoutHeadMethod):
+    """A packed table. As a product, it is the head that is tied to it."""
 
-    def __init__(self, config: Any, source: Source) -> None:
-        self._config, self._source = config, source
-
-    def create_weights(self, layer: Any, *_: object, **__: object) -> None:
-        self._piece = _vocabulary(layer, self._source)
-        nbytes = layer.num_embeddings_per_partition * layer.embedding_dim
-        nbytes *= layer.params_dtype.itemsize
-        with naming(self._source.module):
-            self._loader = PieceLoader(layer, self._source.module, {None: self._piece}, nbytes)
-
-    def process_weights_after_loading(self, layer: Any) -> None:
-        staging, rows = self._loader.staging, len(self._piece.rows)
-        if staging.is_packed(layer):
-            return
-        with naming(self._source.module), staging.packing(layer) as memory:
-            for tensors in self._loader.finish(layer, _engine.is_dummy(self._config)).values():
-                layout = self._source.layout(self._piece.shape)
-                packed = memory.new_zeros(layout.nbytes)
-                self._source.pack(layout, packed, tensors, [rows])
-                for start in range(0, rows, _DECODED_ROWS):
-                    stop = min(start + _DECODED_ROWS, rows)
-                    values = layout.view(packed).slice(0, start, stop).dequantize()
-                    _table(layer, memory)[start:stop] = as_tensor(values)
-                    if memory.is_cuda:  # `values` is about to be freed.
-                        torch.cuda.current_stream(memory.device).synchronize()
-
-    def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        return torch.nn.functional.linear(x, _table(layer, layer.packed), bias)
+    def create_weights(self, layer: Any, *sizes: Any, **options: Any) -> None:
+        super().create_weights(layer, *sizes, **options)
+        if not hasattr(layer, "weight"):  # Some models tie their head by taking this.
+            layer.weight = None
 
     def embedding(self, layer: Any, input_: Tensor) -> Tensor:
-        return torch.nn.functional.embedding(input_, _table(layer, layer.packed))
+        ((product, start, stop),) = self._products
+        return product.look_up(input_, layer.packed[start:stop], layer.params_dtype)
+
+
+class TurnoutTiedHeadMethod(LinearMethodBase):
+    """A head with no weight of its own."""
+
+    def __init__(self, embedding: Any) -> None:
+        self._embedding = embedding
+
+    def create_weights(self, layer: Any, *_: object, **__: object) -> None:
+        pass
+
+    def tie_weights(self, layer: Any, embed_tokens: Any) -> Any:
+        return layer
+
+    def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        result: Tensor = self._embedding.quant_method.apply(self._embedding, x, bias)
+        return result
 
 
 def _vocabulary(layer: Any, source: Source) -> Piece:
@@ -220,7 +211,3 @@ def _vocabulary(layer: Any, source: Source) -> Piece:
     shard = layer.shard_indices
     rows = range(shard.org_vocab_start_index, shard.org_vocab_end_index)
     return Piece(source, rows, layer.embedding_dim)
-
-
-def _table(layer: Any, memory: Tensor) -> Tensor:
-    return memory.view(layer.params_dtype).view(-1, layer.embedding_dim)

@@ -13,6 +13,8 @@ from turnout import _core
 Shape = tuple[int, ...]
 # By suffix, as `Importer.tensors` gives them.
 Declared = dict[str, dict[str, Any]]
+# GPTQ's group of each column. Each merged matrix brings its own, which vLLM's loaders cannot keep.
+ORDER = "g_idx"
 
 
 @contextmanager
@@ -27,6 +29,15 @@ def naming(module: str) -> Iterator[None]:
 def as_matrix(tensor: Tensor) -> Tensor:
     """ModelOpt's block scales are [rows, 1, columns, 1], but vLLM's loaders cut only matrices."""
     return tensor[:, 0, :, 0] if tensor.dim() == 4 and tensor.shape[1::2] == (1, 1) else tensor
+
+
+def copy_order(name: str, place: Tensor, given: Tensor) -> None:
+    if given.shape != place.shape or given.dtype not in (torch.int32, torch.int64):
+        raise ValueError(
+            f"Turnout cannot load {name}: it is {given.dtype} {list(given.shape)}, but must be "
+            f"{len(place)} integers"
+        )
+    place.copy_(given)
 
 
 @dataclass(frozen=True)
@@ -49,14 +60,7 @@ class Source:
 
     def tensors(self, shape: Shape) -> Declared:
         declared = self._stored(shape)
-        for suffix, tensor in declared.items():
-            # Each merged part would bring its own, and vLLM has one parameter for them all.
-            if (
-                tensor["required"]
-                and tensor["output_dim"] is None
-                and tensor["input_dim"] is not None
-            ):
-                raise ValueError(f"an order of columns ({suffix}, from desc_act) is not supported")
+        for tensor in declared.values():
             if len(tensor["shape"]) == 4:  # See `as_matrix`.
                 tensor.update(shape=tensor["shape"][::2], output_dim=0, input_dim=1)
         return declared
@@ -67,15 +71,21 @@ class Source:
             return _core.WeightLayout(self.encode, shape)
         scheme = self.importer.scheme(self.module, module_class=self.module_class)
         assert scheme is not None
-        scale_dtype = None
-        if scheme["format"] in ("w4", "w8"):
-            declared = self.tensors(shape[-2:]).items()
-            scale_dtype = next(t["dtype"] for s, t in declared if "scale" in s and t["required"])
-        return _core.WeightLayout(shape=shape, scale_dtype=scale_dtype, **scheme)
+        if scheme["format"] in ("w4", "w8", "affine"):
+            required = {s: t for s, t in self.tensors(shape[-2:]).items() if t["required"]}
+            scheme["scale_dtype"] = next(t["dtype"] for s, t in required.items() if "scale" in s)
+            scheme["reordered"] = ORDER in required
+        return _core.WeightLayout(shape=shape, **scheme)
 
     def check_slice(self, shape: Shape, rows: Sequence[int], columns: Sequence[int]) -> None:
         """Refuses to cut a weight into these sizes inside a block of its tensors."""
         for suffix, tensor in self.tensors(shape).items():
+            if columns and suffix == ORDER and tensor["required"]:
+                raise ValueError(
+                    "GPTQ's desc_act spreads each group over all the columns, so tensor "
+                    "parallelism cannot cut them; use pipeline parallelism, or data parallelism "
+                    "with --enable-expert-parallel"
+                )
             for axis, sizes, block in zip(
                 ("rows", "columns"), (rows, columns), tensor["block"], strict=True
             ):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
-from turnout.integrations.vllm._source import Declared
+from turnout.integrations.vllm._source import ORDER, Declared
 
 _ALIGNMENT = 256
 
@@ -101,7 +101,7 @@ class Staging:
             name, dtype = self.name_of(suffix), getattr(torch, tensor["dtype"])
             if not tensor["required"]:
                 # It is empty, since a reload waits for as many elements as a layer has.
-                drop = _drop_order if suffix == "g_idx" else _drop
+                drop = _drop_order if suffix == ORDER else _drop
                 param = _placeholder(self._memory.device, drop)
             elif self._on_meta:
                 data = torch.empty(tensor["shape"], dtype=dtype, device="meta")
@@ -146,5 +146,8 @@ def _drop(param: Tensor, *_: object, **__: object) -> bool:
 
 def _drop_order(param: Tensor, loaded_weight: Tensor, *_: object, **__: object) -> bool:
     if (loaded_weight.diff() < 0).any():
-        raise ValueError("--quantization turnout does not support a g_idx that reorders columns")
+        raise ValueError(
+            "Turnout cannot load a g_idx that reorders columns, since the checkpoint's "
+            "quantization_config has no desc_act without static_groups"
+        )
     return True
