@@ -39,7 +39,7 @@ i64 end_of_permutation(const AnyInts& numbers, i64 first, i64 columns) {
 std::optional<Array> orders_of(const WeightData& data, Stream stream) {
   if (!data.layout.encoding.reordered) return std::nullopt;
   const Tensor stored = stored_orders(data, 0, data.layout.experts);
-  const Array orders(DType::Int32, stored.shape());
+  Array orders(DType::Int32, stored.shape());
   copy(stored, orders, stream);
   // Memory that was never written is a weight of zeros, in any order.
   for (i64 matrix = 0, columns = data.layout.columns; matrix < data.layout.experts; ++matrix) {
@@ -67,7 +67,7 @@ std::optional<Array> checked_orders(std::string_view name, const std::optional<T
   const Array host(given->dtype(), right);
   copy(*given, host, stream);
   const AnyInts numbers = any_ints(host);
-  const Array orders(DType::Int32, {matrices, columns});
+  Array orders(DType::Int32, {matrices, columns});
   for (i64 matrix = 0; matrix < matrices; ++matrix) {
     const i64 first = matrix * columns;
     if (const i64 at = end_of_permutation(numbers, first, columns); at < columns) {

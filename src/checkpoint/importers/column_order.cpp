@@ -27,7 +27,7 @@ void join_pieces(std::span<const CodePiece> pieces, u32* out, i64 outputs) {
     for (const auto& [row, shift, mask, place] : pieces) {
       for (int i = 0; i < kCount; ++i) {
         Words words;
-        std::memcpy(&words, row + at + i * i64{sizeof(Words) / sizeof(u32)}, sizeof words);
+        std::memcpy(&words, row + at + i64{4} * i, sizeof words);
         joined[i] |= (words >> shift & mask) << place;
       }
     }

@@ -105,7 +105,7 @@ Array Random::array(DType dtype, const Dims& shape, Device device, double deviat
 
 Array Random::column_orders(const Dims& shape) {
   const int64_t columns = shape[-1];
-  const Array orders(DType::Int32, shape.size() == 3 ? Dims{shape[0], columns} : Dims{columns});
+  Array orders(DType::Int32, shape.size() == 3 ? Dims{shape[0], columns} : Dims{columns});
   auto* const all = static_cast<int*>(orders.data());
   for (int64_t at = 0; at < orders.element_count(); ++at) {
     all[at] = static_cast<int>(at % columns);
