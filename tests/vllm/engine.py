@@ -111,13 +111,17 @@ def watching_memory(figures):
 
     load_model = BaseModelLoader.load_model
 
+    def requested(when):
+        # A block may be 1 MiB larger than its tensor, which is much of a small model's layer.
+        return torch.cuda.memory_stats()[f"requested_bytes.all.{when}"]
+
     def watched(*arguments, **options):
         gc.collect()  # An earlier engine's memory.
         torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
+        before = requested("current")
         model = load_model(*arguments, **options)
-        figures["model_bytes"] = torch.cuda.memory_allocated() - before
-        figures["peak_bytes"] = torch.cuda.max_memory_allocated() - before
+        figures["model_bytes"] = requested("current") - before
+        figures["peak_bytes"] = requested("peak") - before
         return model
 
     with mock.patch.object(BaseModelLoader, "load_model", watched):
