@@ -17,6 +17,7 @@
 #include "backend/cuda/projection.hpp"
 #include "comm/collectives.hpp"
 #include "comm/tokens/token_exchange.hpp"
+#include "quant/formats.hpp"
 
 namespace turnout::gpu {
 namespace {
@@ -198,7 +199,8 @@ std::vector<cuda::KernelSource> covering_kernels(const cuda::Capabilities& devic
                    kind}
             .source());
   }
-  sources.push_back(LookupKernel{Element::E2M1}.source());
+  for (const Format format : {Format::Nvfp4, Format::W8, Format::Affine})
+    sources.push_back(LookupKernel{quant::info_of(format).encoding()}.source());
   sources.push_back(DequantizeKernel{Element::E2M1}.source());
   for (const GemmVariant& variant : covering_gemms(hardware_of(device))) {
     sources.push_back(gemm_source(variant.kind, variant.encoding, variant.tiling));

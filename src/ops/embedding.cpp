@@ -4,6 +4,7 @@
 #include "base/fail.hpp"
 #include "ops/checks.hpp"
 #include "ops/invocation.hpp"
+#include "weight/weight_data.hpp"
 
 namespace turnout::ops {
 namespace {
@@ -43,11 +44,50 @@ std::size_t Embedding::run(const Tensor& out, const Request& request) const {
   const Rows& id_rows = invocation.read("ids", listed, kGapless);
   const Rows& out_rows = invocation.write("out", out, {backend::kLookupAlignment});
   return invocation.run(0, request.launch_context(), [&](backend::Call call) {
-    const backend::Lookup lookup = {
-        table,         id_rows.data,    ids.dtype() == DType::Int64, tokens,
-        out_rows.data, out_rows.stride, lookup_type(out.dtype())};
+    const backend::Lookup lookup = {table,
+                                    id_rows.data,
+                                    ids.dtype() == DType::Int64,
+                                    tokens,
+                                    out_rows.data,
+                                    out_rows.stride,
+                                    lookup_type(out.dtype()),
+                                    0,
+                                    table.layout.columns};
     if (!check.device.is_cuda()) check_rows_exist(lookup);
     backend_of(check.device).look_up(lookup, call);
+  });
+}
+
+Dims DecodeColumns::shape() const {
+  Dims result = w.shape();
+  if (start < 0 || start % quant::kStepColumns != 0 || stop < start || stop > result[-1]) {
+    fail(ErrorCode::InvalidArgument, kName, ": the columns are ", start, " to ", stop,
+         ", but must start at a multiple of ", quant::kStepColumns, " and lie within ", result);
+  }
+  result[-1] = stop - start;
+  return result;
+}
+
+std::size_t DecodeColumns::run(const Tensor& out, const Request& request) const {
+  const Checks check{kName, w.device()};
+  const quant::PackedWeight table = detail::WeightData::of(w).packed();
+  check.memory("out", out);
+  check.float_dtype("out", out.dtype());
+  check.shape("out", out, shape(), "w", w.shape());
+  if (product_of(out.shape()) == 0) return 0;
+
+  Invocation invocation(check);
+  const Rows& rows = invocation.write("out", out, {backend::kLookupAlignment});
+  return invocation.run(0, request.launch_context(), [&](backend::Call call) {
+    backend_of(check.device)
+        .look_up({.table = table,
+                  .tokens = table.layout.experts * table.layout.rows,
+                  .out = rows.data,
+                  .out_stride = rows.stride,
+                  .out_type = lookup_type(out.dtype()),
+                  .first_column = start,
+                  .columns = stop - start},
+                 call);
   });
 }
 

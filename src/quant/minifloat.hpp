@@ -45,12 +45,17 @@ inline float from_minifloat(u32 code) {
   constexpr u32 kSignBit = 1U << (kExponentBits + kMantissaBits);
   constexpr u32 kBias = (1U << (kExponentBits - 1)) - 1;
   const u32 magnitude = code & (kSignBit - 1);
+  const u32 sign = (code & kSignBit) << (31 - kExponentBits - kMantissaBits);
+#ifdef __CUDACC__
+  // A GPU multiplies subnormals at full speed.
+  return float_from(sign | magnitude << (23 - kMantissaBits)) * float_from((254 - kBias) << 23);
+#else
   // A subnormal is the number of the lowest exponent with the same mantissa, less its leading one.
   const u32 leading_one = magnitude >> kMantissaBits == 0 ? 1U << kMantissaBits : 0U;
   const u32 widened = ((magnitude + leading_one) << (23 - kMantissaBits)) + ((127 - kBias) << 23);
   const u32 excess = leading_one == 0 ? 0U : (128 - kBias) << 23;
-  const u32 sign = (code & kSignBit) << (31 - kExponentBits - kMantissaBits);
   return float_from(sign | bits_of(float_from(widened) - float_from(excess)));
+#endif
 }
 
 inline u8 float_to_e4m3(float value) {

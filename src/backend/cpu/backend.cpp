@@ -53,7 +53,7 @@ class CpuBackend final : public backend::Backend {
   }
 
   void look_up(const backend::Lookup& lookup, backend::Call /*call*/) const override {
-    cpu::look_up(lookup);
+    cpu::look_up(kernels_, lookup);
   }
 
   void route(const Rows& x, const PackedRouter& router, const Rows& ids, const Rows& weights,

@@ -7,7 +7,7 @@
 namespace turnout::gpu {
 
 struct LookupKernel {
-  quant::Element element;
+  quant::Encoding encoding;
 
   [[nodiscard]] cuda::KernelSource source() const;
   bool operator==(const LookupKernel&) const = default;

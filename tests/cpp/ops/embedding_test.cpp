@@ -12,13 +12,34 @@ namespace {
 TURNOUT_SUITE_OF_VARIANTS(Lookups, all_weight_kinds(), {kBFloat16}, {9});
 
 /// With a workspace, since rows of an odd width are staged.
-Array look_up(const Weight& table, const Array& ids, DType dtype) {
-  const ops::Embedding op{ids, table};
-  Array out(dtype, op.shape(), table.device());
+template <class Operator>
+Array decoded_by(const Operator& op, DType dtype) {
+  Array out(dtype, op.shape(), op.w.device());
   const std::size_t bytes = op.run(out, {{}, false});
-  const Array workspace(DType::UInt8, {static_cast<std::int64_t>(bytes)}, table.device());
+  const Array workspace(DType::UInt8, {static_cast<std::int64_t>(bytes)}, op.w.device());
   ops::launch(op, out, {.workspace = workspace.data(), .workspace_bytes = bytes});
   return out;
+}
+
+Array look_up(const Weight& table, const Array& ids, DType dtype) {
+  return decoded_by(ops::Embedding{ids, table}, dtype);
+}
+
+TEST_P(Lookups, GiveColumnsOfEveryMatrix) {
+  const PlainWeight plain = Random(3).weight(kind(), {2, 70, 256});
+  const Weight stack = plain.pack(device());
+  // From the edge of a chunk, and from within one.
+  for (const auto& [start, type] :
+       {std::pair{64, DType::BFloat16}, {64, DType::Float32}, {80, DType::BFloat16}}) {
+    Values expected;
+    for (std::int64_t row = 0; row < 140; ++row) {
+      const Values values = plain.decode_row(row / 70, row % 70);
+      for (int column = start; column < 250; ++column)
+        expected.push_back(static_cast<float>(values[column]));
+    }
+    const Array out = decoded_by(ops::DecodeColumns{stack, start, 250}, type);
+    EXPECT_TRUE(has_values(out, read(make_array(type, out.shape(), expected, Device::cpu()))));
+  }
 }
 
 TEST_P(Lookups, GiveTheDecodedRowsRoundedOnce) {

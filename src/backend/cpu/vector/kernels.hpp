@@ -14,6 +14,7 @@
 //   faster
 #pragma once
 
+#include "backend/cpu/vector/decode_loop.hpp"
 #include "backend/cpu/vector/decoders.hpp"
 #include "backend/cpu/vector/float_loop.hpp"
 #include "backend/cpu/vector/loops.hpp"
@@ -49,10 +50,10 @@ void multiply_encoded(const PanelProduct& product) {
 }
 
 template <class Isa, quant::Encoding kEncoding>
-inline constexpr Kernel kKernel = {Shape<Isa>::kChunkOperands * sizeof(typename Isa::Floats),
-                                   &stage_chunk<Isa, decltype(decoder_for<Isa, kEncoding>())>,
-                                   &multiply_encoded<Isa, kEncoding>,
-                                   Isa::kPacking == 1 ? &multiply_floats<Isa> : nullptr};
+inline constexpr Kernel kKernel = {
+    Shape<Isa>::kChunkOperands * sizeof(typename Isa::Floats),
+    &stage_chunk<Isa, decltype(decoder_for<Isa, kEncoding>())>, &multiply_encoded<Isa, kEncoding>,
+    Isa::kPacking == 1 ? &multiply_floats<Isa> : nullptr, pair_decoder_for<Isa, kEncoding>()};
 
 template <class Isa, std::size_t... kIndices>
 constexpr std::array<Kernel, sizeof...(kIndices)> all_kernels(std::index_sequence<kIndices...>) {
