@@ -25,13 +25,14 @@ MEASURE = """
 import re, sys, time
 import turnout as tn
 from turnout import _core
+from turnout.integrations.hf._formats import Formats
 def megabytes(field):
     return int(re.search(field + r":\\s+(\\d+)", open("/proc/self/status").read())[1]) * 1024 / 1e6
 source, out, job = sys.argv[1:]
 before, start, result = megabytes("VmRSS"), time.perf_counter(), 0
 checkpoint = tn.Checkpoint(source)
 if job == "quantize":
-    _core.quantize_model(checkpoint, out, "nvfp4", group_size=0, zero_points=False, force=False,
+    _core.quantize_model(checkpoint, out, Formats("nvfp4", None), zero_points=False, force=False,
                          shard_bytes=4 * 10**9, progress=lambda *_: None)
 else:
     layers = [checkpoint.moe(number, quantize="nvfp4") for number in checkpoint.moe_layers]

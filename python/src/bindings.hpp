@@ -21,6 +21,7 @@ void bind_comm(nanobind::module_& module);
 void bind_parallel(nanobind::module_& module);
 void bind_dispatcher(nanobind::module_& module);
 void bind_frameworks(nanobind::module_& module);
+void bind_model_writer(nanobind::module_& module);
 void bind_system(nanobind::module_& module);
 void bind_timing(nanobind::module_& module);
 

@@ -111,11 +111,27 @@ ReturnsDict inspect(const Checkpoint& source) {
   return report;
 }
 
-ReturnsDict quantize_model(const Checkpoint& source, const Path& out, std::string_view format,
-                           int group_size, bool zero_points, bool force, i64 shard_bytes,
+/// `formats` is a `Formats` of turnout.hf, which chooses for a model that is loaded too.
+ReturnsDict quantize_model(const Checkpoint& source, const Path& out, Arg<"typing.Any"> formats,
+                           bool zero_points, bool force, i64 shard_bytes,
                            const nb::typed<nb::callable, nb::object(int, int)>& progress) {
-  const checkpoint::WriteOptions options = {
-      parse_format(format), {group_size, zero_points}, force, shard_bytes};
+  std::vector<std::string> examples;
+  const auto format_of = [&](const std::string& module,
+                             bool by_name_only) -> std::optional<checkpoint::PartFormat> {
+    const nb::gil_scoped_acquire acquire;
+    if (!by_name_only && (examples.empty() || (examples.size() == 1 && examples[0] != module)))
+      examples.push_back(module);
+    const nb::object chosen = formats.attr("choose")(module, by_name_only);
+    if (chosen.is_none()) return std::nullopt;
+    const Format format = parse_format_name(nb::cast<std::string>(chosen.attr("quantize"))).format;
+    const int group_size = nb::cast<std::optional<int>>(chosen.attr("group_size")).value_or(0);
+    return checkpoint::PartFormat{format, {group_size, zero_points && format == Format::W4}};
+  };
+  const auto planned = [&] {
+    const nb::gil_scoped_acquire acquire;
+    formats.attr("require_all_used")(examples);
+  };
+  const checkpoint::WriteOptions options = {format_of, planned, force, shard_bytes};
   const checkpoint::WriteReport written = interruptibly([&] {
     return checkpoint::quantize_model(source, out, options, [&](i64 done, i64 total) {
       const nb::gil_scoped_acquire acquire;
@@ -124,6 +140,7 @@ ReturnsDict quantize_model(const Checkpoint& source, const Path& out, std::strin
   });
   nb::dict report;
   report["matrices"] = written.matrices;
+  report["formats"] = written.formats;
   report["bytes"] = written.bytes;
   report["layer_errors"] = written.layer_errors;
   report["ignored"] = written.ignored;
@@ -149,8 +166,8 @@ void bind_checkpoint_tools(nb::module_& module) {
              "whether its MoE block returns_scores.");
   module.def("block_names", block_names, "What the families call a decoder layer's MoE block.");
   module.def("inspect", inspect, "checkpoint"_a);
-  module.def("quantize_model", quantize_model, "checkpoint"_a, "out"_a, "format"_a, nb::kw_only(),
-             "group_size"_a, "zero_points"_a, "force"_a, "shard_bytes"_a, "progress"_a);
+  module.def("quantize_model", quantize_model, "checkpoint"_a, "out"_a, "formats"_a, nb::kw_only(),
+             "zero_points"_a, "force"_a, "shard_bytes"_a, "progress"_a);
 }
 
 }  // namespace turnout::python

@@ -115,6 +115,36 @@ std::vector<std::string> layer_extra_names(const MoE& layer) {
   return names;
 }
 
+void add_floats(nb::dict& parts, const char* name, const std::optional<Array>& floats) {
+  if (floats) parts[name] = view_of(*floats);
+}
+
+ReturnsDict router_parts(const Router& router) {
+  const detail::RouterData::Contents& contents = detail::RouterData::of(router).contents;
+  nb::dict parts;
+  parts["weight"] = contents.logits.weight;
+  parts["logits"] = contents.logits.count;
+  add_floats(parts, "bias", contents.bias);
+  add_floats(parts, "expert_scales", contents.expert_scales);
+  return parts;
+}
+
+ReturnsDict experts_parts(const Experts& experts) {
+  const detail::ExpertsData::Contents& contents = detail::ExpertsData::of(experts).contents;
+  nb::dict parts;
+  parts["routed"] = nb::make_tuple(contents.first, contents.down);
+  if (const auto& shared = contents.shared)
+    parts["shared"] = nb::make_tuple(shared->first, shared->down);
+  add_floats(parts, "first_bias", contents.first_bias);
+  add_floats(parts, "down_bias", contents.down_bias);
+  return parts;
+}
+
+/// The same folder, for a caller that applies any adapter in it.
+Checkpoint base_model(const Checkpoint& source) {
+  return detail::CheckpointData::without_adapter(source);
+}
+
 ReturnsDict model_contents(const Checkpoint& source, std::optional<std::string_view> quantize,
                            std::optional<int> group_size) {
   const LoadOptions options = load_options(Device::cpu(), quantize, group_size);
@@ -196,6 +226,14 @@ void bind_frameworks(nb::module_& module) {
   module.def("check_no_tangent", check_no_tangent, "tensor"_a, "operation"_a);
   module.def("layer_arguments", layer_arguments, "layer"_a);
   module.def("layer_extra_names", layer_extra_names, "layer"_a);
+  module.def("router_parts", router_parts, "router"_a,
+             "What it holds, in place. Its weight has the addends of each of its logits' rows.");
+  module.def(
+      "experts_parts", experts_parts, "experts"_a,
+      "What they hold, in place. Gate, up and each bias are padded to 64 rows, and a bias has "
+      "one more expert's.");
+  module.def("base_model", base_model, "checkpoint"_a,
+             "The same checkpoint, for a caller that applies the adapter in its folder.");
   module.def("model_contents", model_contents, "checkpoint"_a, "quantize"_a.none(),
              "group_size"_a.none());
   bind_layer_experts(module);

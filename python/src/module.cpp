@@ -23,6 +23,7 @@ NB_MODULE(_core, module) {
   bind_parallel(module);
   bind_dispatcher(module);
   bind_frameworks(module);
+  bind_model_writer(module);
   bind_system(module);
   bind_timing(module);
 }

@@ -57,8 +57,20 @@ def model_folder(model: str | os.PathLike[str], needs: Sequence[str] = (), **hub
         model, _SMALL_FILES, [*_DEFINING_FILES, "generation_config.json", *needs], **hub
     )
     if (folder / _ADAPTER).exists():
-        return folder  # It will be refused, so its weights are not worth fetching.
+        return folder  # Most callers refuse it, so its weights are not worth fetching.
     return _download_beside(folder, model, _core.tensor_files(folder), **hub)
+
+
+def adapted_folder(model: str | os.PathLike[str], **hub: Any) -> Path:
+    """As `model_folder`, but with the tensors of any adapter, and of any model beside that."""
+    folder = model_folder(model, **hub)
+    if not isinstance(model, str) or not is_hub_name(model) or not (folder / _ADAPTER).exists():
+        return folder
+    folder = _download(model, ["adapter_model.*"], [_ADAPTER], **hub)
+    has_base = (folder / "config.json").exists()
+    return (
+        _download_beside(folder, model, _core.tensor_files(folder), **hub) if has_base else folder
+    )
 
 
 def local_folder(path: str | os.PathLike[str]) -> Path:

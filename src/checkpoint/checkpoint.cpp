@@ -94,7 +94,7 @@ detail::CheckpointData::CheckpointData(const Path& absolute_folder)
 }
 
 WeightFinder detail::CheckpointData::finder() const {
-  refuse_adapter(folder);
+  if (refuses_adapter) refuse_adapter(folder);
   return {store, importer_for(config, quantization_text, folder), false,
           checkpoint::declared_dtype(config)};
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <string>
 
@@ -21,8 +22,17 @@ struct CheckpointData {
   checkpoint::Json config;
   std::optional<std::string> quantization_text;  ///< Of hf_quant_config.json.
   checkpoint::TensorStore store;
+  bool refuses_adapter = true;
 
   [[nodiscard]] checkpoint::WeightFinder finder() const;
+
+  /// Opens it again, for a caller that applies the adapter in its folder.
+  static Checkpoint without_adapter(Checkpoint checkpoint) {
+    const auto data = std::make_shared<CheckpointData>(checkpoint.data_->folder);
+    data->refuses_adapter = false;
+    checkpoint.data_ = data;
+    return checkpoint;
+  }
 
   static const CheckpointData& of(const Checkpoint& checkpoint) { return *checkpoint.data_; }
 };

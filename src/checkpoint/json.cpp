@@ -105,6 +105,34 @@ void reject_repeated_keys(std::string_view text, const Path& file) {
   }
 }
 
+std::string without_members(std::string text, std::string_view key) {
+  constexpr const char* kSpaces = " \t\r\n";
+  const auto after = [&](std::size_t at) {
+    return at + (text[at] == '"' ? literal_length(std::string_view(text).substr(at)) : 1);
+  };
+  const std::string literal = json_string(key);
+  for (std::size_t at = 0; at < text.size();) {
+    std::size_t end = after(at);
+    if (text.compare(at, end - at, literal) != 0 ||
+        text[text.find_first_not_of(kSpaces, end)] != ':') {
+      at = end;
+      continue;
+    }
+    for (int depth = 0; depth > 0 || (text[end] != ',' && text[end] != '}'); end = after(end)) {
+      if (text[end] == '[' || text[end] == '{') ++depth;
+      if (text[end] == ']' || text[end] == '}') --depth;
+    }
+    // The comma before it goes too, or for a first member the one after it.
+    at = text.find_last_not_of(kSpaces, at - 1);
+    if (text[at] == '{') {
+      ++at;
+      if (text[end] == ',') ++end;
+    }
+    text.erase(at, end - at);
+  }
+  return text;
+}
+
 std::string json_string(std::string_view text) { return Value(text).dump(); }
 
 struct Json::Document {

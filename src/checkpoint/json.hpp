@@ -21,6 +21,9 @@ inline constexpr int kMaxJsonDepth = 64;
 /// `Json::parse` keeps only the last value of a repeated key. The text must be valid JSON.
 void reject_repeated_keys(std::string_view text, const Path& file);
 
+/// The text without any object's member of this key. It must be valid JSON.
+[[nodiscard]] std::string without_members(std::string text, std::string_view key);
+
 /// A JSON string of this text, which is UTF-8.
 [[nodiscard]] std::string json_string(std::string_view text);
 

@@ -29,7 +29,7 @@ void refuse_adapter(const Path& folder) {
   const Path file = folder / "adapter_config.json";
   if (!is_present(file)) return;
   reject(file,
-         "is of an adapter, such as LoRA, and Turnout does not apply it; save the model with the "
+         "is of an adapter, such as LoRA, which only turnout.hf applies; save the model with the "
          "adapter merged (PEFT's merge_and_unload), or give a folder with the base model alone");
 }
 

@@ -23,7 +23,7 @@ constexpr auto kFusedNames = std::to_array<FusedNames>({{"q_proj", "k_proj", "v_
 
 float largest_of(const StoredMatrix& matrix, Format format) {
   return blaming_the_file([&] {
-    const Array values = matrix.read().codes;
+    const Array values = dense_values(matrix);
     return detail::DenseSource(matrix.name_of(*matrix.weight->codes), values,
                                {quant::info_of(format).encoding()},
                                detail::scaling_for(format, values.dtype()))
@@ -48,18 +48,27 @@ std::vector<StoredWeight> fused_with(const WeightFinder& finder, const StoredWei
   const std::string parent = weight.module.substr(0, weight.module.rfind('.') + 1);
   const std::string own = weight.module.substr(parent.size());
   std::vector<StoredWeight> others;
-  if (weight.is_stack() || weight.is_quantized()) return others;
+  if (weight.is_stack()) return others;
   for (const FusedNames& names : kFusedNames) {
     if (std::ranges::count(names, own) == 0) continue;
     for (const std::string_view name : names) {
       const std::string module = parent + std::string(name);
       if (name.empty() || name == own || !finder.has(module)) continue;
       StoredWeight other = finder.find(module);
-      if (!other.is_quantized() && !other.is_stack() && other.shape[-1] == weight.shape[-1])
+      if (other.is_quantized() == weight.is_quantized() && !other.is_stack() &&
+          other.shape[-1] == weight.shape[-1])
         others.push_back(std::move(other));
     }
   }
   return others;
+}
+
+Weight packed_rows(const StoredMatrix& matrix) {
+  return load_weight({&matrix, 1}, {matrix.rows.count, matrix.weight->shape[-1]}, {});
+}
+
+Array dense_values(const StoredMatrix& matrix) {
+  return matrix.weight->is_quantized() ? packed_rows(matrix).dequantize() : matrix.read().codes;
 }
 
 quant::ScaleType scale_type_of(const StoredWeight& weight, Format format) {

@@ -19,6 +19,12 @@ namespace turnout::checkpoint {
 [[nodiscard]] std::vector<StoredWeight> fused_with(const WeightFinder& finder,
                                                    const StoredWeight& weight);
 
+/// What is quantized: the stored values, or those that stored codes stand for.
+[[nodiscard]] Array dense_values(const StoredMatrix& matrix);
+
+/// Those rows as they are stored, on the CPU.
+[[nodiscard]] Weight packed_rows(const StoredMatrix& matrix);
+
 [[nodiscard]] quant::ScaleType scale_type_of(const StoredWeight& weight, Format format);
 
 /// For matrices that make one matrix. They share any global scale with each other and with

@@ -27,6 +27,7 @@ from producers import PRODUCERS
 from support import assert_close, random, values_of
 from turnout import _core
 from turnout.cli import main
+from turnout.integrations.hf._formats import Formats
 
 
 def report_of(capsys, *words, status=0):
@@ -260,8 +261,10 @@ def test_a_bad_value_a_full_disk_or_an_interrupt_leaves_nothing(capsys, tmp_path
 
 
 def quantize(model, out, progress):
-    options = {"group_size": 0, "zero_points": False, "force": False, "shard_bytes": 10**9}
-    _core.quantize_model(tn.Checkpoint(model), out, "w8", **options, progress=progress)
+    options = {"zero_points": False, "force": False, "shard_bytes": 10**9}
+    _core.quantize_model(
+        tn.Checkpoint(model), out, Formats("w8", None), **options, progress=progress
+    )
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")

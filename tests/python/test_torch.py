@@ -108,13 +108,10 @@ def test_graphs_replay_under_changed_routing():
     assert counters["inductor"]["cudagraph_skips"] == 0
 
 
-def test_only_a_gradient_is_refused():
+def test_an_input_that_requires_grad_gives_the_same_result():
     x = random(3, 128).requires_grad_()
     for module in (linear("cpu"), full_layer("cpu")):
-        y = module(x)
-        assert torch.equal(y, module(x.detach()))
-        with pytest.raises(RuntimeError, match="Turnout is for inference"):
-            y.sum().backward()
+        assert torch.equal(module(x), module(x.detach()))
 
 
 def test_to_moves_the_weights_and_casts_only_the_bias(device):

@@ -13,6 +13,7 @@ from models import write_model
 from support import random
 from turnout import _core
 from turnout.cli import main
+from turnout.integrations.hf._formats import Formats
 
 MODULE = "model.layers.0.self_attn.q_proj"
 
@@ -158,10 +159,14 @@ def test_force_fills_a_fresh_clone_and_never_writes_through_a_link(capsys, tmp_p
 def test_a_place_that_cannot_be_written_fails_before_any_work(tmp_path, model, out):
     fill(tmp_path, "file")
     (tmp_path / "dangling").symlink_to("nowhere")
-    options = {"group_size": 0, "zero_points": False, "force": True, "shard_bytes": 10**9}
+    options = {"zero_points": False, "force": True, "shard_bytes": 10**9}
     with pytest.raises(tn.CheckpointError, match=out):
         _core.quantize_model(
-            tn.Checkpoint(model), tmp_path / out, "w8", **options, progress=pytest.fail
+            tn.Checkpoint(model),
+            tmp_path / out,
+            Formats("w8", None),
+            **options,
+            progress=pytest.fail,
         )
 
 

@@ -1,4 +1,4 @@
-"""`turnout quantize`: from an unquantized checkpoint to a compressed-tensors one."""
+"""`turnout quantize`: from an unquantized or FP8 checkpoint to a compressed-tensors one."""
 
 import argparse
 import json
@@ -13,6 +13,7 @@ from typing import Any
 
 from turnout import _core, _hub
 from turnout.cli.arguments import add_model, positive, size_text
+from turnout.integrations.hf._formats import PRESETS, Formats, Quantize
 
 # Terminals and job schedulers end a process with these.
 _ENDING_SIGNALS = (
@@ -25,16 +26,45 @@ _ENDING_SIGNALS = (
 )
 
 
+_WRITTEN = ("nvfp4", "mxfp4", "w4", "w8", "fp8", "mxfp8")
+_NAMES = (*_WRITTEN, *PRESETS)
+
+
+def _formats(text: str) -> Quantize:
+    if text in _NAMES:
+        return text
+    rules: dict[str, Any] = {}
+    for rule in text.split(","):
+        found = re.fullmatch(r"\s*([^=\s]+)\s*=\s*(\w+)(?::(-?\d{1,4}))?\s*", rule)
+        if (
+            not found
+            or found[1] in rules
+            or (found[2] not in _WRITTEN and found.groups()[1:] != ("none", None))
+        ):
+            raise argparse.ArgumentTypeError(
+                f"{rule!r} is none of {', '.join(_NAMES)}, and no new PATTERN=FORMAT"
+            )
+        pattern, name, group = found.groups()
+        rules[pattern] = None if name == "none" else (name, int(group)) if group else name
+    return rules
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
     parser.add_argument("out", type=Path, metavar="OUT", help="the folder to write")
-    parser.add_argument("--format", required=True, choices=["nvfp4", "w8", "w4"])
+    parser.add_argument(
+        "--format",
+        required=True,
+        type=_formats,
+        metavar="F",
+        help=f"{', '.join(_NAMES)}; or PATTERN=F,... where F may be w4:64 or none",
+    )
     parser.add_argument(
         "--group-size",
         type=int,
         choices=[16, 32, 64, 128, -1],
         metavar="N",
-        help="for w8 and w4: 32 (the default), 64, 128, or -1 for one scale per row",
+        help="for w8 and w4: 32 (the default), 64, 128, or -1 for one scale per row, also in fp8",
     )
     parser.add_argument("--zero-points", action="store_true", help="for w4: give each group one")
     parser.add_argument(
@@ -52,6 +82,9 @@ def main(args: argparse.Namespace) -> int:
     from rich.console import Console
     from rich.progress import Progress
 
+    formats = Formats(args.format, args.group_size)
+    if args.zero_points and not any(one.quantize == "w4" for one in formats.formats):
+        raise ValueError("--zero-points is given, but only w4 has zero points")
     needs = (*_hub.TOKENIZER_FILES, "tokenizer.json", "additional_chat_templates/*")
     checkpoint = _core.Checkpoint(_hub.model_folder(args.model, needs))
     console = Console(stderr=True)
@@ -63,8 +96,7 @@ def main(args: argparse.Namespace) -> int:
         report = _core.quantize_model(
             checkpoint,
             args.out,
-            args.format,
-            group_size=args.group_size or 0,
+            formats,
             zero_points=args.zero_points,
             force=args.force,
             shard_bytes=min(args.shard_mb, 10**9) * 10**6,
@@ -109,8 +141,6 @@ def _describe(report: dict[str, Any]) -> str:
     lines.append(
         f"copied    {', '.join(report['copied_files']) or 'no tokenizer, as there is none'}"
     )
-    lines.append(
-        "wrote     {matrices} matrices in {format} to {out}, ".format(**report)
-        + size_text(report["bytes"])
-    )
+    counts = ", ".join(f"{count} matrices in {name}" for name, count in report["formats"].items())
+    lines.append(f"wrote     {counts} to {report['out']}, {size_text(report['bytes'])}")
     return "\n".join(lines + [f"warning   {text}" for text in report["warnings"]])

@@ -2,10 +2,8 @@
 
 #include <algorithm>
 #include <array>
-#include <sstream>
 
 #include "base/parallel.hpp"
-#include "checkpoint/json.hpp"
 #include "checkpoint/load.hpp"
 #include "quant/formats.hpp"
 #include "weight/public_rows.hpp"
@@ -22,9 +20,29 @@ bool is_nvfp4(const Layout& layout) {
   return quant::info_of(layout.encoding).format == Format::Nvfp4;
 }
 
+bool in_words(const Layout& layout) { return traits_of(layout.encoding.element).is_integer; }
+
+i64 rows_per_scale(const Layout& layout) {
+  const bool blocks = quant::info_of(layout.encoding).has_blocks() && layout.group_size > 0;
+  return blocks ? quant::kBlockSize : 1;
+}
+
+const char* dtype_name_of(quant::ScaleType type) {
+  using enum quant::ScaleType;
+  if (bytes_of(type) == 1) return type == E4M3 ? "F8_E4M3" : "U8";
+  if (bytes_of(type) == 2) return type == Float16 ? "F16" : "BF16";
+  return "F32";
+}
+
+void write_third(const Layout& layout, float divisor, std::span<const TensorSink> sinks) {
+  const std::array shape = {layout.rows, layout.columns};
+  if (is_nvfp4(layout)) sinks[kThird].write(0, sizeof divisor, &divisor);
+  if (in_words(layout)) sinks[kThird].write(0, sizeof shape, shape.data());
+}
+
 i64 row_code_bytes(const Layout& layout) {
   const i64 bits = layout.columns * layout.encoding.code_bits();
-  return is_nvfp4(layout) ? bits / 8 : ceil_div(bits, 32) * 4;
+  return in_words(layout) ? ceil_div(bits, 32) * 4 : bits / 8;
 }
 
 /// Consecutive rows as they go on disk. The first is a multiple of eight.
@@ -39,7 +57,7 @@ class Block {
         scales_(rows * scale_bytes_),
         zero_points_(ceil_div(rows, 8) * groups_) {}
 
-  /// Encodes row `index` of the source as this block's `row`, and gives its rounded values.
+  /// Encodes row `index` of the source as this block's `row`, and gives any `rounded` values.
   void set(i64 row, const quant::RowSource& source, i64 index, float* rounded) {
     std::vector<signed char> zeros(layout_.encoding.offset == quant::Offset::ZeroPoint ? groups_
                                                                                        : 0);
@@ -54,7 +72,10 @@ class Block {
 
   void write(i64 first_row, std::span<const TensorSink> sinks) const {
     sinks[kCodes].write(first_row * row_code_bytes(layout_), std::ssize(codes_), codes_.data());
-    sinks[kScales].write(first_row * scale_bytes_, std::ssize(scales_), scales_.data());
+    if (const i64 shared = rows_per_scale(layout_); first_row % shared == 0) {
+      sinks[kScales].write(first_row / shared * scale_bytes_,
+                           shared > 1 ? scale_bytes_ : std::ssize(scales_), scales_.data());
+    }
     if (layout_.encoding.offset == quant::Offset::ZeroPoint)
       sinks[kZeroPoints].write(first_row / 8 * groups_ * 4, std::ssize(zero_points_) * 4,
                                zero_points_.data());
@@ -90,17 +111,22 @@ std::vector<PlannedTensor> compressed_tensors(const std::string& module, const L
   const i64 rows = layout.rows;
   const i64 groups = layout.row_groups();
   const i64 width = row_code_bytes(layout);
-  if (is_nvfp4(layout)) {
-    return {{module + ".weight_packed", "U8", {rows, width}, rows * width},
-            {module + ".weight_scale", "F8_E4M3", {rows, groups}, rows * groups},
-            {module + ".weight_global_scale", "F32", {1}, 4}};
+  const i64 scale_rows = ceil_div(rows, rows_per_scale(layout));
+  const PlannedTensor scales = {module + ".weight_scale",
+                                dtype_name_of(type),
+                                {scale_rows, groups},
+                                scale_rows * groups * bytes_of(type)};
+  if (layout.encoding.element == quant::Element::E4M3)
+    return {{module + ".weight", "F8_E4M3", {rows, width}, rows * width}, scales};
+  if (!in_words(layout)) {
+    std::vector<PlannedTensor> tensors = {
+        {module + ".weight_packed", "U8", {rows, width}, rows * width}, scales};
+    if (is_nvfp4(layout)) tensors.push_back({module + ".weight_global_scale", "F32", {1}, 4});
+    return tensors;
   }
   std::vector<PlannedTensor> tensors = {
       {module + ".weight_packed", "I32", {rows, width / 4}, rows * width},
-      {module + ".weight_scale",
-       type == quant::ScaleType::Float16 ? "F16" : "BF16",
-       {rows, groups},
-       rows * groups * 2},
+      scales,
       {module + ".weight_shape", "I64", {2}, 16}};
   if (layout.encoding.offset == quant::Offset::ZeroPoint) {
     tensors.push_back({module + ".weight_zero_point",
@@ -131,66 +157,27 @@ SquaredNorms write_compressed(std::string_view name, const Tensor& dense, const 
     block.write(begin, sinks);
   });
 
-  if (is_nvfp4(layout)) {
-    const float divisor = 1 / scaling.global_scale;
-    sinks[kThird].write(0, sizeof divisor, &divisor);
-  } else {
-    const std::array shape = {layout.rows, layout.columns};
-    sinks[kThird].write(0, sizeof shape, shape.data());
-  }
+  write_third(layout, 1 / scaling.global_scale, sinks);
   SquaredNorms total;
   for (const SquaredNorms& part : norms)
     total = {total.error + part.error, total.values + part.values};
   return total;
 }
 
-std::string compressed_config(const Layout& layout, std::span<const std::string> ignored,
-                              std::string_view more) {
-  const bool nvfp4 = is_nvfp4(layout);
-  const bool groups = layout.group_size > 0;
-  const char* storage = nvfp4 ? "nvfp4-pack-quantized" : "pack-quantized";
-  const char* strategy = groups ? "group" : "channel";
-  std::ostringstream text;
-  text << std::boolalpha << R"({
-    "quant_method": "compressed-tensors",
-    "quantization_status": "compressed",
-    "format": ")"
-       << storage << R"(",
-    "config_groups": {
-      "group_0": {
-        "targets": ["Linear"],
-        "format": ")"
-       << storage << R"(",
-        "weights": {
-          "type": ")"
-       << (nvfp4 ? "float" : "int") << R"(",
-          "num_bits": )"
-       << layout.encoding.code_bits() << R"(,
-          "strategy": ")"
-       << (nvfp4 ? "tensor_group" : strategy) << R"(",
-          "group_size": )"
-       << (groups ? std::to_string(layout.group_size) : "null") << R"(,
-          "symmetric": )"
-       << (layout.encoding.offset == quant::Offset::None)
-       << (nvfp4 ? R"(,
-          "scale_dtype": "torch.float8_e4m3fn")"
-                 : "")
-       << R"(,
-          "dynamic": false
-        }
-      }
-    },
-    "ignore": [)";
-  for (const std::string& module : ignored)
-    text << (&module == ignored.data() ? "\n      " : ",\n      ") << json_string(module);
-  text << "\n    ]" << (more.empty() ? "" : ",\n    ") << more << "\n  }";
-  return text.str();
+void write_compressed(const quant::RowSource& packed, i64 first, const Layout& layout,
+                      quant::ScaleType type, float divisor, std::span<const TensorSink> sinks) {
+  for_each_block(layout.rows, quant::kPanelRows, [&](i64 begin, i64 end) {
+    Block block(layout, type, end - begin);
+    for (i64 row = begin; row < end; ++row) block.set(row - begin, packed, first + row, nullptr);
+    block.write(begin, sinks);
+  });
+  write_third(layout, divisor, sinks);
 }
 
-void check_writable(Format format) {
-  if (format == Format::Nvfp4 || format == Format::W8 || format == Format::W4) return;
-  fail(ErrorCode::InvalidArgument, "quantize: cannot write ", format,
-       "; the formats are nvfp4, w8 and w4");
+void check_writable(std::string_view name, Format format) {
+  if (quant::info_of(format).is_quantized() && format != Format::Affine) return;
+  fail(ErrorCode::InvalidArgument, name, ": cannot write ", format,
+       "; the formats are nvfp4, mxfp4, w4, w8, fp8 and mxfp8");
 }
 
 }  // namespace turnout::checkpoint

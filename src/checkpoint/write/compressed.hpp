@@ -1,4 +1,4 @@
-// The compressed-tensors form of one matrix, and of the config.
+// The compressed-tensors form of one matrix.
 #pragma once
 
 #include <span>
@@ -19,10 +19,10 @@ struct SquaredNorms {
   double values = 0;
 };
 
-/// Refuses a format that is not written.
-void check_writable(Format format);
+/// Refuses a format that is not written. `name` starts the message.
+void check_writable(std::string_view name, Format format);
 
-/// `layout` is the one that quantizing to a writable format gives the matrix.
+/// `layout` is that of a matrix in a writable format, and `type` that of its scales on disk.
 [[nodiscard]] std::vector<PlannedTensor> compressed_tensors(const std::string& module,
                                                             const quant::Layout& layout,
                                                             quant::ScaleType type);
@@ -33,9 +33,9 @@ SquaredNorms write_compressed(std::string_view name, const Tensor& dense,
                               const quant::Layout& layout, const detail::Scaling& scaling,
                               std::span<const TensorSink> sinks);
 
-/// The value of `quantization_config`, for any such layout. `more` is another member, or empty.
-[[nodiscard]] std::string compressed_config(const quant::Layout& layout,
-                                            std::span<const std::string> ignored,
-                                            std::string_view more);
+/// The same for rows that are packed already, from the source's row `first` on. `divisor` is the
+/// reciprocal of any global scale.
+void write_compressed(const quant::RowSource& packed, i64 first, const quant::Layout& layout,
+                      quant::ScaleType type, float divisor, std::span<const TensorSink> sinks);
 
 }  // namespace turnout::checkpoint

@@ -211,16 +211,16 @@ Companions find_companions(const Path& folder, const Path& output) {
   return CompanionSearch(folder, output).run();
 }
 
-std::vector<Path> checkpoint_files(const Path& folder) {
+std::vector<Path> checkpoint_files(const Path& folder, bool companions) {
   const std::set<Path> shards = listed_shards(folder);
   std::vector<Path> names = {"config.json"};
   for (const Path& name : names_in(folder)) {
-    if (matches(name, kWeightFiles) || matches(name, kLoadedFiles) ||
+    if (matches(name, kWeightFiles) || (companions && matches(name, kLoadedFiles)) ||
         (shards.contains(name) && name.extension() == ".safetensors"))
       names.push_back(name);
   }
   std::error_code ignored;
-  if (fs::is_directory(fs::symlink_status(folder / kTemplates, ignored))) {
+  if (companions && fs::is_directory(fs::symlink_status(folder / kTemplates, ignored))) {
     for (const Path& name : names_in(folder / kTemplates)) {
       if (name.extension() == ".jinja") names.push_back(kTemplates / name);
     }

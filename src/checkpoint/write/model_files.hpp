@@ -37,6 +37,7 @@ struct Companions {
 [[nodiscard]] Companions find_companions(const Path& folder, const Path& output);
 
 /// The files that a loader would take as part of the checkpoint in a folder, its config first.
-[[nodiscard]] std::vector<Path> checkpoint_files(const Path& folder);
+/// Without `companions`, they are only the config and those of the tensors.
+[[nodiscard]] std::vector<Path> checkpoint_files(const Path& folder, bool companions);
 
 }  // namespace turnout::checkpoint

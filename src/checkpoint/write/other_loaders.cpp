@@ -38,6 +38,8 @@ std::vector<std::string> marks_of(std::string_view module) {
   return marks;
 }
 
+}  // namespace
+
 bool is_expert(std::string_view module) {
   const std::vector<std::string_view> words = words_of(module);
   return std::ranges::adjacent_find(words, [](std::string_view word, std::string_view next) {
@@ -45,7 +47,20 @@ bool is_expert(std::string_view module) {
          }) != words.end();
 }
 
-}  // namespace
+std::vector<std::string> target_patterns(std::string_view module) {
+  const std::vector<std::string_view> words = words_of(module);
+  if (!is_in_a_layer(module))
+    return {R"(re:(.*\.)?)" + as_pattern(words.back()) + "$", std::string(module)};
+  const std::string_view layer = *std::ranges::find_if(words, is_number);
+  const std::string_view parent = words[words.size() - 2];
+  std::string end =
+      (is_number(parent) ? R"(\d+)" : as_pattern(parent)) + R"(\.)" + as_pattern(words.back());
+  if (is_expert(module)) end = R"(experts\.\d+\.\w+)";
+  // No number may come before the layer's.
+  return {concat(R"(re:.*\.)", end, '$'),
+          concat(R"(re:(?:(?!\.\d+\.).)*(?=\.)", layer, R"(\.).*\.)", end, '$'),
+          std::string(module)};
+}
 
 std::array<std::string_view, 3> expert_names(const Json& config) {
   if (in_transformers(model_type_of(config)).numbered_experts) return {"w1", "w3", "w2"};
@@ -53,10 +68,13 @@ std::array<std::string_view, 3> expert_names(const Json& config) {
 }
 
 std::vector<std::string> ignore_patterns(std::span<const std::string> plain,
-                                         std::span<const std::string> quantized) {
+                                         std::span<const QuantizedModule> quantized) {
   std::set<std::string> taken;
-  for (const std::string& module : quantized) {
+  std::string outside = R"(re:(?!.*\.\d+\.))";
+  for (const auto& [module, layout] : quantized) {
     for (std::string& mark : marks_of(module)) taken.insert(std::move(mark));
+    if (!is_in_a_layer(module))
+      outside += R"((?!(.*\.)?)" + as_pattern(words_of(module).back()) + "$)";
   }
   // Some families' `gate` goes by this name once it is loaded.
   std::set<std::string> chosen = {"router"};
@@ -67,19 +85,21 @@ std::vector<std::string> ignore_patterns(std::span<const std::string> plain,
         std::ranges::find_if(marks, [&](auto& mark) { return !taken.contains(mark); });
     if (free != marks.end()) chosen.insert(*free);
   }
-  // All that lies outside the numbered layers, such as a tied head, which has no tensor.
-  std::vector<std::string> patterns = {R"(re:(?!.*\.\d+\.).+)"};
+  // All else that lies outside the numbered layers, such as a tied head, which has no tensor.
+  std::vector<std::string> patterns = {outside + ".+"};
   for (const std::string& mark : chosen)
     patterns.push_back(R"(re:(.*\.)?)" + as_pattern(mark) + R"((\..*)?$)");
   return patterns;
 }
 
-std::string transformers_fault(const Json& config, Format format, bool zero_points,
-                               std::span<const std::string> plain,
-                               std::span<const std::string> quantized) {
+std::string transformers_fault(const Json& config, std::span<const std::string> plain,
+                               std::span<const QuantizedModule> quantized) {
   const std::string type = model_type_of(config);
   const QuantizedLoading handling = in_transformers(type).quantized;
-  if (handling == QuantizedLoading::KeepsExperts) return "";
+  const bool has_table = std::ranges::any_of(
+      quantized, [](const QuantizedModule& module) { return !is_in_a_layer(module.name); });
+  if (has_table) return "it ties and initializes embeddings and heads as if they were not packed";
+  if (quantized.empty() || handling == QuantizedLoading::KeepsExperts) return "";
   // It splits or renames these families' projections.
   if (type == "deepseek_v4" || type == "hrm_text")
     return "it loses the scales of this family's projections";
@@ -88,10 +108,21 @@ std::string transformers_fault(const Json& config, Format format, bool zero_poin
     return is_expert(module) && !is_draft(config, module);
   });
   if (some_plain) return "it skips the experts' matrices that are not quantized";
-  if (std::ranges::none_of(quantized, is_expert)) return "";
+  const auto first = std::ranges::find_if(quantized, is_expert, &QuantizedModule::name);
+  if (first == quantized.end()) return "";
   if (handling == QuantizedLoading::NeedsStacks) return "it skips this family's quantized experts";
-  if (quant::info_of(format).has_global_scale()) return "it drops the experts' global scales";
-  return zero_points ? "it drops the experts' zero points" : "";
+  const quant::Layout& layout = first->layout;
+  const quant::FormatInfo& info = quant::info_of(layout.encoding);
+  const bool differ = std::ranges::any_of(quantized, [&](const QuantizedModule& other) {
+    return is_expert(other.name) && (&quant::info_of(other.layout.encoding) != &info ||
+                                     other.layout.group_size != layout.group_size ||
+                                     other.layout.encoding.offset != layout.encoding.offset);
+  });
+  if (differ) return "it decodes all experts in one format";
+  if (info.has_global_scale()) return "it drops the experts' global scales";
+  if (info.element == quant::Element::E4M3 && layout.group_size > 0)
+    return "it takes FP8 experts to have one scale a row";
+  return layout.encoding.offset != quant::Offset::None ? "it drops the experts' zero points" : "";
 }
 
 std::string refusal_for_transformers(std::string_view cause) {

@@ -76,7 +76,7 @@ void OutputFile::finish() const {
   if (fsync(descriptor_.number()) != 0) reject_errno(path_, "written");
 }
 
-DraftFolder::DraftFolder(const Path& target, bool replace, std::span<const Path> sources,
+DraftFolder::DraftFolder(const Path& target, Replace replace, std::span<const Path> sources,
                          Permissions most)
     : target_(resolved(target)), path_(draft_for(target_)), replace_(replace), most_(most) {
   for (const Path& source : sources) {
@@ -87,7 +87,7 @@ DraftFolder::DraftFolder(const Path& target, bool replace, std::span<const Path>
       }
     }
   }
-  if (holds(target_, resolved(".")))
+  if (replace != Replace::Tensors && holds(target_, resolved(".")))
     reject(target_, "holds the working directory; run this from outside it");
   resumes_ = is_present(path_ / kOldFiles);
   check_target();
@@ -110,7 +110,13 @@ void DraftFolder::check_target() const {
   names.erase(kInnerDraft);
   names.erase("lost+found");  // A new file system has one.
   if (names.empty()) return;
-  if (!replace_) reject(target_, "exists already; --force replaces a checkpoint in it");
+  if (replace_ == Replace::Nothing)
+    reject(target_, "exists already; --force replaces a checkpoint in it");
+  if (replace_ == Replace::Tensors) {
+    if (names.contains("adapter_config.json"))
+      reject(target_, "holds an adapter, which would be applied to this model; choose another");
+    return;
+  }
   const bool is_checkpoint =
       names.contains("config.json") &&
       (names.contains(TensorStore::kSingleFile) || names.contains(TensorStore::kIndexFile));
@@ -173,7 +179,7 @@ void DraftFolder::move_into_target() {
   const bool was_empty = names_in(target_) == std::set<Path>{kInnerDraft};
   std::vector<Path> incoming(names_.begin(), names_.end());
   std::ranges::stable_partition(incoming, [](const Path& name) { return name != "config.json"; });
-  std::vector<Path> outgoing = checkpoint_files(target_);
+  std::vector<Path> outgoing = checkpoint_files(target_, replace_ != Replace::Tensors);
   for (const Path& name : incoming) {
     check_place(name);
     if (is_present(target_ / name) && std::ranges::count(outgoing, name) == 0)

@@ -24,13 +24,20 @@ class OutputFile {
   Descriptor descriptor_;
 };
 
+/// What a target may hold, and what of that goes.
+enum class Replace : u8 {
+  Nothing,     ///< It must be empty.
+  Checkpoint,  ///< It may hold one, which goes with its tokenizer and templates.
+  Tensors,     ///< It may hold anything but an adapter. Only the config and the tensors go.
+};
+
 /// A hidden folder whose files `publish` moves to `target`. It is removed when destroyed.
 /// One that a killed process has left is reused. It lies beside a new target, and within one that
 /// exists, which may be a mount point and keeps its owner and its other files.
 class DraftFolder {
  public:
-  /// `replace` allows a target that holds a checkpoint. Neither folder may hold any of `sources`.
-  DraftFolder(const Path& target, bool replace, std::span<const Path> sources, Permissions most);
+  /// Neither folder may hold any of `sources`.
+  DraftFolder(const Path& target, Replace replace, std::span<const Path> sources, Permissions most);
   ~DraftFolder();
   DraftFolder(const DraftFolder&) = delete;
   DraftFolder& operator=(const DraftFolder&) = delete;
@@ -51,7 +58,7 @@ class DraftFolder {
 
   Path target_;
   Path path_;
-  bool replace_;
+  Replace replace_;
   Permissions most_;
   bool resumes_ = false;  ///< Whether a process was killed while it moved files into the target.
   bool keep_ = false;     ///< Whether it holds old files that could not be put back.

@@ -16,7 +16,10 @@
 #include "checkpoint/stored_layer.hpp"
 #include "checkpoint/write/compressed.hpp"
 #include "checkpoint/write/other_loaders.hpp"
+#include "checkpoint/write/packed_job.hpp"
+#include "quant/formats.hpp"
 #include "weight/parts.hpp"
+#include "weight/tensor_rows.hpp"
 
 namespace turnout::checkpoint {
 namespace {
@@ -51,38 +54,50 @@ Job values_job(PlannedTensor tensor, Read read) {
           }};
 }
 
+bool is_fp8(const StoredWeight& weight) {
+  return quant::info_of(weight.format).element == quant::Element::E4M3;
+}
+
+/// Up to any word `experts` in its name, which is what a format is chosen by.
+std::string part_of(const std::string& module) {
+  constexpr std::string_view kExperts = ".experts";
+  return is_expert(module) ? module.substr(0, module.rfind(".experts.") + kExperts.size()) : module;
+}
+
 /// Turns each tensor into the jobs that write it.
 class Plan {
  public:
   Plan(const Checkpoint& checkpoint, const WriteOptions& options)
       : source_(detail::CheckpointData::of(checkpoint)),
         options_(options),
-        policy_(checkpoint,
-                {.quantize = options.format, .group_size = options.quantize.group_size}),
+        any_format_(checkpoint, {.quantize = Format::Fp8}),
         finder_(source_.finder()),
-        scheme_(layout_for({0, 0})) {
-    if (const std::string_view method = finder_.importer->producer().quant_method; method != "none")
-      fail(ErrorCode::InvalidArgument, source_.folder.string(), ": is quantized already, with ",
-           method);
+        method_(finder_.importer->producer().quant_method) {
     if (is_known_family(source_.config)) architecture_ = read_architecture(source_.config);
     for (const int layer : architecture_.moe_layers)
       add_experts(layers_.emplace_back(finder_, architecture_, layer));
-    for (const StoredTensor* tensor : source_.store.tensors_under("")) {
+    const std::vector<const StoredTensor*> tensors = source_.store.tensors_under("");
+    for (const StoredTensor* tensor : tensors) {
+      if (method_ != "none" && !replaced_.contains(tensor)) claim_companions(*tensor);
+    }
+    for (const StoredTensor* tensor : tensors) {
       if (!replaced_.contains(tensor)) add(*tensor);
     }
-    if (quantized_.empty()) {
+    if (norms_.empty() && method_ != "none") refuse_quantized();
+    options.planned();
+    if (norms_.empty()) {
       fail(ErrorCode::InvalidArgument, source_.folder.string(),
            ": has nothing to quantize: its layers have no plain linear module whose K is a "
-           "multiple of ",
-           std::max(1, scheme_.group_size));
+           "multiple of its format's group");
     }
-    // A tied head has no tensor, but is still a linear layer.
-    if (std::ranges::count(report_.ignored, "lm_head") == 0)
-      report_.ignored.emplace_back("lm_head");
-    report_.matrices = std::ssize(quantized_);
+    modules_.add_tied_head();
+    report_.ignored = modules_.ignored;
+    report_.matrices = std::ssize(modules_.quantized);
+    for (const QuantizedModule& module : modules_.quantized)
+      ++report_.formats[std::string(quant::info_of(module.layout.encoding).name)];
     for (const Job& job : jobs_) report_.bytes += checkpoint::bytes_of(job);
-    report_.transformers_fault = transformers_fault(
-        source_.config, options.format, options.quantize.zero_points, plain_, quantized_);
+    report_.transformers_fault =
+        transformers_fault(source_.config, modules_.plain, modules_.quantized);
   }
   Plan(const Plan&) = delete;
   Plan& operator=(const Plan&) = delete;
@@ -91,81 +106,136 @@ class Plan {
   [[nodiscard]] i64 bytes() const { return report_.bytes; }
 
   [[nodiscard]] std::string config() const {
-    std::vector<std::string> ignore = ignore_patterns(plain_, quantized_);
-    ignore.insert(ignore.end(), report_.ignored.begin(), report_.ignored.end());
-    const std::string& fault = report_.transformers_fault;
-    return compressed_config(scheme_, ignore, fault.empty() ? "" : refusal_for_transformers(fault));
+    return with_quantization(source_.config_text, modules_, report_.transformers_fault);
   }
 
   /// Once the jobs are done.
   WriteReport report() {
-    for (const auto& [layer, norms] : norms_)
+    for (const auto& [layer, norms] : norms_) {
+      if (layer == kNoLayer) continue;
       report_.layer_errors[layer] = norms.values == 0 ? 0 : std::sqrt(norms.error / norms.values);
+    }
     return report_;
   }
 
  private:
+  static constexpr int kNoLayer = -1;
+
   /// Matrices that share any global scale, which is found once.
   struct Fused {
     std::vector<StoredMatrix> matrices;
     std::optional<float> global_scale = {};
   };
 
-  [[nodiscard]] quant::Layout layout_for(const Dims& shape) const {
-    return detail::quantized_layout("quantize", options_.format, options_.quantize, shape);
+  [[noreturn]] void refuse_quantized() const {
+    fail(ErrorCode::InvalidArgument, source_.folder.string(), ": is quantized already, with ",
+         method_, "; only FP8 is quantized again, and only to 4 bits");
+  }
+
+  /// A quantized weight's scales are written with its codes, or not at all.
+  void claim_companions(const StoredTensor& tensor) {
+    const std::optional<std::string> module = module_of_weight(tensor.name);
+    if (is_for_activations(tensor.name)) replaced_.insert(&tensor);
+    if (!module || tensor.shape.size() != 2) return;
+    const StoredWeight weight = finder_.find(*module);
+    if (weight.is_quantized() && !is_fp8(weight)) refuse_quantized();
+    for (const NamedTensor* own : weight.tensors()) {
+      if (own != weight.codes) replaced_.insert(own);
+    }
+  }
+
+  /// The format that the options give `part`, unless the matrix cannot take it.
+  std::optional<PartFormat> format_for(const std::string& part, const std::string& module,
+                                       const StoredWeight& weight) {
+    const bool outside = !is_in_a_layer(module) && !is_in_a_tower(module);
+    if (!outside && !any_format_.takes(module, 0)) return std::nullopt;
+    const std::optional<PartFormat> chosen = options_.format_of(part, outside);
+    if (!chosen) return std::nullopt;
+    check_writable("quantize", chosen->format);
+    const quant::Layout layout = layout_for(*chosen, {0, 0});
+    // Another 8-bit format would add error, and save nothing.
+    if (weight.is_quantized() && layout.encoding.code_bits() != 4) return std::nullopt;
+    // FP8's last group may be short. A matrix that is asked for by name is refused if it must be.
+    const bool whole =
+        chosen->format == Format::Fp8 || weight.shape[-1] % std::max(layout.group_size, 1) == 0;
+    return whole || outside ? chosen : std::nullopt;
+  }
+
+  static quant::Layout layout_for(const PartFormat& chosen, const Dims& shape) {
+    return detail::quantized_layout("quantize", chosen.format, chosen.quantize, shape);
   }
 
   void add(const StoredTensor& tensor) {
-    const bool is_weight = tensor.name.ends_with(".weight");
-    const std::string module =
-        is_weight ? tensor.name.substr(0, tensor.name.rfind('.')) : tensor.name;
     if (is_companion(tensor.name)) refuse_unless_harmless(tensor);
-    if (is_weight && tensor.shape.size() == 2 && tensor.element_count() > 0 &&
-        policy_.takes(module, tensor.shape[1])) {
-      StoredWeight& weight = weights_.emplace_back(finder_.find(module));
-      for (const StoredTensor* unused : finder_.unused(weight)) refuse_unless_harmless(*unused);
-      weight.fused_with = fused_with(finder_, weight);
-      std::string first = module;
-      for (const StoredWeight& other : weight.fused_with) first = std::min(first, other.module);
-      return quantize(module, StoredMatrix(weight), fused(first, {StoredMatrix(weight)}));
-    }
-    if (is_weight || tensor.shape.size() > 2) report_.ignored.push_back(module);
-    if (tensor.shape.size() > (is_weight ? 1 : 2)) plain_.push_back(module);
+    if (tensor.name.ends_with(".weight") && tensor.shape.size() == 2 &&
+        tensor.element_count() > 0 && add_matrix(tensor))
+      return;
+    modules_.add_plain(tensor.name, tensor.shape);
     jobs_.push_back(copy_job(tensor));
+  }
+
+  /// Returns false if it is to be copied.
+  bool add_matrix(const StoredTensor& tensor) {
+    const std::string module = tensor.name.substr(0, tensor.name.rfind('.'));
+    const bool is_table = !is_in_a_layer(module) && tensor.dtype && detail::is_float(*tensor.dtype);
+    if (method_ == "none" && !is_table && !any_format_.takes(module, 0)) return false;
+    StoredWeight& weight = weights_.emplace_back(finder_.find(module));
+    const auto shared = shared_parts_.find(module);
+    const std::optional<PartFormat> chosen = format_for(
+        shared != shared_parts_.end() ? shared->second : part_of(module), module, weight);
+    if (!chosen && !weight.is_quantized()) return false;
+    for (const StoredTensor* unused : finder_.unused(weight)) refuse_unless_harmless(*unused);
+    if (!chosen) {
+      keep(module, StoredMatrix(weight));
+      return true;
+    }
+    weight.fused_with = fused_with(finder_, weight);
+    std::string first = module;
+    for (const StoredWeight& other : weight.fused_with) first = std::min(first, other.module);
+    quantize(module, StoredMatrix(weight), *chosen, fused(first, {StoredMatrix(weight)}));
+    return true;
   }
 
   /// compressed-tensors describes linear modules, so each expert gets three, however it was stored.
   void add_experts(const StoredLayer& layer) {
     for (const StoredTensor* unused : layer.unused(source_.store)) refuse_unless_harmless(*unused);
+    const std::string part = layer.prefix() + "experts";
     const std::array names = expert_names(source_.config);
     for (i64 expert = 0; expert < architecture_.experts; ++expert) {
       for (const Role role : {Role::Gate, Role::Up, Role::Down}) {
         if (role == Role::Gate && !architecture_.has_gate()) continue;
-        add_expert(concat(layer.prefix(), "experts.", expert, ".",
-                          names.at(static_cast<std::size_t>(role))),
-                   layer, role, expert);
+        add_expert(concat(part, '.', expert, '.', names.at(static_cast<std::size_t>(role))), layer,
+                   role, expert);
       }
     }
     for (const StoredTensor* bias : layer.biases()) {
-      if (bias->name.starts_with(layer.prefix() + "experts.")) replaced_.insert(bias);
+      if (bias->name.starts_with(part + ".")) replaced_.insert(bias);
+    }
+    // A shared expert follows the routed ones.
+    for (const StoredWeight* weight : layer.weights()) {
+      if (!is_expert(weight->module)) shared_parts_[weight->module] = part;
     }
   }
 
   void add_expert(const std::string& module, const StoredLayer& layer, Role role, i64 expert) {
     const StoredMatrix matrix = layer.matrix(role, expert);
-    const NamedTensor& stored = *matrix.weight->codes;
-    const Dims shape = {matrix.rows.count, matrix.weight->shape[-1]};
-    replaced_.insert(&stored);
-    if (!policy_.takes(module, shape[1])) {
-      report_.ignored.push_back(module);
-      plain_.push_back(module);
-      jobs_.push_back(values_job({module + ".weight", stored.dtype_name, shape, bytes_of(matrix)},
-                                 [matrix] { return matrix.read().codes; }));
+    const StoredWeight& weight = *matrix.weight;
+    if (weight.is_quantized() && !is_fp8(weight)) refuse_quantized();
+    for (const NamedTensor* own : weight.tensors()) replaced_.insert(own);
+    const Dims shape = {matrix.rows.count, weight.shape[-1]};
+    const std::optional<PartFormat> chosen = format_for(part_of(module), module, weight);
+    if (!chosen && weight.is_quantized()) {
+      keep(module, matrix);
+    } else if (!chosen) {
+      modules_.add_plain(module + ".weight", shape);
+      jobs_.push_back(
+          values_job({module + ".weight", weight.codes->dtype_name, shape, bytes_of(matrix)},
+                     [matrix] { return matrix.read().codes; }));
     } else if (role == Role::Down || !architecture_.has_gate()) {
-      quantize(module, matrix, fused(module, {matrix}));
+      quantize(module, matrix, *chosen, fused(module, {matrix}));
     } else {
       const std::string pair = module.substr(0, module.rfind('.'));
-      quantize(module, matrix,
+      quantize(module, matrix, *chosen,
                fused(pair, {layer.matrix(Role::Gate, expert), layer.matrix(Role::Up, expert)}));
     }
     if (!architecture_.storage.biases) return;
@@ -182,25 +252,34 @@ class Plan {
     return fused_.try_emplace(key, Fused{std::move(matrices)}).first->second;
   }
 
-  void quantize(const std::string& module, const StoredMatrix& matrix, Fused& set) {
-    const quant::Layout layout = layout_for({matrix.rows.count, matrix.weight->shape[-1]});
-    const Format format = options_.format;
+  void keep(const std::string& module, const StoredMatrix& matrix) {
+    jobs_.push_back(packed_job(module,
+                               {[matrix] { return packed_rows(matrix); }, 0, matrix.rows.count},
+                               finder_.model_dtype, modules_));
+  }
+
+  void quantize(const std::string& module, const StoredMatrix& matrix, const PartFormat& chosen,
+                Fused& set) {
+    const quant::Layout layout = layout_for(chosen, {matrix.rows.count, matrix.weight->shape[-1]});
+    const Format format = chosen.format;
     const quant::ScaleType type = scale_type_of(*matrix.weight, format);
     SquaredNorms& norms = norms_[layer_number(module)];
-    quantized_.push_back(module);
+    modules_.quantized.push_back({module, layout});
     const auto fill = [matrix, layout, format, type, &set,
                        &norms](std::span<const TensorSink> sinks) {
-      if (!set.global_scale) set.global_scale = scaling_of(set.matrices, format).global_scale;
+      const bool has_global_scale = quant::info_of(format).has_global_scale();
+      if (has_global_scale && !set.global_scale)
+        set.global_scale = scaling_of(set.matrices, format).global_scale;
       const SquaredNorms own =
-          write_compressed(matrix.name_of(*matrix.weight->codes), matrix.read().codes, layout,
-                           {type, *set.global_scale}, sinks);
+          write_compressed(matrix.name_of(*matrix.weight->codes), dense_values(matrix), layout,
+                           {type, set.global_scale.value_or(1)}, sinks);
       norms = {norms.error + own.error, norms.values + own.values};
     };
     jobs_.push_back({compressed_tensors(module, layout, type), bytes_of(matrix), fill});
   }
 
   static int layer_number(std::string_view module) {
-    int number = 0;
+    int number = kNoLayer;
     const std::vector<std::string_view> words = words_of(module);
     if (const auto word = std::ranges::find_if(words, is_number); word != words.end())
       std::from_chars(word->begin(), word->end(), number);
@@ -209,9 +288,9 @@ class Plan {
 
   const detail::CheckpointData& source_;
   const WriteOptions& options_;
-  QuantizePolicy policy_;
+  QuantizePolicy any_format_;  ///< What a format can apply to, whatever its group.
   WeightFinder finder_;
-  quant::Layout scheme_;
+  std::string_view method_;
   Architecture architecture_;
   // Jobs point into these.
   std::deque<StoredLayer> layers_;
@@ -220,9 +299,8 @@ class Plan {
   std::map<int, SquaredNorms> norms_;
 
   std::set<const NamedTensor*> replaced_;
-  // The matrices, by their names in the output.
-  std::vector<std::string> quantized_;
-  std::vector<std::string> plain_;
+  std::map<std::string, std::string> shared_parts_;  ///< Modules that go by another's name.
+  WrittenModules modules_;
   std::vector<Job> jobs_;
   WriteReport report_;
 };
@@ -234,18 +312,10 @@ void copy_companion(const Path& folder, const Companions::Entry& entry, DraftFol
   file.finish();
 }
 
-/// The rest of the text stays as it was. Of two equal keys, readers take the later.
-std::string with_quantization(const std::string& config, const std::string& quantization) {
-  const std::size_t end = config.find_last_not_of(" \t\r\n", config.rfind('}') - 1) + 1;
-  return config.substr(0, end) + (config[end - 1] == '{' ? "" : ",") +
-         "\n  \"quantization_config\": " + quantization + "\n}\n";
-}
-
 }  // namespace
 
 WriteReport quantize_model(const Checkpoint& source, const Path& out, const WriteOptions& options,
                            const Progress& progress) {
-  check_writable(options.format);
   const detail::CheckpointData& data = detail::CheckpointData::of(source);
   const Path config = data.folder / kConfigFile;
   // Its text goes into the output, so it must be a model's.
@@ -262,13 +332,13 @@ WriteReport quantize_model(const Checkpoint& source, const Path& out, const Writ
     if (is_present(sources.back()))
       shard_permissions &= copy_permissions(sources.back(), folder_permissions);
   }
-  DraftFolder draft(out, options.force, sources, folder_permissions);
+  DraftFolder draft(out, options.force ? Replace::Checkpoint : Replace::Nothing, sources,
+                    folder_permissions);
   draft.require_space(plan.bytes());
   for (const Companions::Entry& entry : companions.files) copy_companion(data.folder, entry, draft);
   write_shards(draft, plan.jobs(), options.shard_bytes, shard_permissions, progress);
   // Last, so that nothing takes an unfinished draft for a checkpoint.
-  draft.write(kConfigFile, with_quantization(data.config_text, plan.config()),
-              copy_permissions(config, folder_permissions));
+  draft.write(kConfigFile, plan.config(), copy_permissions(config, folder_permissions));
   draft.publish();
   WriteReport report = plan.report();
   for (const Companions::Entry& entry : companions.files) report.copied_files.push_back(entry.name);

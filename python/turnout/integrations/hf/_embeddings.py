@@ -33,21 +33,21 @@ class DescribedEmbedding(ScaledEmbedding):
         return WeightInfo.like(self._like, *self._shape())
 
 
-class TiedHead(torch.nn.Module):
+class TiedHead(torch.nn.Linear):
     """A linear layer whose weight is an embedding's table."""
 
-    bias: torch.nn.Parameter | None
+    bias: torch.nn.Parameter | None  # type: ignore[assignment]
     _table: Embedding
 
     def __init__(self, table: Embedding, bias: Tensor | None) -> None:
-        super().__init__()
+        torch.nn.Module.__init__(self)  # That of nn.Linear would allocate a weight.
         # It is no child, so the table is moved, counted and saved once.
         vars(self)["_table"] = table
         self.out_features, self.in_features = table.num_embeddings, table.embedding_dim
         self.register_parameter("bias", None if bias is None else torch.nn.Parameter(bias, False))
 
     @property
-    def weight(self) -> WeightInfo:
+    def weight(self) -> WeightInfo:  # type: ignore[override]
         return WeightInfo.like(self._table._like, self.out_features, self.in_features)
 
     def forward(self, x: Tensor) -> Tensor:

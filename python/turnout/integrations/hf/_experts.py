@@ -38,7 +38,9 @@ class Experts(Replacement):
 
     def load(self, loading: Loading, placeholder: Any) -> torch.nn.Module:
         experts = self.stored.load(loading.dtype != torch.float32, **self.options)
-        return packed_experts(experts, self.form.identities > 0, placeholder)
+        module = packed_experts(experts, self.form.identities > 0, placeholder)
+        module.from_flat_stacks = self.form.flattened
+        return module
 
 
 def routed_experts(modules: dict[str, Any]) -> dict[str, Any]:

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 import transformers
 
-from turnout import _core, _hub
+from turnout import _core
 from turnout._devices import chosen_device
+from turnout.integrations.hf._adapter import apply_adapter, base_and_adapter, base_checkpoint
 from turnout.integrations.hf._config import (
     errors_about,
     generation_config,
@@ -51,7 +52,7 @@ def from_pretrained(
     local_files_only: bool = False,
     trust_remote_code: bool = False,
 ) -> transformers.PreTrainedModel:
-    """Loads a causal language model for inference, with Turnout's MoE blocks and linear layers.
+    """Loads a causal language model, with Turnout's MoE blocks and linear layers.
 
     It is transformers' `from_pretrained` with a `TurnoutConfig`, which also takes the language
     model out of a multimodal checkpoint, chooses a device, and can spread experts over ranks.
@@ -59,7 +60,8 @@ def from_pretrained(
     Args:
         path: A Hugging Face folder, or a hub name such as "owner/model". It holds a dense model or
             an MoE model, quantized or not. If Turnout has no layer for the MoE family, the model
-            keeps transformers' own router and block, and only its experts are replaced.
+            keeps transformers' own router and block, and only its experts are replaced. A LoRA
+            adapter in it is applied, to the model beside it or to the one that it names.
         quantize: As in `TurnoutConfig`: a format such as "nvfp4" or "w8", "mixed", or a mapping
             from module patterns to formats. By default nothing is quantized.
         device: By default the current GPU, or else the CPU.
@@ -76,8 +78,8 @@ def from_pretrained(
         revision, token, cache_dir, local_files_only, trust_remote_code: As in transformers.
 
     Returns:
-        transformers' own model class, in eval mode. It refuses `save_pretrained`: the command
-        `turnout quantize` writes checkpoints.
+        transformers' own model class, in eval mode. Its `save_pretrained` writes a
+        compressed-tensors checkpoint.
 
     Raises:
         turnout.CheckpointError: The experts compute something that Turnout does not, or a tensor
@@ -93,10 +95,10 @@ def from_pretrained(
     if device is None and isinstance(comm, _core.Communicator):
         device = comm.device
     place = _device(device) if device_map is None else None
-    folder = _hub.model_folder(
-        path, revision=revision, token=token, cache_dir=cache_dir, local_files_only=local_files_only
+    folder, adapter = base_and_adapter(
+        path, revision, token=token, cache_dir=cache_dir, local_files_only=local_files_only
     )
-    checkpoint = _core.Checkpoint(folder)
+    checkpoint = base_checkpoint(folder)
     with ExitStack() as turn:
         turn.enter_context(_BUILDING)
         turn.enter_context(_quiet())
@@ -126,6 +128,8 @@ def from_pretrained(
             with _BUILDING, torch.device("meta"), errors_about("config.json"):
                 model_class(config)
             raise
+    if adapter is not None:
+        apply_adapter(model, adapter)
     model.generation_config = generation
     model.name_or_path = model.config.name_or_path = os.fspath(path)
     return model

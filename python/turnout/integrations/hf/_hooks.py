@@ -3,9 +3,8 @@
 Each wrapper passes any other model's call on unchanged. They are installed on import.
 """
 
-import functools
+import inspect
 import json
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,8 @@ from transformers import modeling_utils
 from turnout import _core
 from turnout.integrations.hf._load import PACKED_COUNT, Request
 from turnout.integrations.hf._quantizer import METHOD, TurnoutConfig, TurnoutQuantizer
+from turnout.integrations.hf._save import save
+from turnout.integrations.torch._wrapping import wraps
 from turnout.torch import Embedding
 
 # Where a config says how its checkpoint is quantized. ModelOpt may say so in a file instead.
@@ -47,23 +48,7 @@ def enable(enabled: bool = True) -> None:
     _enabled = enabled
 
 
-def _wraps(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
-    """The wrapper gets the original function as its first argument."""
-
-    def install(wrapper: Callable[..., Any]) -> None:
-        original = getattr(owner, name)
-
-        @functools.wraps(original)
-        def wrapped(*arguments: Any, **keywords: Any) -> Any:
-            return wrapper(original, *arguments, **keywords)
-
-        is_static = isinstance(vars(owner)[name], staticmethod)
-        setattr(owner, name, staticmethod(wrapped) if is_static else wrapped)
-
-    return install
-
-
-@_wraps(modeling_utils, "get_hf_quantizer")
+@wraps(modeling_utils, "get_hf_quantizer")
 def _choose_quantizer(
     original: Any, config: Any, quantization_config: Any, *more: Any, **keywords: Any
 ) -> Any:
@@ -91,7 +76,7 @@ def _choose_quantizer(
     return quantizer, config, {"": request.device} if request and request.device else device_map
 
 
-@_wraps(modeling_utils, "_get_resolved_checkpoint_files")
+@wraps(modeling_utils, "_get_resolved_checkpoint_files")
 def _fetch_files(original: Any, *arguments: Any, **keywords: Any) -> Any:
     """`Checkpoint` reads these beside the weights."""
     found = original(*arguments, **keywords)
@@ -108,7 +93,7 @@ def _fetch_files(original: Any, *arguments: Any, **keywords: Any) -> Any:
     return found
 
 
-@_wraps(transformers.PreTrainedModel, "_load_pretrained_model")
+@wraps(transformers.PreTrainedModel, "_load_pretrained_model")
 def _read_tensors(
     original: Any,
     model: Any,
@@ -127,7 +112,7 @@ def _read_tensors(
     )
 
 
-@_wraps(modeling_utils.ModuleUtilsMixin, "num_parameters")
+@wraps(modeling_utils.ModuleUtilsMixin, "num_parameters")
 def _count_parameters(
     original: Any, model: Any, only_trainable: bool = False, exclude_embeddings: bool = False
 ) -> Any:
@@ -138,6 +123,15 @@ def _count_parameters(
         if not only_trainable and not (exclude_embeddings and isinstance(module, Embedding))
     )
     return original(model, only_trainable, exclude_embeddings) + packed
+
+
+@wraps(transformers.PreTrainedModel, "save_pretrained")
+def _save(original: Any, model: Any, *arguments: Any, **keywords: Any) -> Any:
+    """transformers would write the state_dict. With an adapter loaded, it writes that alone."""
+    is_ours = isinstance(getattr(model, "hf_quantizer", None), TurnoutQuantizer)
+    if not is_ours or model._hf_peft_config_loaded:
+        return original(model, *arguments, **keywords)
+    return save(model, inspect.signature(original).bind(model, *arguments, **keywords).arguments)
 
 
 def _config_and_text(config: Any) -> tuple[Any, Any]:

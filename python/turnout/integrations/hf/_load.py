@@ -94,7 +94,7 @@ class Load:
         self._pack()
         join_projections(model)
         for part in _models_in(model).values():
-            part.hf_quantizer = model.hf_quantizer  # It refuses `save_pretrained`.
+            part.hf_quantizer = model.hf_quantizer  # It marks the part for `save_pretrained`.
         if self._plan.routes:
             self._keep_no_router_logits()
         if request.ranks is not None:

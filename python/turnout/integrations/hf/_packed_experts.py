@@ -20,6 +20,7 @@ class PackedExperts(PackedModule[_core.Experts]):
     """A `turnout.Experts` as a module. With `identities`, an id past the last expert's adds x."""
 
     _STATE_NAMES = ("gate_up", "down")
+    from_flat_stacks = False  # Whether checkpoints hold them so, as DBRX's do.
 
     def __init__(self, experts: _core.Experts, identities: bool = False) -> None:
         super().__init__()

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.quantizers.base import HfQuantizer
-from transformers.utils import logging
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from turnout import _core
+from turnout.integrations.hf._adapter import base_checkpoint
 from turnout.integrations.hf._formats import Formats, Quantize
 from turnout.integrations.hf._load import Load, Request
 
@@ -76,15 +76,11 @@ class TurnoutQuantizer(HfQuantizer):
         load.finish()
 
     def is_serializable(self) -> bool:
-        # transformers' error points to its log for the reason.
-        logging.get_logger("transformers").warning(
-            "save_pretrained would write a folder that nothing loads; use `turnout quantize`"
-        )
-        return False
+        return True
 
     @property
     def is_trainable(self) -> bool:
-        return False
+        return True
 
     @property
     def is_compileable(self) -> bool:
@@ -103,4 +99,4 @@ def _checkpoint_of(files: list[str] | None) -> _core.Checkpoint:
             raise _core.CheckpointError(
                 f"{file}: Turnout reads only model.safetensors, or the shards that its index lists"
             )
-    return _core.Checkpoint(folder)
+    return base_checkpoint(folder)

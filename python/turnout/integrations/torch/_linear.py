@@ -7,8 +7,8 @@ from turnout.integrations.torch._state import State
 from turnout.integrations.torch._weight import WeightModule
 
 
-class Linear(WeightModule):
-    """Computes `x @ weight.T + bias`, like `torch.nn.Linear`, with a quantized weight.
+class Linear(WeightModule, torch.nn.Linear):  # type: ignore[misc]
+    """Computes `x @ weight.T + bias`, like `torch.nn.Linear`, with a frozen, quantized weight.
 
     Args:
         weight: A `turnout.Weight` [N, K], from `turnout.quantize` or `Checkpoint.weight`. The
@@ -24,7 +24,7 @@ class Linear(WeightModule):
         y = linear(torch.randn(2, 5, 64, dtype=torch.bfloat16))  # bfloat16 [2, 5, 96]
     """
 
-    bias: torch.nn.Parameter | None
+    bias: torch.nn.Parameter | None  # type: ignore[assignment]
 
     def __init__(
         self,

@@ -1,6 +1,8 @@
 """A module that runs on packed bytes, but is saved and loaded as public codes and scales."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -15,6 +17,18 @@ Native = TypeVar("Native", _core.Weight, _core.MoE, _core.Experts)
 
 # A buffer's attribute that names its layout. A module refuses a buffer with another layout.
 _LABEL = "turnout_descriptor"
+
+_IN_STATE = ContextVar("turnout_packed_state", default=True)
+
+
+@contextmanager
+def without_packed_state() -> Iterator[None]:
+    """Within it, a `state_dict()` leaves out the packed weights, which are slow to unpack."""
+    token = _IN_STATE.set(False)
+    try:
+        yield
+    finally:
+        _IN_STATE.reset(token)
 
 
 class PackedModule(torch.nn.Module, Generic[Native]):
@@ -34,7 +48,7 @@ class PackedModule(torch.nn.Module, Generic[Native]):
     _STATE_NAMES: tuple[str, ...]  # The first words of the keys that `_to_state` gives.
 
     def __init__(self, activation_bits: int = 16, batch_invariant: bool = False) -> None:
-        super().__init__()
+        torch.nn.Module.__init__(self)  # That of nn.Linear would allocate a weight.
         _core.check_numerics(f"turnout.torch.{type(self).__name__}", activation_bits)
         self.activation_bits, self.batch_invariant = activation_bits, batch_invariant
 
@@ -113,7 +127,8 @@ class PackedModule(torch.nn.Module, Generic[Native]):
         return self
 
     def _save_to_state_dict(self, destination: State, prefix: str, keep_vars: bool) -> None:
-        destination.update({prefix + key: tensor for key, tensor in self._public_state().items()})
+        if _IN_STATE.get():
+            destination.update({prefix + key: one for key, one in self._public_state().items()})
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(
