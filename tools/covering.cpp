@@ -200,6 +200,8 @@ std::vector<cuda::KernelSource> covering_kernels(const cuda::Capabilities& devic
   for (const cuda::KernelSource& source : comm::token_sources()) sources.push_back(source);
   sources.push_back(comm::collective_sources(false).at(1));
   sources.push_back(comm::collective_sources(true).at(2));
+  sources.push_back(comm::collective_sources(false).at(6));
+  sources.push_back(comm::collective_sources(true).at(5));
   sources.push_back(GatherSortKernel{backend::kMaxExperts, false}.source());
   sources.push_back(GatherSortKernel{32, true}.source());
   sources.push_back(StridedProductKernel{DType::BFloat16, true, false}.source());

@@ -1,9 +1,14 @@
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
 #include <cstdint>
 #include <functional>
+#include <vector>
 
 #include "base/arena.hpp"
 #include "base/fail.hpp"
 #include "call.hpp"
+#include "comm/signatures.hpp"
 #include "gil.hpp"
 #include "ops/invocation.hpp"
 #include "ranks.hpp"
@@ -14,6 +19,17 @@ namespace {
 
 using namespace nb::literals;
 using comm::Communicator;
+using comm::Reduction;
+using ReductionArg = Choice<"typing.Literal['sum', 'avg', 'product', 'min', 'max']">;
+
+Reduction parse_reduction(ReductionArg op, const char* operation) {
+  const auto* const name = std::ranges::find(comm::kReductionNames, std::string_view(op));
+  if (name == comm::kReductionNames.end()) {
+    raise(PyExc_ValueError, operation, ": op is \"", op,
+          R"("; expected "sum", "avg", "product", "min" or "max")");
+  }
+  return static_cast<Reduction>(name - comm::kReductionNames.begin());
+}
 
 /// The tensor itself if a collective can take it, and otherwise its place in the workspace.
 Tensor plain_or_staged(const Tensor& tensor, Arena& arena) {
@@ -95,26 +111,97 @@ ReturnsLike broadcast_tensor(const Rank& self, LikeArg x, int root, TensorArg ou
                         });
 }
 
+ReturnsLike all_reduce(const Rank& self, LikeArg x, ReductionArg op, TensorArg out,
+                       StreamArg stream, TensorArg workspace) {
+  Call call("all_reduce", x, stream);
+  const Reduction reduction = parse_reduction(op, "all_reduce");
+  return run_collective(call, call.x().shape(), out, workspace,
+                        [&](const Tensor& from, const Tensor& to, const Context& context) {
+                          self.comm->all_reduce(from, to, context, reduction);
+                        });
+}
+
+ReturnsLike reduce_scatter(const Rank& self, LikeArg x, ReductionArg op, TensorArg out,
+                           StreamArg stream, TensorArg workspace) {
+  constexpr Name kName{"reduce_scatter", "x"};
+  Call call("reduce_scatter", x, stream);
+  const Reduction reduction = parse_reduction(op, "reduce_scatter");
+  return run_collective(call, one_part(call.x().shape(), self.comm->size(), kName), out, workspace,
+                        [&](const Tensor& from, const Tensor& to, const Context& context) {
+                          self.comm->reduce_scatter(from, to, context, reduction);
+                        });
+}
+
+Returns<"_T | None"> reduce_to_root(const Rank& self, LikeArg x, int root, ReductionArg op,
+                                    TensorArg out, StreamArg stream, TensorArg workspace) {
+  Call call("reduce", x, stream);
+  const Reduction reduction = parse_reduction(op, "reduce");
+  const auto run = [&](const Tensor& from, const Tensor& to, const Context& context) {
+    self.comm->reduce(from, to, root, context, reduction);
+  };
+  if (root == self.comm->rank()) return run_collective(call, call.x().shape(), out, workspace, run);
+  static_cast<void>(run_collective(call, {0}, nb::none(), workspace, run));
+  return nb::none();
+}
+
+ReturnsLike all_to_all_uneven(const Rank& self, LikeArg x, std::vector<i64> sent,
+                              std::vector<i64> received, TensorArg out, StreamArg stream,
+                              TensorArg workspace) {
+  Call call("all_to_all_uneven", x, stream);
+  Dims shape = call.x().shape();
+  if (shape.size() == 0) raise(PyExc_ValueError, "all_to_all_uneven: x has no axis to split");
+  i64 row = 1;
+  for (int axis = 1; axis < shape.size(); ++axis) row *= shape[axis];
+  const auto to_elements = [&](std::vector<i64>& counts) {
+    i64 rows = 0;
+    for (i64& count : counts) {
+      if (count < 0 || __builtin_add_overflow(rows, count, &rows) ||
+          __builtin_mul_overflow(count, row, &count))
+        raise(PyExc_ValueError, "all_to_all_uneven: no tensor has a part of ", count, " rows");
+    }
+    return rows;
+  };
+  to_elements(sent);
+  shape[0] = to_elements(received);
+  return run_collective(call, shape, out, workspace,
+                        [&](const Tensor& from, const Tensor& to, const Context& context) {
+                          self.comm->all_to_all_uneven(from, to, sent, received, context);
+                        });
+}
+
 }  // namespace
 
 void bind_collectives(nb::class_<Rank>& communicator) {
-  define_collective(
-      communicator, "all_reduce", &Communicator::all_reduce,
-      [](const Dims& shape, int /*ranks*/, Name /*name*/) { return shape; },
-      R"(Collective. The sum of every rank's x, with the same bits on each rank.
+  const auto op = "op"_a = "sum";
+  define_operator(communicator, "all_reduce", all_reduce,
+                  R"(Collective. The sum of every rank's x, with the same bits on each rank.
 
-x is float32, bfloat16, float16 or int32, with one shape on all ranks. The
-result is like x. Pass out=x to sum in place.)");
+x is float32, bfloat16, float16, float64, int8, uint8, int32, int64 or bool,
+with one shape on all ranks. The result is like x. Pass out=x to sum in place.
+
+op: "sum", "avg", "product", "min" or "max". A NaN wins min and max, integers
+    wrap, and their average is rounded towards zero.)",
+                  "x"_a.none(), op);
+  define_operator(communicator, "reduce", reduce_to_root,
+                  "Collective. Rank root gets what all_reduce would give, and the others None.",
+                  "x"_a.none(), "root"_a = 0, op);
+  define_operator(communicator, "reduce_scatter", reduce_scatter,
+                  R"(Collective. This rank's part of what all_reduce would give.
+
+x is [world_size * M, ...], in a dtype that all_reduce takes. The result is
+[M, ...]: rank r gets the rows from r * M on.)",
+                  "x"_a.none(), op);
+  define_operator(communicator, "all_to_all_uneven", all_to_all_uneven,
+                  R"(Collective. Sends sent[r] rows to rank r, and gets received[r] rows from it.
+
+x is [sum(sent), ...], and the result [sum(received), ...], in order of rank.
+The host waits until the ranks have compared their counts.)",
+                  "x"_a.none(), "sent"_a, "received"_a);
   define_collective(communicator, "all_gather", &Communicator::all_gather, all_parts,
                     R"(Collective. Every rank's x, concatenated in order of rank.
 
 x is [M, ...], with one shape and dtype on all ranks. The result is
 [world_size * M, ...].)");
-  define_collective(communicator, "reduce_scatter", &Communicator::reduce_scatter, one_part,
-                    R"(Collective. This rank's part of the sum of every rank's x.
-
-x is [world_size * M, ...], in a dtype that all_reduce takes. The result is
-[M, ...]: rank r gets the rows from r * M on.)");
   define_collective(communicator, "all_to_all", &Communicator::all_to_all, divisible,
                     R"(Collective. Sends part r of x to rank r.
 

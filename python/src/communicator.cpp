@@ -231,10 +231,12 @@ trust a last result.)")
             .format(self.comm->rank(), self.comm->size(), to_string(self.comm->device()));
       });
   bind_windows(module, communicator);
+  bind_mailboxes(module, communicator);
   bind_collectives(communicator);
-  mark_collective(communicator, {"split", "barrier", "allocate_window", "register_window",
-                                 "connect", "device_communicator", "all_reduce", "all_gather",
-                                 "reduce_scatter", "all_to_all", "broadcast"});
+  mark_collective(communicator,
+                  {"split", "barrier", "allocate_window", "register_window", "connect",
+                   "device_communicator", "all_reduce", "all_gather", "reduce_scatter",
+                   "all_to_all", "broadcast", "reduce", "all_to_all_uneven", "mailboxes"});
 
   module.def(
       "unique_id",

@@ -35,6 +35,7 @@ void refuse_call(const Rank& rank, Arg<"BaseException"> error);
 void mark_collective(nb::handle type, std::initializer_list<const char*> names);
 
 void bind_windows(nb::module_& module, nb::class_<Rank>& communicator);
+void bind_mailboxes(nb::module_& module, nb::class_<Rank>& communicator);
 void bind_collectives(nb::class_<Rank>& communicator);
 
 }  // namespace turnout::python

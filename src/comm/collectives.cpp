@@ -6,6 +6,7 @@
 #include "comm/kernels/collectives.hpp"
 #include "comm/kernels/sources.hpp"
 #include "comm/windows.hpp"
+#include "runtime/memory.hpp"
 
 namespace turnout::comm {
 namespace {
@@ -30,13 +31,20 @@ constexpr SummedType summed(DType dtype, const char* name) {
 constexpr std::array kSummedTypes = {summed<Float32Element>(DType::Float32, "Float32Element"),
                                      summed<BFloat16Element>(DType::BFloat16, "BFloat16Element"),
                                      summed<Float16Element>(DType::Float16, "Float16Element"),
-                                     summed<Int32Element>(DType::Int32, "Int32Element")};
+                                     summed<Int32Element>(DType::Int32, "Int32Element"),
+                                     summed<Float64Element>(DType::Float64, "Float64Element"),
+                                     summed<Int64Element>(DType::Int64, "Int64Element"),
+                                     summed<Int8Element>(DType::Int8, "Int8Element"),
+                                     summed<UInt8Element>(DType::UInt8, "UInt8Element")};
+
+std::size_t index_of(DType dtype) {
+  const DType held = dtype == DType::Bool ? DType::UInt8 : dtype;
+  return std::ranges::find(kSummedTypes, held, &SummedType::dtype) - kSummedTypes.begin();
+}
 
 /// Collectives that only copy can use any variant, so other dtypes take the first.
 std::size_t variant_of(int dtype) {
-  return (std::ranges::find(kSummedTypes, static_cast<DType>(dtype), &SummedType::dtype) -
-          kSummedTypes.begin()) %
-         kSummedTypes.size();
+  return index_of(static_cast<DType>(dtype)) % kSummedTypes.size();
 }
 
 ChannelLayout layout_for(const Topology& topology) {
@@ -60,6 +68,8 @@ ChannelLayout layout_for(const Topology& topology) {
 }
 
 }  // namespace
+
+bool can_reduce(DType dtype) { return index_of(dtype) < kSummedTypes.size(); }
 
 std::vector<cuda::KernelSource> collective_sources(bool across_nodes) {
   std::vector<cuda::KernelSource> all;
@@ -102,6 +112,11 @@ Collectives::Collectives(detail::CommState& state) : state_(state) {
     net_buffer_ = allocate_net_buffer(state, layout.channels * layout.net_buffer_bytes(), kSetUp);
     params_.net_buffer = net_buffer_->handle;
   }
+  state.agree(kSetUp, [&] {
+    starts_ = allocate_shared_with_host(state.options.device,
+                                        sizeof(u64) * layout.size * 2 * (layout.size + 1));
+    return std::string();
+  });
   const Needs needs = {
       .barriers = layout.channels, .signals = layout.channels, .connection = Connection::Rail};
   device_comm_ = detail::DeviceCommState::create(state, needs, kSetUp, false);
@@ -124,16 +139,66 @@ u64 Collectives::place_of(const void* data, u64 bytes) const {
 
 void Collectives::run(const Signature& call, const void* in, void* out, u64 span, Stream stream) {
   CollectiveParams params = params_;
-  const ChannelLayout& layout = params.layout;
   params.call = call;
   params.in = static_cast<const char*>(in);
   params.out = static_cast<char*>(out);
   params.span = span;
+  launch(params, stream);
+}
+
+void Collectives::run_uneven(const Tensor& x, const Tensor& out, std::span<const i64> sent,
+                             std::span<const i64> received, Stream stream) {
+  const int size = params_.layout.size;
+  const int rank = params_.comm.rank;
+  const u64 element = size_of(x.dtype());
+  auto* const table = static_cast<u64*>(starts_.get());
+  const auto starts = [&](int owner, int side) {
+    return table + i64{2 * owner + side} * (size + 1);
+  };
+  state_.finish_launches();  // An earlier call's kernel may still read the table.
+  for (int peer = 0; peer < size; ++peer) {
+    starts(rank, 0)[peer + 1] = starts(rank, 0)[peer] + sent[peer] * element;
+    starts(rank, 1)[peer + 1] = starts(rank, 1)[peer] + received[peer] * element;
+  }
+  // Under the call's own signature, so that it pairs with no other all-gather.
+  const Signature call = signature_of(Collective::AllToAllUneven, x.dtype(), {});
+  Signature gather = call;
+  gather.collective = Collective::AllGather;
+  run(gather, starts(rank, 0), table, sizeof(u64) * 2 * (size + 1), stream);
+  state_.finish_launches();
+  state_.health->check(to_string(call.collective));
+
+  CollectiveParams params = params_;
+  for (int from = 0; from < size; ++from) {
+    for (int to = 0; to < size; ++to) {
+      const u64 bytes = starts(from, 0)[to + 1] - starts(from, 0)[to];
+      const u64 room = starts(to, 1)[from + 1] - starts(to, 1)[from];
+      params.span = std::max(params.span, bytes);
+      if (bytes == room) continue;
+      state_.health->report_error(
+          from, concat("rank ", from, " sends ", bytes / element, " elements to rank ", to,
+                       ", which expects ", room / element));
+      return state_.throw_failure(to_string(call.collective));
+    }
+  }
+  params.call = call;
+  params.in = static_cast<const char*>(x.data());
+  params.out = static_cast<char*>(out.data());
+  params.in_starts = starts(rank, 0);
+  params.out_starts = starts(rank, 1);
+  launch(params, stream);
+}
+
+void Collectives::launch(CollectiveParams params, Stream stream) {
+  const ChannelLayout& layout = params.layout;
+  const Signature& call = params.call;
+  const u64 span = params.span;
   const bool sums_on_node = call.collective == Collective::AllReduce && layout.nodes == 1;
-  params.by_packets = sums_on_node && span <= std::min(layout.channels, 8) * layout.packet_bytes;
+  params.by_packets = sums_on_node && call.reduction == Reduction::Sum &&
+                      span <= std::min(layout.channels, 8) * layout.packet_bytes;
   if (sums_on_node && !params.by_packets) {
-    params.places[1] = place_of(out, span);
-    params.places[0] = params.places[1] == 0 ? 0 : place_of(in, span);
+    params.places[1] = place_of(params.out, span);
+    params.places[0] = params.places[1] == 0 ? 0 : place_of(params.in, span);
   }
   const u64 least = params.by_packets   ? layout.packet_bytes
                     : layout.nodes == 1 ? 8 << 10

@@ -1,5 +1,5 @@
-// From the high bits down: the collective, the dtype, whether the shape is exact or hashed, a
-// broadcast's root, and the shape.
+// From the high bits down: the collective, the dtype, whether the shape is exact or hashed, the
+// root and the reduction of collectives that have them, and the shape.
 #include "comm/signatures.hpp"
 
 #include <algorithm>
@@ -23,8 +23,14 @@ constexpr u64 kGolden = 0x9e3779b97f4a7c15;  // Multiplying by it mixes the high
 
 constexpr u64 low_bits(u64 word, int count) { return word % (u64{1} << count); }
 
+constexpr int root_bits(Collective collective) {
+  return collective == Collective::Broadcast || collective == Collective::Reduce ? kRootBits : 0;
+}
+
+constexpr int reduction_bits(Collective collective) { return reduces(collective) ? 3 : 0; }
+
 constexpr int shape_bits(Collective collective) {
-  return kSpelledShift - (collective == Collective::Broadcast ? kRootBits : 0);
+  return kSpelledShift - root_bits(collective) - reduction_bits(collective);
 }
 
 /// A variable-length code: a 1 bit, then for each extent the bits of extent + 1 below its leading
@@ -56,15 +62,17 @@ Dims read_shape(u64 word) {
 }  // namespace
 
 const char* to_string(Collective collective) {
-  constexpr std::array kNames = {"all_reduce", "all_gather", "reduce_scatter",
-                                 "all_to_all", "broadcast",  "barrier"};
+  constexpr std::array kNames = {"all_reduce", "all_gather", "reduce_scatter", "all_to_all",
+                                 "broadcast",  "barrier",    "reduce",         "all_to_all_uneven"};
   return kNames.at(static_cast<std::size_t>(collective) % kNames.size());
 }
 
-Signature signature_of(Collective collective, DType dtype, const Dims& shape, int root) {
+Signature signature_of(Collective collective, DType dtype, const Dims& shape, int root,
+                       Reduction reduction) {
   const int room = shape_bits(collective);
-  u64 bits = static_cast<u64>(collective) << kCollectiveShift |
-             static_cast<u64>(dtype) << kDTypeShift | static_cast<u64>(root) << room;
+  u64 bits =
+      static_cast<u64>(collective) << kCollectiveShift | static_cast<u64>(dtype) << kDTypeShift |
+      (static_cast<u64>(root) << reduction_bits(collective) | static_cast<u64>(reduction)) << room;
   if (const std::optional<u64> spelled = spell(shape, room)) {
     bits |= u64{1} << kSpelledShift | *spelled;
   } else {
@@ -73,7 +81,7 @@ Signature signature_of(Collective collective, DType dtype, const Dims& shape, in
       hash = std::rotl((hash ^ static_cast<u64>(extent)) * kGolden, 32);
     bits |= low_bits(hash, room);
   }
-  return {collective, static_cast<int>(dtype), root, bits};
+  return {collective, reduction, static_cast<int>(dtype), root, bits};
 }
 
 Collective collective_in(u64 bits) { return static_cast<Collective>(bits >> kCollectiveShift); }
@@ -84,6 +92,7 @@ std::string call_text(u64 bits) {
   const int room = shape_bits(collective);
   const auto dtype = static_cast<DType>(
       std::min(low_bits(bits, kCollectiveShift) >> kDTypeShift, static_cast<u64>(DType::Bool)));
+  if (collective == Collective::AllToAllUneven) return concat(to_string(collective), " on ", dtype);
   std::string input = concat(dtype, " of a shape whose hash is ", low_bits(bits, room));
   if ((bits >> kSpelledShift & 1) != 0) {
     const Dims shape = read_shape(low_bits(bits, room));
@@ -91,8 +100,11 @@ std::string call_text(u64 bits) {
                               : concat(dtype, " of shape ", shape);
   }
   std::string text = concat(to_string(collective), " on ", input);
-  if (collective != Collective::Broadcast) return text;
-  return concat(text, " from rank ", low_bits(bits >> room, kRootBits));
+  if (const u64 reduction = low_bits(bits >> room, reduction_bits(collective)); reduction != 0)
+    text += concat(" with ", kReductionNames.at(reduction % kReductionNames.size()));
+  if (root_bits(collective) == 0) return text;
+  return concat(text, collective == Collective::Reduce ? " to rank " : " from rank ",
+                low_bits(bits >> (room + reduction_bits(collective)), kRootBits));
 }
 
 }  // namespace turnout::comm

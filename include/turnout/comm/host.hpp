@@ -5,6 +5,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -22,6 +23,7 @@ class Allocation;
 class ChannelSet;
 class DeviceCommState;
 class CommState;
+class MailboxState;
 struct Registration;
 }  // namespace detail
 
@@ -98,7 +100,7 @@ struct Capabilities {
 /// Runs `work` on a group of that many threads, and waits for them.
 void run_threads(int count, const std::function<void(CpuThreads)>& work);
 
-// The four owners below share what they own with their copies, and may outlive the communicator.
+// The owners below share what they own with their copies, and may outlive the communicator.
 // On a GPU, destroying the last copy waits for the device, as cudaFree does.
 
 /// Zeroed memory from the symmetric heap.
@@ -157,6 +159,20 @@ class Channels {
   std::shared_ptr<detail::ChannelSet> owned_;
 };
 
+/// Messages between two CPU ranks, which arrive in the order of their sends. They take no part in
+/// the order of collectives, and each peer and direction may have a thread of its own.
+class Mailboxes {
+ public:
+  /// Returns once the peer has received `x`, which is contiguous.
+  void send(const Tensor& x, int peer, int tag = 0) const;
+  /// The peer's next message must have this tag, and `out`'s dtype and number of elements.
+  void receive(const Tensor& out, int peer, int tag = 0) const;
+
+ private:
+  friend struct detail::Access;
+  std::shared_ptr<detail::MailboxState> owned_;
+};
+
 /// One rank's handle to a group of threads or processes. All the ranks make the calls that are
 /// marked collective in the same order. If some refuse a call and others make it, all of them fail.
 class Communicator {
@@ -200,16 +216,27 @@ class Communicator {
   [[nodiscard]] Channels connect(void* data, size_t bytes);
   /// Collective.
   [[nodiscard]] DeviceCommunicator device_communicator(const Needs& needs = {});
+  /// Collective, on the CPU.
+  [[nodiscard]] Mailboxes mailboxes();
 
   // The collectives take contiguous tensors. `x` has one shape on all the ranks, and `out` any with
   // the right number of elements. An output is memory of its own, or the input, or the one is this
-  // rank's part of the other. They need no workspace. Sums are of float32, bfloat16, float16 or
-  // int32.
-  void all_reduce(const Tensor& x, const Tensor& out, const Context& context = {});
+  // rank's part of the other. They need no workspace. Reductions are of float32, bfloat16, float16,
+  // float64, int8, uint8, int32, int64 or bool.
+  void all_reduce(const Tensor& x, const Tensor& out, const Context& context = {},
+                  Reduction reduction = Reduction::Sum);
+  /// Only `root` writes its `out`.
+  void reduce(const Tensor& x, const Tensor& out, int root, const Context& context = {},
+              Reduction reduction = Reduction::Sum);
   void all_gather(const Tensor& x, const Tensor& out, const Context& context = {});
-  void reduce_scatter(const Tensor& x, const Tensor& out, const Context& context = {});
+  void reduce_scatter(const Tensor& x, const Tensor& out, const Context& context = {},
+                      Reduction reduction = Reduction::Sum);
   void all_to_all(const Tensor& x, const Tensor& out, const Context& context = {});
   void broadcast(const Tensor& x, const Tensor& out, int root, const Context& context = {});
+  /// Sends `sent[r]` elements to rank r, and gets `received[r]` from it, in order of rank. The host
+  /// waits until the ranks have compared their counts, so a graph cannot capture it.
+  void all_to_all_uneven(const Tensor& x, const Tensor& out, std::span<const std::int64_t> sent,
+                         std::span<const std::int64_t> received, const Context& context = {});
 
   /// Collective. The host waits for this rank's collectives, and then for the other ranks.
   void barrier();

@@ -37,6 +37,10 @@ enum class Connection : unsigned char {
   Rail,       ///< The ranks with this rank's local index on other nodes.
 };
 
+/// How a collective combines the ranks' elements. A NaN wins `Min` and `Max`, integers wrap, and
+/// their `Average` is rounded towards zero. For bools, a sum is an or, and a product an and.
+enum class Reduction : unsigned char { Sum, Average, Product, Min, Max };
+
 /// Some of a communicator's ranks, in order.
 struct Team {
   enum class Kind : unsigned char { World, Local, Rail, CrossNode };

@@ -49,6 +49,11 @@ struct CollectiveChannel {
     return {const_cast<char*>(place) - comm.local.index * stride, stride, comm.local.size};
   }
 
+  [[nodiscard]] Reducer reducer() const { return {params.call.reduction, comm.size}; }
+  [[nodiscard]] bool has_output() const {
+    return params.call.collective != Collective::Reduce || params.call.root == comm.rank;
+  }
+
   /// Never 0, which is what empty memory holds.
   [[nodiscard]] u32 flag() const { return static_cast<u32>(counts.calls) | 1U << 31; }
 

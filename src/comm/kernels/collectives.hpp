@@ -28,6 +28,10 @@ class CollectiveRun {
  private:
   [[nodiscard]] Collective collective() const { return params_.call.collective; }
 
+  [[nodiscard]] bool is_all_to_all() const {
+    return collective() == Collective::AllToAll || collective() == Collective::AllToAllUneven;
+  }
+
   /// Nothing orders graphs that replay on different streams, so a channel checks that it is
   /// `alone`.
   bool exchange(bool alone) {
@@ -58,9 +62,10 @@ class CollectiveRun {
     const Pieces parts = even_pieces(channel_.begin, channel_.end);
     const u64 offset = parts.offset(comm_.rank);
     if (!barrier.sync()) return false;
-    sum_arrays<Element, Element>(channel_.group, channel_.peer_arrays(params_.out + offset),
-                                 channel_.peer_arrays(params_.in + offset),
-                                 parts.bytes(comm_.rank) / sizeof(typename Element::Stored));
+    reduce_arrays<Element, Element>(channel_.group, channel_.reducer(),
+                                    channel_.peer_arrays(params_.out + offset),
+                                    channel_.peer_arrays(params_.in + offset),
+                                    parts.bytes(comm_.rank) / sizeof(typename Element::Stored));
     // On failure only this rank's part is filled with NaN: a slow peer may still be reading the
     // other parts, and may yet succeed.
     channel_.begin = CollectiveChannel<Group>::least(offset, channel_.end);
@@ -78,8 +83,7 @@ class CollectiveRun {
   bool run_steps(Barrier<Group>& barrier) {
     Steps<Element, kAcrossNodes, Group> steps(channel_, barrier);
     const bool has_parts = collective() == Collective::AllGather ||
-                           collective() == Collective::ReduceScatter ||
-                           collective() == Collective::AllToAll;
+                           collective() == Collective::ReduceScatter || is_all_to_all();
     const u64 most = channel_.layout.piece_bytes * (has_parts ? 1 : comm_.size);
     u64 at = channel_.begin;
     // Even without data there is one round, in which the nodes compare their calls.
@@ -100,8 +104,8 @@ class CollectiveRun {
     };
     const bool scatters = collective() == Collective::ReduceScatter;
     int root = -1;
-    if (collective() == Collective::AllToAll) return steps.all_to_all(pieces);
-    if (scatters || collective() == Collective::AllReduce) {
+    if (is_all_to_all()) return steps.all_to_all(pieces);
+    if (scatters || collective() == Collective::AllReduce || collective() == Collective::Reduce) {
       if (!steps.reduce(pieces, scatters ? params_.out + pieces.start : own_slot(1))) return false;
       if (scatters) return true;
     } else if (collective() == Collective::AllGather) {
@@ -117,16 +121,17 @@ class CollectiveRun {
 
   /// All ones is NaN in every floating-point type.
   void fill_with_nan() const {
-    const bool gathers =
-        collective() == Collective::AllGather || collective() == Collective::AllToAll;
+    const bool gathers = collective() == Collective::AllGather || is_all_to_all();
     if (collective() == Collective::Broadcast && params_.call.root == comm_.rank) return;
+    if (!channel_.has_output()) return;
     channel_.group.sync();
+    const Pieces parts = {channel_.begin, params_.span, channel_.end - channel_.begin, ~u64{0}};
     TURNOUT_ROLLED
-    for (int part = 0; part < (gathers ? comm_.size : 1); ++part) {
+    for (int rank = 0; rank < (gathers ? comm_.size : 1); ++rank) {
+      const Pieces part = parts.within(params_.out_starts, rank);
       TURNOUT_ROLLED
-      for (u64 at = channel_.begin + channel_.group.rank(); at < channel_.end;
-           at += channel_.group.size())
-        params_.out[part * params_.span + at] = static_cast<char>(0xff);
+      for (u64 at = channel_.group.rank(); at < part.bytes(rank); at += channel_.group.size())
+        params_.out[part.offset(rank) + at] = static_cast<char>(0xff);
     }
   }
 

@@ -79,6 +79,10 @@ struct CollectiveParams {
   bool by_packets = false;
   /// The windows and offsets of the input and the output, or 0 if the peers cannot reach both.
   u64 places[2] = {};
+  /// With uneven parts, where each rank's part starts in the input and in the output, and where the
+  /// last ends. `span` is then the largest part of any rank.
+  const u64* in_starts = nullptr;
+  const u64* out_starts = nullptr;
 };
 
 }  // namespace turnout::comm

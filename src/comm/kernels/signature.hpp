@@ -2,13 +2,24 @@
 #pragma once
 
 #include "base/integers.hpp"
+#include "turnout/comm.hpp"
 
 namespace turnout::comm {
 
-enum class Collective : u8 { AllReduce, AllGather, ReduceScatter, AllToAll, Broadcast, Barrier };
+enum class Collective : u8 {
+  AllReduce,
+  AllGather,
+  ReduceScatter,
+  AllToAll,
+  Broadcast,
+  Barrier,
+  Reduce,
+  AllToAllUneven,
+};
 
 struct Signature {
   Collective collective;
+  Reduction reduction;
   int dtype;
   int root;
   u64 bits;  ///< The call, with its input's shape, in one word.

@@ -21,6 +21,11 @@ struct Pieces {
   }
   /// The distance between pieces in the channel's memory.
   [[nodiscard]] u64 slot() const { return round_up(length, kVectorBytes); }
+  /// The same, if the tensor's parts begin at `starts`, or are even if that is null. It holds for
+  /// `rank` alone.
+  [[nodiscard]] Pieces within(const u64* starts, int rank) const {
+    return starts == nullptr ? *this : Pieces{starts[rank] + start, 0, length, starts[rank + 1]};
+  }
 };
 
 template <class Element, bool kAcrossNodes, class Group>
@@ -42,15 +47,17 @@ class Steps {
       return channel_.peer_arrays(own_stage() + rank * pieces.slot());
     };
     if (!kAcrossNodes) {
-      sum_arrays<Element, Element>(group_, {sum, 0, 1}, addends(comm_.rank), count);
+      reduce_arrays<Element, Element>(group_, channel_.reducer(), {sum, 0, 1}, addends(comm_.rank),
+                                      count);
       return next();
     }
     // Only one partial sum for each node crosses the network.
     const u64 slot = pieces.slot() * kWidening;
+    const Reducer partial = {channel_.params.call.reduction, 1};
     const bool exchanged = exchange_on_rail(
         [&](int rank, char* message) {
-          sum_arrays<Element, Wide>(group_, {message, 0, 1}, addends(rank),
-                                    pieces.bytes(rank) / kElementBytes);
+          reduce_arrays<Element, Wide>(group_, partial, {message, 0, 1}, addends(rank),
+                                       pieces.bytes(rank) / kElementBytes);
           return pieces.bytes(rank) * kWidening;
         },
         [&](int node, int member, const char* message) {
@@ -58,10 +65,11 @@ class Steps {
                      pieces.bytes(comm_.local.first + member) * kWidening);
         });
     char* const partials = relay(comm_.local.index);
-    sum_arrays<Element, Wide>(group_, {partials + comm_.node * slot, 0, 1}, addends(comm_.rank),
-                              count);
+    reduce_arrays<Element, Wide>(group_, partial, {partials + comm_.node * slot, 0, 1},
+                                 addends(comm_.rank), count);
     if (!exchanged || !sync_node()) return false;
-    sum_arrays<Wide, Element>(group_, {sum, 0, 1}, {partials, i64(slot), comm_.nodes}, count);
+    reduce_arrays<Wide, Element>(group_, channel_.reducer(), {sum, 0, 1},
+                                 {partials, i64(slot), comm_.nodes}, count);
     return next();
   }
 
@@ -85,7 +93,8 @@ class Steps {
       const char* const piece = comm_.is_mapped(rank)
                                     ? stage(rank - comm_.local.first) + comm_.rank * slot
                                     : relay(comm_.local.index) + rank * slot;
-      copy_bytes(group_, channel_.params.out + pieces.offset(rank), piece, pieces.length);
+      const Pieces to = pieces.within(channel_.params.out_starts, rank);
+      copy_bytes(group_, channel_.params.out + to.offset(rank), piece, to.bytes(rank));
     }
     return next();
   }
@@ -102,6 +111,7 @@ class Steps {
   bool gather(const Pieces& pieces, int root = -1) {
     if (!sync_node()) return false;
     if (kAcrossNodes && !(broadcast_on_rail(pieces, root) && sync_node())) return false;
+    if (!channel_.has_output()) return next();
     for_each_rank([&](int rank, int local_index) {
       copy_bytes(group_, channel_.params.out + pieces.offset(rank),
                  gather_slot(pieces, rank, local_index, 0), pieces.bytes(rank));
@@ -156,15 +166,18 @@ class Steps {
 
   bool stage_input(const Pieces& pieces) {
     const char* const in = channel_.params.in;
-    if (pieces.stride == pieces.slot()) {
+    const u64* const starts = channel_.params.in_starts;
+    if (starts == nullptr && pieces.stride == pieces.slot()) {
       const u64 end = CollectiveChannel<Group>::least(pieces.offset(comm_.size - 1) + pieces.length,
                                                       pieces.limit);
       copy_bytes(group_, own_stage(), in + pieces.start, end - pieces.start);
     } else {
       TURNOUT_ROLLED
-      for (int rank = 0; rank < comm_.size; ++rank)
-        copy_bytes(group_, own_stage() + rank * pieces.slot(), in + pieces.offset(rank),
-                   pieces.bytes(rank));
+      for (int rank = 0; rank < comm_.size; ++rank) {
+        const Pieces from = pieces.within(starts, rank);
+        copy_bytes(group_, own_stage() + rank * pieces.slot(), in + from.offset(rank),
+                   from.bytes(rank));
+      }
     }
     return sync_node();
   }

@@ -90,9 +90,10 @@ TEST_P(Collectives, RefuseBadArgumentsAndCarryOn) {
       return Tensor(data + offset, DType::Float32, {count}, rank.device);
     };
     const Tensor bytes(data, DType::UInt8, {4}, rank.device);
+    const Tensor shorts(data, DType::Int16, {4}, rank.device);
     comm::Communicator& comm = rank.comm;
     constexpr ErrorCode kValue = ErrorCode::InvalidArgument;
-    expect_refusal(ErrorCode::InvalidType, "x is uint8", [&] { comm.all_reduce(bytes, bytes); });
+    expect_refusal(ErrorCode::InvalidType, "x is int16", [&] { comm.all_reduce(shorts, shorts); });
     expect_refusal(ErrorCode::InvalidType, "out is uint8",
                    [&] { comm.broadcast(floats(8, 4), bytes, 0); });
     expect_refusal(kValue, "must have 8 elements",
