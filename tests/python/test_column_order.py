@@ -39,6 +39,13 @@ def test_joining_and_slicing(device):
         a.slice(1, 0, 32)
 
 
+def test_a_gradient_is_refused(device):
+    layer = tn.torch.Linear(reordered(8, shuffled(64), device)[0])
+    y = layer(random(3, 64, device=device).bfloat16().requires_grad_())
+    with pytest.raises(ValueError, match="desc_act"):
+        y.sum().backward()
+
+
 def test_packing_into_memory(device):
     layout = tn.WeightLayout("w4", (2, 16, 64), reordered=True)
     assert pickle.loads(pickle.dumps(layout)) == layout != tn.WeightLayout("w4", (2, 16, 64))

@@ -197,11 +197,13 @@ def test_what_cannot_be_exact_is_refused_before_anything_is_written(tmp_path, so
     codes["global_scale"] = torch.tensor(1 - 2**-24)
     parts = [tn.quantize(random(128, 256) * factor, "nvfp4") for factor in (1, 3)]
     rows = tn.Weight.from_codes("fp8", torch.zeros(256, 256).byte(), random(256, 2).abs())
+    plain = tn.quantize(random(256, 256), "w4").to_codes()
     for weight, cause in (
         (tn.quantize(random(256, 256), "affine3"), "cannot write affine"),
         (tn.Weight.from_codes("nvfp4", **codes), "reciprocal of no float"),
         (tn.Weight.concat(parts), "different global scales"),
         (rows, "128x128 blocks"),
+        (tn.Weight.from_codes("w4", **plain, column_order=torch.arange(256).flip(0)), "desc_act"),
     ):
         model.model.layers[1].self_attn.o_proj = tn.torch.Linear(weight)
         with pytest.raises(ValueError, match=rf"layers\.1\.self_attn\.o_proj.*{cause}"):
