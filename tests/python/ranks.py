@@ -7,6 +7,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -25,6 +26,11 @@ def on_threads(size, work, device="cpu", timeout=30.0, nodes=1):
 
     with ThreadPoolExecutor(size) as pool:
         return list(pool.map(run, range(size)))
+
+
+def wheels_library():
+    """The newest UCX, which the tests install."""
+    return Path(find_spec("libucx").origin).with_name("lib") / "libucp.so.0"
 
 
 @cache

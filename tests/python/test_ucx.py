@@ -3,21 +3,16 @@
 import os
 import subprocess
 import sys
-from importlib.util import find_spec
 from pathlib import Path
 
 import turnout as tn
-from ranks import launch
+from ranks import launch, wheels_library
 
 RANK = """
 import sys, turnout as tn
 uid, rank = bytes.fromhex(sys.argv[1]), int(sys.argv[2])
 tn.comm.Communicator(uid, 2, rank, node_id=str(rank)).device_communicator()
 """
-
-
-def wheels_library():
-    return Path(find_spec("libucx").origin).with_name("lib") / "libucp.so.0"
 
 
 def errors_of(*environments):

@@ -1,0 +1,1 @@
+"""The `torch.distributed` back end, which `turnout.distributed` registers."""

@@ -1,0 +1,160 @@
+"""The torch.distributed back end, and the library's calls that it stands on."""
+
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+import turnout as tn
+from ranks import launch, on_threads, wheels_library
+
+LOOPBACK = {"TURNOUT_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"}
+
+
+def test_it_agrees_with_gloo(device):
+    launch("torchrun", 3, "distributed_against_gloo.py", device, "3", **LOOPBACK)
+
+
+def test_it_agrees_with_gloo_across_nodes():
+    ucx = str(wheels_library())
+    launch("torchrun", 3, "distributed_against_gloo.py", "cpu", "2", TURNOUT_UCX=ucx, **LOOPBACK)
+
+
+FAILURES = """
+import os, signal, sys, torch, torch.distributed as dist, turnout.distributed
+rank, device = int(sys.argv[1]), sys.argv[3]
+dist.init_process_group("turnout", f"file://{sys.argv[2]}", rank=rank, world_size=3)
+x = torch.ones(6, device=device)
+
+def fails(call, *words, ranks=(0, 1, 2)):
+    group = dist.new_group(list(ranks))
+    if rank not in ranks:
+        return
+    try:
+        call(group)
+    except (RuntimeError, ValueError) as error:
+        assert any(word in str(error) for word in words), error
+    else:
+        sys.exit(f"no error for {words}")
+
+odd, ops = rank == 1, dist.ReduceOp
+fails(lambda g: dist.all_reduce(x, ops.MAX if odd else ops.SUM, g), "with max")
+fails(lambda g: dist.reduce(x, int(odd), group=g), "to rank 1")
+fails(lambda g: dist.all_reduce(x, ops.BAND if odd else ops.SUM, g), "band")
+fails(lambda g: dist.all_gather_into_tensor(x.new_empty(18 + odd), x, g), "size 19")
+splits = [1, 2, 3] if odd else [2, 2, 2]
+fails(lambda g: dist.all_to_all_single(x + 0, x, None, splits, g), "rank 1 sends 1 elements")
+message = lambda g: dist.send(x, 2, g) if odd else dist.recv(x[:5], 1, g)
+fails(message, "rank 0 of this group is global rank 1", ranks=(1, 2))
+fails(lambda g: dist.recv(x, group=g), "give recv its src")
+
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(6, 1).to(device))
+loss = model(x).sum()
+others = dist.new_group()
+if odd:
+    os.kill(os.getpid(), signal.SIGKILL)
+for call in (loss.backward, lambda: dist.recv(x, 1, others)):
+    try:
+        call()
+    except RuntimeError as error:
+        assert "rank 1 has died" in str(error), error
+    else:
+        sys.exit("no error for a dead rank")
+dist.destroy_process_group()
+"""
+
+
+def test_ranks_that_disagree_or_die_are_named(tmp_path, device, monkeypatch):
+    monkeypatch.setenv("TURNOUT_SOCKET_IFNAME", "lo")
+
+    def run(rank):
+        words = [sys.executable, "-c", FAILURES, str(rank), tmp_path / "store", device]
+        return subprocess.run(words, capture_output=True, text=True, timeout=200)
+
+    with ThreadPoolExecutor(3) as pool:
+        ends = list(pool.map(run, range(3)))
+    assert [end.returncode for end in ends] == [0, -signal.SIGKILL, 0], [e.stderr for e in ends]
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.int8, torch.int64])
+def test_reductions_over_the_whole_range(device, dtype):
+    generator = torch.Generator().manual_seed(0)
+    if dtype.is_floating_point:
+        inputs = torch.randn(3, 70001, generator=generator).to(dtype)
+        inputs[[0, 1, 2], [0, 1, 2]] = torch.nan
+        wide = inputs if dtype == torch.float64 else inputs.float()
+    else:
+        wide = inputs = torch.empty(3, 70001, dtype=dtype).random_(
+            torch.iinfo(dtype).min, None, generator=generator
+        )
+    total = wide[0] + wide[1] + wide[2]
+    expected = {
+        "sum": total,
+        "avg": torch.div(total, 3, rounding_mode=None if dtype.is_floating_point else "trunc"),
+        "product": wide[0] * wide[1] * wide[2],
+        "min": wide.amin(0),
+        "max": wide.amax(0),
+    }
+
+    def work(comm):
+        for op, result in expected.items():
+            for part in (slice(None), slice(1, 6)):
+                x = inputs[comm.rank].to(device)[part]
+                wanted = result[part].to(dtype)
+                on_root = comm.reduce(x, 2, op)
+                assert (on_root is None) == (comm.rank != 2)
+                for y in [comm.all_reduce(x, op)] + [on_root] * (comm.rank == 2):
+                    torch.testing.assert_close(y.cpu(), wanted, rtol=0, atol=0, equal_nan=True)
+
+    on_threads(3, work, device)
+
+
+def test_uneven_parts_of_random_sizes(device):
+    def work(comm):
+        for seed in range(12):
+            random = np.random.default_rng(seed)
+            rows = random.integers(0, 3**seed + 1, (4, 4)) * random.integers(0, 2, (4, 4))
+            parts = [[random.integers(0, 256, (n, 3), np.uint8) for n in row] for row in rows]
+            x = torch.from_numpy(np.concatenate(parts[comm.rank])).to(device)
+            y = comm.all_to_all_uneven(x, rows[comm.rank].tolist(), rows[:, comm.rank].tolist())
+            assert np.array_equal(y.cpu(), np.concatenate([row[comm.rank] for row in parts]))
+
+    on_threads(4, work, device)
+
+
+def test_bad_arguments_leave_the_ranks_in_step():
+    def work(comm):
+        x, mailboxes = np.ones(4, np.float32), comm.mailboxes()
+        for call, cause in (
+            (lambda: comm.all_reduce(x, "mean"), 'op is "mean"'),
+            (lambda: comm.all_reduce(x > 0, "avg"), "bools have no average"),
+            (lambda: comm.all_reduce(x.astype(np.int16)), "x is int16"),
+            (lambda: comm.reduce(x, 2), "root is 2"),
+            (lambda: comm.all_to_all_uneven(x, [4], [4]), "1 counts, but there are 2 ranks"),
+            (lambda: comm.all_to_all_uneven(x, [1, 1], [2, 2]), "2 elements in all"),
+            (lambda: comm.all_to_all_uneven(x, [5, -1], [2, 2]), "part of -1 rows"),
+            (lambda: comm.all_to_all_uneven(x, [2, 2], [2, 2], out=x), "overlap"),
+            (lambda: mailboxes.send(x, 2), "peer is 2"),
+            (lambda: mailboxes.receive(x[::2], 0), "contiguous"),
+        ):
+            with pytest.raises((ValueError, TypeError), match=cause):
+                call()
+        assert comm.all_reduce(x).tolist() == [2] * 4
+        return mailboxes
+
+    with pytest.raises(ValueError, match="closed"):
+        on_threads(2, work)[0].send(np.ones(1), 1)
+
+
+def test_a_message_with_another_tag_is_an_error():
+    def work(comm):
+        mailboxes = comm.mailboxes()
+        call = mailboxes.receive if comm.rank else mailboxes.send
+        with pytest.raises(tn.comm.CommError, match=r"rank 0 sent .* tag 0, but rank 1 .* tag 1"):
+            call(np.ones(3), 1 - comm.rank, comm.rank)
+
+    on_threads(2, work)
