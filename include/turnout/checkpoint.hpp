@@ -27,6 +27,7 @@ struct LoadOptions {
   bool half_activations = false;
   /// As in QuantizeOptions.
   int bits = 0;
+  Rounding rounding = Rounding::Search;
 };
 
 /// A weight whose columns are sorted by their group. It multiplies activations in the same order.

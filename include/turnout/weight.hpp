@@ -15,6 +15,14 @@ namespace turnout {
 /// The group size that stands for one scale per row.
 inline constexpr int kPerRow = -1;
 
+/// How a group's scale is chosen. Either way, each value takes the nearest code.
+enum class Rounding : std::uint8_t {
+  /// The least squared error among a few candidates. It applies to the groups of NVFP4, of W4 and
+  /// of Affine below 8 bits. Elsewhere a search gains too little, and it is the same as `Plain`.
+  Search,
+  Plain,  ///< From the group's extremes, as compressed-tensors and ModelOpt do.
+};
+
 struct QuantizeOptions {
   /// Columns per scale; 0 takes the format's own. W4 and W8 take 32 (their own), 64, 128 or
   /// `kPerRow`. FP8 takes 128 (its own, and shared by 128 rows) or `kPerRow`. Affine takes 32
@@ -24,6 +32,7 @@ struct QuantizeOptions {
   bool zero_points = false;
   /// The width of Affine's codes: 2, 3, 4, 5, 6 or 8. 0 takes the format's own, which is 4.
   int bits = 0;
+  Rounding rounding = Rounding::Search;
 };
 
 /// A weight in its public form. A leading [E] on every tensor makes it a stack of experts.

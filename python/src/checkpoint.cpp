@@ -50,8 +50,9 @@ View tensor(const Checkpoint& checkpoint, std::string_view name) {
 }
 
 Weight weight(const Checkpoint& checkpoint, std::string_view name, DeviceArg device,
-              std::optional<std::string_view> quantize, std::optional<int> group_size) {
-  const LoadOptions options = load_options(parse_device(device), quantize, group_size);
+              std::optional<std::string_view> quantize, std::optional<int> group_size,
+              std::string_view rounding) {
+  const LoadOptions options = load_options(parse_device(device), quantize, group_size, rounding);
   return interruptibly([&] { return checkpoint.weight(name, options); });
 }
 
@@ -64,11 +65,11 @@ Returns<"tuple[Weight, StridedView]"> sorted_weight(const Checkpoint& checkpoint
 
 nb::object moe(nb::handle self, int layer, DeviceArg device,
                std::optional<std::string_view> quantize, std::optional<int> group_size,
-               Arg<"Communicator"> comm, std::int64_t max_tokens, const Placement& placement,
-               DTypeArg dtype) {
+               std::string_view rounding, Arg<"Communicator"> comm, std::int64_t max_tokens,
+               const Placement& placement, DTypeArg dtype) {
   const auto& checkpoint = instance<Checkpoint>(self, {"Checkpoint.moe", "self"}, "Checkpoint");
-  LoadOptions options =
-      load_options(device.is_none() ? Device::cpu() : parse_device(device), quantize, group_size);
+  LoadOptions options = load_options(device.is_none() ? Device::cpu() : parse_device(device),
+                                     quantize, group_size, rounding);
   constexpr Name kDType = {"Checkpoint.moe", "dtype"};
   options.half_activations = !dtype.is_none() && parse_dtype(dtype, kDType) != DType::Float32;
   if (comm.is_none()) {
@@ -82,6 +83,7 @@ nb::object moe(nb::handle self, int layer, DeviceArg device,
     nb::dict more;
     more["quantize"] = quantize;
     more["group_size"] = group_size;
+    more["rounding"] = rounding;
     return nb::module_::import_("turnout.integrations.torch._group")
         .attr("GroupMoE")(self, layer, comm, device, max_tokens, placement, more);
   }
@@ -102,8 +104,9 @@ nb::object moe(nb::handle self, int layer, DeviceArg device,
 
 Returns<"tuple[Router, Experts, MoE | None, int]"> share_of(
     const Checkpoint& checkpoint, int layer, int rank, int size, const Placement& placement,
-    DeviceArg device, std::optional<std::string_view> quantize, std::optional<int> group_size) {
-  const LoadOptions options = load_options(parse_device(device), quantize, group_size);
+    DeviceArg device, std::optional<std::string_view> quantize, std::optional<int> group_size,
+    std::string_view rounding) {
+  const LoadOptions options = load_options(parse_device(device), quantize, group_size, rounding);
   const ops::Share share = interruptibly([&] {
     return checkpoint::layer_share(checkpoint, layer, rank, size,
                                    placement.value_or(std::vector<int>()), options);
@@ -138,6 +141,7 @@ device: "cpu", "cuda" or "cuda:N".
 quantize: a format, such as "w8", for a weight that is stored unquantized. A weight that is stored
     in another quantized format raises ValueError.
 group_size: the columns per scale for `quantize`, as in turnout.quantize.
+rounding: "search" or "plain", for `quantize`, as in turnout.quantize.
 
     y = turnout.linear(x, checkpoint.weight("model.layers.0.self_attn.q_proj")))";
 
@@ -158,7 +162,7 @@ The result is an MoE, which maps x [..., hidden_size] to the same shape.
 
 layer: one of `moe_layers`.
 device: "cpu" (the default), "cuda" or "cuda:N".
-quantize, group_size: as in `weight`, for the experts.
+quantize, group_size, rounding: as in `weight`, for the experts.
 comm: a Communicator or a torch.distributed process group, for expert parallelism. Every rank must
     then make the call, and gets a layer that holds only its own experts. `max_tokens` is the most
     tokens that a rank passes in a call, and `placement` lists each expert's rank.
@@ -173,6 +177,7 @@ void bind_checkpoint(nb::module_& module) {
   const auto device = "device"_a = "cpu";
   const auto quantize = "quantize"_a = nb::none();
   const auto group_size = "group_size"_a = nb::none();
+  const auto rounding = "rounding"_a = "search";
   nb::class_<Checkpoint>(module, "Checkpoint", nb::is_final(), kCheckpointDoc)
       .def("__init__", open_checkpoint, "path"_a,
            "Opens the folder at `path`, which may start with ~. No tensor is read yet.")
@@ -183,15 +188,15 @@ void bind_checkpoint(nb::module_& module) {
       .def("tensor_names", &Checkpoint::tensor_names,
            "The names of all the stored tensors, as a sorted list.")
       .def("tensor", tensor, "name"_a, kCheckpointTensorDoc)
-      .def("weight", weight, "name"_a, nb::kw_only(), device, quantize, group_size,
+      .def("weight", weight, "name"_a, nb::kw_only(), device, quantize, group_size, rounding,
            kCheckpointWeightDoc)
       .def("sorted_weight", sorted_weight, "name"_a, nb::kw_only(), device, kSortedWeightDoc)
       .def("moe", moe, "layer"_a, nb::kw_only(), "device"_a = nb::none(), quantize, group_size,
-           "comm"_a = nb::none(), "max_tokens"_a = ParallelOptions().max_tokens,
+           rounding, "comm"_a = nb::none(), "max_tokens"_a = ParallelOptions().max_tokens,
            "placement"_a = nb::none(), "dtype"_a = nb::none(), kCheckpointMoEDoc);
   module.def("name_in_language_model", name_in_language_model, "checkpoint"_a, "stored"_a);
   module.def("layer_share", share_of, "checkpoint"_a, "layer"_a, "rank"_a, "size"_a,
-             "placement"_a.none(), nb::kw_only(), device, quantize, group_size);
+             "placement"_a.none(), nb::kw_only(), device, quantize, group_size, rounding);
 }
 
 }  // namespace turnout::python

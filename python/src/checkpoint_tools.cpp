@@ -41,13 +41,17 @@ View layer_router(const Checkpoint& source, int layer) {
 }
 
 std::vector<Weight> layer_expert(const Checkpoint& source, int layer, int expert,
-                                 std::optional<std::string_view> quantize) {
-  return checkpoint::layer_expert(source, layer, expert, load_options(Device::cpu(), quantize));
+                                 std::optional<std::string_view> quantize,
+                                 std::optional<int> group_size, std::string_view rounding) {
+  return checkpoint::layer_expert(source, layer, expert,
+                                  load_options(Device::cpu(), quantize, group_size, rounding));
 }
 
 Returns<"tuple[dict[str, StridedView], list[Weight]]"> layer_extras(
-    const Checkpoint& source, int layer, std::optional<std::string_view> quantize) {
-  return to_python(checkpoint::layer_extras(source, layer, load_options(Device::cpu(), quantize)));
+    const Checkpoint& source, int layer, std::optional<std::string_view> quantize,
+    std::optional<int> group_size, std::string_view rounding) {
+  return to_python(checkpoint::layer_extras(
+      source, layer, load_options(Device::cpu(), quantize, group_size, rounding)));
 }
 
 std::string family_of(const Checkpoint& source) {
@@ -112,10 +116,13 @@ ReturnsDict inspect(const Checkpoint& source) {
 }
 
 ReturnsDict quantize_model(const Checkpoint& source, const Path& out, std::string_view format,
-                           int group_size, bool zero_points, bool force, i64 shard_bytes,
+                           int group_size, bool zero_points, std::string_view rounding, bool force,
+                           i64 shard_bytes,
                            const nb::typed<nb::callable, nb::object(int, int)>& progress) {
-  const checkpoint::WriteOptions options = {
-      parse_format(format), {group_size, zero_points}, force, shard_bytes};
+  const checkpoint::WriteOptions options = {parse_format(format),
+                                            {group_size, zero_points, 0, parse_rounding(rounding)},
+                                            force,
+                                            shard_bytes};
   const checkpoint::WriteReport written = interruptibly([&] {
     return checkpoint::quantize_model(source, out, options, [&](i64 done, i64 total) {
       const nb::gil_scoped_acquire acquire;
@@ -137,12 +144,15 @@ ReturnsDict quantize_model(const Checkpoint& source, const Path& out, std::strin
 
 void bind_checkpoint_tools(nb::module_& module) {
   const auto quantize = "quantize"_a.none();
+  const auto group_size = "group_size"_a = nb::none();
+  const auto rounding = "rounding"_a = "search";
   module.def("layer_files", layer_files, "folder"_a, "layer"_a.none());
   module.def("tensor_files", tensor_files, "folder"_a);
   module.def("layer_router", layer_router, "checkpoint"_a, "layer"_a);
   module.def("layer_expert", layer_expert, "checkpoint"_a, "layer"_a, "expert"_a, nb::kw_only(),
-             quantize);
-  module.def("layer_extras", layer_extras, "checkpoint"_a, "layer"_a, nb::kw_only(), quantize);
+             quantize, group_size, rounding);
+  module.def("layer_extras", layer_extras, "checkpoint"_a, "layer"_a, nb::kw_only(), quantize,
+             group_size, rounding);
   module.def("family_of", family_of, "checkpoint"_a, "The outermost model_type of its config.");
   module.def("family_traits", family_traits, "model_type"_a,
              "How transformers implements a family: its model_type there, shares_qkv_input, and "
@@ -150,7 +160,7 @@ void bind_checkpoint_tools(nb::module_& module) {
   module.def("block_names", block_names, "What the families call a decoder layer's MoE block.");
   module.def("inspect", inspect, "checkpoint"_a);
   module.def("quantize_model", quantize_model, "checkpoint"_a, "out"_a, "format"_a, nb::kw_only(),
-             "group_size"_a, "zero_points"_a, "force"_a, "shard_bytes"_a, "progress"_a);
+             "group_size"_a, "zero_points"_a, rounding, "force"_a, "shard_bytes"_a, "progress"_a);
 }
 
 }  // namespace turnout::python

@@ -7,6 +7,7 @@
 
 #include "base/fail.hpp"
 #include "quant/formats.hpp"
+#include "turnout/weight.hpp"
 
 namespace turnout::python {
 
@@ -24,6 +25,12 @@ inline NamedFormat parse_format_name(std::string_view name, std::optional<int> b
     return {Format::Affine, width};
   }
   return {parse_format(name), bits.value_or(0)};
+}
+
+inline Rounding parse_rounding(std::string_view name) {
+  if (name == "search") return Rounding::Search;
+  if (name == "plain") return Rounding::Plain;
+  fail(ErrorCode::InvalidArgument, "rounding is '", name, "'; expected 'search' or 'plain'");
 }
 
 }  // namespace turnout::python

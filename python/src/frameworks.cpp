@@ -145,16 +145,17 @@ void find_experts(checkpoint::LayerExperts* self, const Checkpoint& source,
 }
 
 Experts load_experts(const checkpoint::LayerExperts& stored, bool half_activations,
-                     std::optional<std::string_view> quantize, std::optional<int> group_size) {
-  LoadOptions options = load_options(Device::cpu(), quantize, group_size);
+                     std::optional<std::string_view> quantize, std::optional<int> group_size,
+                     std::string_view rounding) {
+  LoadOptions options = load_options(Device::cpu(), quantize, group_size, rounding);
   options.half_activations = half_activations;
   return interruptibly([&] { return stored.load(options); });
 }
 
 Weight load_stack(const Checkpoint& source, const std::string& module, bool transposed,
                   bool half_activations, std::optional<std::string_view> quantize,
-                  std::optional<int> group_size) {
-  LoadOptions options = load_options(Device::cpu(), quantize, group_size);
+                  std::optional<int> group_size, std::string_view rounding) {
+  LoadOptions options = load_options(Device::cpu(), quantize, group_size, rounding);
   options.half_activations = half_activations;
   const checkpoint::WeightFinder finder = detail::CheckpointData::of(source).finder();
   return interruptibly(
@@ -174,9 +175,10 @@ void bind_layer_experts(nb::module_& module) {
       .def_prop_ro("is_quantized", &LayerExperts::is_quantized)
       .def_prop_ro("loaded_bytes", &LayerExperts::loaded_bytes)
       .def("load", load_experts, "half_activations"_a, "quantize"_a = nb::none(),
-           "group_size"_a = nb::none());
+           "group_size"_a = nb::none(), "rounding"_a = "search");
   module.def("load_stack", load_stack, "checkpoint"_a, "module"_a, "transposed"_a,
-             "half_activations"_a, "quantize"_a = nb::none(), "group_size"_a = nb::none());
+             "half_activations"_a, "quantize"_a = nb::none(), "group_size"_a = nb::none(),
+             "rounding"_a = "search");
   module.def("expert_prefixes", expert_prefixes, "checkpoint"_a);
 }
 

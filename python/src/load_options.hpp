@@ -9,8 +9,10 @@
 namespace turnout::python {
 
 inline LoadOptions load_options(Device device, std::optional<std::string_view> quantize,
-                                std::optional<int> group_size = std::nullopt) {
-  LoadOptions options{.device = device, .group_size = group_size.value_or(0)};
+                                std::optional<int> group_size = std::nullopt,
+                                std::string_view rounding = "search") {
+  LoadOptions options{
+      .device = device, .group_size = group_size.value_or(0), .rounding = parse_rounding(rounding)};
   if (!quantize) return options;
   const NamedFormat named = parse_format_name(*quantize);
   options.quantize = named.format;

@@ -42,7 +42,13 @@ constexpr const char* kQuantizeDoc =
 128 for "w4", "w8" and "affine", or -1 for one scale a row in "w4", "w8" and "fp8". `bits` is the
 width of the codes of "affine": 2, 3, 4 (the default), 5, 6 or 8. It may also end the name, as in
 "affine3". `zero_points` gives each group of "w4" an offset, and of "affine" a zero point in place
-of its bias. It has finished on return; `stream` is the one that wrote `dense`.)";
+of its bias.
+
+`rounding` is "search", which tries several scales for each group and keeps the one with the least
+squared error, or "plain", which takes it from the group's extremes, as compressed-tensors and
+ModelOpt do. They differ for the groups of "nvfp4", of "w4" and of "affine" below 8 bits.
+
+It has finished on return; `stream` is the one that wrote `dense`.)";
 
 constexpr const char* kFromCodesDoc =
     R"(Packs codes and scales that are already quantized, on the codes' device.
@@ -74,13 +80,14 @@ uint8, and views it. A slice that would split the values that share a scale rais
 which names the nearest that work.)";
 
 Weight call_quantize(TensorArg dense, std::string_view format_name, std::optional<int> group_size,
-                     bool zero_points, std::optional<int> bits, StreamArg stream) {
+                     bool zero_points, std::optional<int> bits, std::string_view rounding,
+                     StreamArg stream) {
   const NamedFormat named = parse_format_name(format_name, bits);
+  const QuantizeOptions options = {group_size.value_or(0), zero_points, named.bits,
+                                   parse_rounding(rounding)};
   const Operands operands({"quantize", "dense"}, dense, Use::Encode, stream);
-  return interruptibly([&] {
-    return quantize(operands.first(), named.format,
-                    {group_size.value_or(0), zero_points, named.bits}, operands.stream());
-  });
+  return interruptibly(
+      [&] { return quantize(operands.first(), named.format, options, operands.stream()); });
 }
 
 Weight from_codes(std::string_view format_name, TensorArg codes, TensorArg scales,
@@ -205,7 +212,7 @@ void bind_weight(nb::module_& module) {
   module.attr("quantized_formats") = nb::tuple(quantized);
   module.def("quantize", call_quantize, "dense"_a.none(), "format"_a, nb::kw_only(),
              "group_size"_a = nb::none(), "zero_points"_a = false, "bits"_a = nb::none(),
-             "stream"_a = nb::none(), kQuantizeDoc);
+             "rounding"_a = "search", "stream"_a = nb::none(), kQuantizeDoc);
 }
 
 }  // namespace turnout::python

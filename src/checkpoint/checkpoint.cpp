@@ -157,8 +157,10 @@ ops::Share checkpoint::layer_share(const Checkpoint& checkpoint, int layer, int 
   std::vector<int> own = experts_of(rank, size, whole.architecture.experts, placement);
   if (own.empty()) own = {0};
   // The ranks compare an expert too, since a fine-tuned model may keep its parent's router.
-  const LoadOptions on_cpu = {
-      .quantize = options.quantize, .group_size = options.group_size, .bits = options.bits};
+  const LoadOptions on_cpu = {.quantize = options.quantize,
+                              .group_size = options.group_size,
+                              .bits = options.bits,
+                              .rounding = options.rounding};
   const u64 sample = ops::Fingerprint()
                          .add_weight(stored.gate_up(on_cpu, std::array{0}))
                          .add_weight(stored.down(on_cpu, std::array{0}))

@@ -64,14 +64,17 @@ Weight load_on_cpu(std::span<const StoredMatrix> matrices, const Dims& shape,
     const bool halves = options.half_activations || options.device.is_cuda();
     const Format format =
         options.quantize.value_or(halves ? for_halves(first.format) : first.format);
-    return detail::quantize_parts(format, {options.group_size, false, options.bits}, shape, dense,
-                                  scaling_of(matrices, format));
+    return detail::quantize_parts(format,
+                                  {options.group_size, false, options.bits, options.rounding},
+                                  shape, dense, scaling_of(matrices, format));
   });
 }
 
 }  // namespace
 
 void check_group_size_has_format(const LoadOptions& options) {
+  if (!options.quantize && options.rounding == Rounding::Plain)
+    fail(ErrorCode::InvalidArgument, "Checkpoint: plain rounding needs a format to quantize to");
   if (options.quantize || options.group_size == 0) return;
   fail(ErrorCode::InvalidArgument, "Checkpoint: group_size ", options.group_size,
        " needs a format to quantize to");

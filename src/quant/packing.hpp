@@ -114,7 +114,12 @@ class Packer {
 
   /// Some steps of the rows `padded` and `padded + 1`, which share their words: from `first` to
   /// `end`, `stride` apart. A row outside the run keeps what it has.
-  TURNOUT_FLATTEN void store_steps(i64 padded, i64 first, i64 end, int stride) const {
+#ifdef __CUDACC__
+  // With a search it is too long for NVRTC to inline unasked, and would lose the kernel's
+  // constants.
+  __forceinline__
+#endif
+      TURNOUT_FLATTEN void store_steps(i64 padded, i64 first, i64 end, int stride) const {
     if (padded + 1 < padded_begin() || padded >= padded_end()) return;
     Cursor even(*this, padded);
     Cursor odd(*this, padded + 1);
@@ -412,7 +417,7 @@ class Packer {
   /// unquantized element it is the largest value.
   [[nodiscard]] int largest_scale(const Row& row, Lanes lanes, u32 limit = ~0U) const {
     if constexpr (kIsDense) {
-      if (row.knows_largest()) return magnitude_bits(row.largest());
+      if (row.knows_largest()) return magnitude_bits(row.largest(lanes.own, lanes.count));
     }
     const i64 span = kTraits.is_quantized() ? group_columns() : kStepColumns;
     int largest = 0;

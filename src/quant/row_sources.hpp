@@ -9,6 +9,7 @@
 #include "base/integers.hpp"
 #include "base/unroll.hpp"
 #include "quant/layout.hpp"
+#include "quant/search.hpp"
 #include "quant/strided_rows.hpp"
 
 namespace turnout::quant {
@@ -26,6 +27,7 @@ struct RowSource {
   float global_scale = 1;
   StridedRows offsets = {};              ///< Zero points or biases, as the layout has them.
   ScaleType rounding = ScaleType::None;  ///< What dense rows' scales are chosen as.
+  bool searches = false;                 ///< Whether they are searched for the least error.
 
   PackedWeight packed = {};
   i64 first_column = 0;  ///< Of `packed`.
@@ -148,11 +150,17 @@ class DenseRow : public TensorRow {
 
   /// Whether `largest` is for the whole row, and not for a block.
   [[nodiscard]] bool knows_largest() const { return source_.scale_rows == 1; }
-  /// No group's scale is larger, or for an unquantized element no value.
-  [[nodiscard]] float largest() const {
+  /// No group's scale is larger, or for an unquantized element no value. Searched E4M3 scales
+  /// give only the binade of the largest, among every `lanes`-th group from number `lane` on.
+  [[nodiscard]] float largest([[maybe_unused]] int lane, [[maybe_unused]] int lanes) const {
     // Codes span at most twice the largest value, and a little for the rounding of a bias.
     if constexpr (kTraits.is_unsigned)
       return round_scale(divide(scales_.number(0), top() * 0.49F), source_.rounding);
+    if constexpr (kElement == Element::E2M1) {
+      if (searches()) return largest_binade(lane, lanes);
+    } else if (searches()) {
+      return largest_int4_candidate(source_.rounding, scales_.number(0));
+    }
     if constexpr (kTraits.is_quantized()) return symmetric(scales_.number(0)).scale;
     return value_of<kElement>(code_of<kElement>(scales_.number(0)));
   }
@@ -181,13 +189,23 @@ class DenseRow : public TensorRow {
         below = bits > below ? bits : below;
       }
     }
+    const float lowest = float_from(below);
+    const float highest = float_from_magnitude(above);
     if constexpr (kTraits.is_integer) {
       if (layout_.encoding.offset == Offset::ZeroPoint) {
-        return asymmetric_group<kElement>(source_.rounding, -float_from(below),
-                                          float_from_magnitude(above));
+        return over_range(first, lowest, highest, [type = source_.rounding](float from, float to) {
+          return asymmetric_group<kElement>(type, from < 0 ? -from : 0, to > 0 ? to : 0);
+        });
       }
     }
-    return symmetric(float_from_magnitude(max_magnitude(above, float_from(below))));
+    const Group plain = symmetric(float_from_magnitude(max_magnitude(above, lowest)));
+    if constexpr (kTraits.bits == 4) {
+      if (!searches() || !search().holds(plain, lowest, highest)) return plain;
+      if constexpr (!kTraits.is_integer)
+        return {best_e4m3_scale(values_.numbers(first), plain.scale, global_scale_)};
+      return best(int4_candidates(source_.rounding, plain.scale, -lowest, highest), first);
+    }
+    return plain;
   }
 
   [[nodiscard]] Step<u32> codes(i64 column, const Group& group) const {
@@ -227,7 +245,56 @@ class DenseRow : public TensorRow {
         highest = value > highest ? value : highest;
       }
     }
-    return unsigned_group(source_.rounding, layout_.encoding.offset, top(), lowest, highest);
+    return over_range(
+        first, lowest, highest,
+        [type = source_.rounding, offset = layout_.encoding.offset, top = top()](
+            float from, float to) { return unsigned_group(type, offset, top, from, to); });
+  }
+
+  /// It searches only the few groups that could raise the binade. Each is one step.
+  [[nodiscard]] float largest_binade(int lane, int lanes) const {
+    const float plain = symmetric(scales_.number(0)).scale;
+    if (plain == 0) return 0;
+    const int ceiling = exponent_field(e4m3_neighbour(plain, kMostE4M3Steps));
+    float found = e4m3_neighbour(plain, kFewestE4M3Steps);
+    for (i64 column = i64{lane} * kStepColumns;
+         column < layout_.columns && exponent_field(found) < ceiling;
+         column += i64{lanes} * kStepColumns) {
+      const Step<float> step = values_.numbers(column);
+      int largest = 0;
+      TURNOUT_UNROLL_ON_GPU
+      for (const float value : step.at) largest = max_magnitude(largest, value);
+      const float own = symmetric(float_from_magnitude(largest)).scale;
+      if (exponent_field(e4m3_neighbour(own, kMostE4M3Steps)) <= exponent_field(found)) continue;
+      found = float_from_magnitude(max_magnitude(magnitude_bits(found), group(column).scale));
+    }
+    return found;
+  }
+
+  /// For codes with an offset. `span` gives the group whose codes cover a range. It captures only
+  /// values, so that a GPU's kernel keeps its constants whether or not it is inlined.
+  template <class Span>
+  [[nodiscard]] Group over_range(i64 first, float lowest, float highest, const Span& span) const {
+    const Group plain = span(lowest, highest);
+    if (!searches() || !search().holds(plain, lowest, highest)) return plain;
+    return best(range_candidates(plain, lowest, highest, span), first);
+  }
+
+  [[nodiscard]] bool searches() const {
+    const Element element = kTraits.is_unsigned ? layout_.encoding.element : kElement;
+    return gains_by_search(element, source_.rounding) && source_.searches;
+  }
+
+  [[nodiscard]] GroupSearch<kElement> search() const {
+    return {kTraits.is_unsigned ? layout_.encoding.code_bits() : kTraits.bits, global_scale_};
+  }
+
+  /// For the group that starts at `first`.
+  template <int kCount>
+  [[nodiscard]] Group best(const Candidates<kCount>& all, i64 first) const {
+    return search().best(all, layout_.group_size / kStepColumns, [own = values_, first](int step) {
+      return own.numbers(first + i64{step} * kStepColumns);
+    });
   }
 
   [[nodiscard]] Group symmetric(float largest) const {

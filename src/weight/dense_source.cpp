@@ -73,7 +73,8 @@ DenseSource::DenseSource(std::string_view name, const Tensor& values, const quan
                          const Scaling& scaling, Stream stream)
     : rows_{.kind = quant::RowSource::Kind::Dense,
             .values = rows_of(values),
-            .rounding = scaling.type} {
+            .rounding = scaling.type,
+            .searches = scaling.rounding == Rounding::Search} {
   const quant::FormatInfo& info = quant::info_of(layout.encoding);
   if (values.dtype() == DType::Float64 && layout.encoding.code_bits() == 16) {
     rows_.values.first.type = quant::NumberType::Float64RoundedToOdd;

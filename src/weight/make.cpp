@@ -87,8 +87,8 @@ quant::Layout detail::quantized_layout(std::string_view name, Format format,
 }
 
 Weight detail::quantize_parts(Format format, const QuantizeOptions& options, const Dims& shape,
-                              std::span<const DensePart> parts, const Scaling& scaling,
-                              Stream stream) {
+                              std::span<const DensePart> parts, Scaling scaling, Stream stream) {
+  scaling.rounding = options.rounding;
   for (const auto& [name, values] : parts) DenseSource::check(name, values);
   quant::Layout layout =
       quantized_layout(parts.empty() ? "quantize" : parts[0].name, format, options, shape);

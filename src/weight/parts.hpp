@@ -38,7 +38,7 @@ struct DensePart {
 /// `quantize` of each part, joined.
 [[nodiscard]] Weight quantize_parts(Format format, const QuantizeOptions& options,
                                     const Dims& shape, std::span<const DensePart> parts,
-                                    const Scaling& scaling, Stream stream = nullptr);
+                                    Scaling scaling, Stream stream = nullptr);
 
 /// The stack of `expert(index)`, for at least one matrix of one shape, which it holds one at a
 /// time. Empty if their scales turn out to be stored in different ways.

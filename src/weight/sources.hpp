@@ -49,6 +49,7 @@ void check_unquantized(std::string_view name, Format format, const CodesView& vi
 struct Scaling {
   quant::ScaleType type = quant::ScaleType::None;  ///< What they are rounded to.
   float global_scale = 0;                          ///< Or 0 for each matrix's own.
+  Rounding rounding = Rounding::Search;
 };
 
 /// For a model of this dtype: integer codes get scales that survive a cast to it.

@@ -108,10 +108,11 @@ def test_formats_by_part(folder):
 
 
 def test_mixed(folder, tmp_path):
-    formats = formats_of(load(folder, quantize="mixed"))
-    assert len(formats) == 2 * 6
-    assert all(one == ("nvfp4" if ".mlp." in name else "w8") for name, one in formats.items())
-    assert {*formats_of(auto(save_model(tmp_path, "dense"), "mixed")).values()} == {"w8"}
+    dense = auto(save_model(tmp_path, "dense"), "mixed")
+    for model, each_layer in ((load(folder, quantize="mixed"), 6), (dense, 7)):
+        formats = formats_of(model)
+        assert len(formats) == 2 * each_layer
+        assert all(one == ("nvfp4" if ".mlp." in name else "w8") for name, one in formats.items())
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,7 @@ def codes_of(weight):
 def test_nvfp4_is_encoded_as_modelopt_does(device):
     matrix = random(200, 512, dtype=torch.float32) * random(200, 1, dtype=torch.float32).exp()
     stored, values = PRODUCERS["modelopt"].pack(matrix)
-    weight = tn.quantize(matrix.to(device), "nvfp4")
+    weight = tn.quantize(matrix.to(device), "nvfp4", rounding="plain")
     scales = codes_of(weight)["scales"].view(torch.uint8)
     assert torch.equal(scales, stored["weight_scale"].view(torch.uint8))
     torch.testing.assert_close(values_of(weight), values.double(), rtol=2**-22, atol=0)
@@ -78,7 +78,7 @@ def test_integers_round_to_nearest_under_a_scale_of_the_values_type(
     scales = groups.abs().amax(2, keepdim=True) / steps
     scales = scales.to(usual if dtype == torch.float32 else dtype).double()
     expected = (groups / scales).round().clamp(*codes) * scales
-    weight = tn.quantize(matrix.to(device), format, group_size=group)
+    weight = tn.quantize(matrix.to(device), format, group_size=group, rounding="plain")
     assert weight.group_size == group
     assert torch.equal(values_of(weight), expected.flatten(1))
 

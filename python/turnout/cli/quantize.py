@@ -13,6 +13,7 @@ from typing import Any
 
 from turnout import _core, _hub
 from turnout.cli.arguments import add_model, positive, size_text
+from turnout.cli.quantizing import add_rounding
 
 # Terminals and job schedulers end a process with these.
 _ENDING_SIGNALS = (
@@ -37,6 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="for w8 and w4: 32 (the default), 64, 128, or -1 for one scale per row",
     )
     parser.add_argument("--zero-points", action="store_true", help="for w4: give each group one")
+    add_rounding(parser)
     parser.add_argument(
         "--shard-mb",
         type=positive,
@@ -66,6 +68,7 @@ def main(args: argparse.Namespace) -> int:
             args.format,
             group_size=args.group_size or 0,
             zero_points=args.zero_points,
+            rounding=args.rounding,
             force=args.force,
             shard_bytes=min(args.shard_mb, 10**9) * 10**6,
             progress=lambda done, total: bar.update(task, completed=done, total=total),

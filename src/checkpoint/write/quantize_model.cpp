@@ -188,12 +188,12 @@ class Plan {
     const quant::ScaleType type = scale_type_of(*matrix.weight, format);
     SquaredNorms& norms = norms_[layer_number(module)];
     quantized_.push_back(module);
-    const auto fill = [matrix, layout, format, type, &set,
+    const auto fill = [matrix, layout, format, type, rounding = options_.quantize.rounding, &set,
                        &norms](std::span<const TensorSink> sinks) {
       if (!set.global_scale) set.global_scale = scaling_of(set.matrices, format).global_scale;
       const SquaredNorms own =
           write_compressed(matrix.name_of(*matrix.weight->codes), matrix.read().codes, layout,
-                           {type, *set.global_scale}, sinks);
+                           {type, *set.global_scale, rounding}, sinks);
       norms = {norms.error + own.error, norms.values + own.values};
     };
     jobs_.push_back({compressed_tensors(module, layout, type), bytes_of(matrix), fill});

@@ -53,6 +53,15 @@ TEST_P(RowShifts, FollowTheirRows) {
   EXPECT_TRUE(fills_the_range(ragged));
   EXPECT_TRUE(
       fills_the_range(quantize(random.array(kFloat32, {2, 70, 80}, device()), Format::Nvfp4)));
+  // Rows of many sizes, so that the search moves some rows' largest scales into another binade.
+  constexpr i64 kColumns = 576;
+  Values sized = read(random.array(kFloat32, {128, kColumns}));
+  for (i64 i = 0; i < std::ssize(sized); ++i) {
+    const i64 row = i / kColumns;
+    sized[i] *= std::pow(0.9, static_cast<double>(row));
+  }
+  EXPECT_TRUE(fills_the_range(
+      quantize(make_array(kFloat32, {128, kColumns}, sized, device()), Format::Nvfp4)));
   EXPECT_TRUE(fills_the_range(Weight::concat(std::array{whole, ragged, whole})));
   const Weight stack = Weight::stack(std::array{ragged, coded(70), coded(70)});
   EXPECT_TRUE(fills_the_range(stack));

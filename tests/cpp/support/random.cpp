@@ -169,8 +169,12 @@ Codes Random::float_scaled_codes(const WeightKind& kind, const Dims& shape, doub
   Dims groups = with_columns(
       shape, kind.group_size == kPerRow ? 1 : (shape[-1] + kind.group_size - 1) / kind.group_size);
   if (kind.blocks) groups[-2] = (shape[-2] + 127) / 128;
-  codes.scales = generate(kind.scale_dtype, groups, {},
-                          [&] { return uniform(0.25, 1.75) * deviation / code_deviation; });
+  codes.scales = generate(kind.scale_dtype, groups, {}, [&] {
+    const double scale = uniform(0.25, 1.75) * deviation / code_deviation;
+    // As the search gives them, W4's are of either sign.
+    const bool is_negative = kind.format == Format::W4 && std::fmod(scale * 0x1p30, 2) < 1;
+    return is_negative ? -scale : scale;
+  });
   if (kind.format != Format::Affine) {
     if (kind.zero_points) codes.zero_points = generate(DType::Int8, groups, {}, nibble);
   } else if (kind.zero_points) {

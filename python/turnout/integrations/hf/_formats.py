@@ -9,12 +9,17 @@ from turnout import _core
 Quantize = str | Mapping[str, str | Sequence[Any] | None] | None
 
 # The mappings that have a name. A model need not have every part of one.
-PRESETS: dict[str, dict[str, str]] = {"mixed": {"experts": "nvfp4", "*": "w8"}}
+PRESETS: dict[str, dict[str, str]] = {
+    # Feed-forward layers are most of the weights, and attention loses the most for each of its own.
+    "mixed": {"experts": "nvfp4", "mlp": "nvfp4", "feed_forward": "nvfp4", "*": "w8"}
+}
+ROUNDINGS = ("search", "plain")
 
 
 class Format(NamedTuple):
     quantize: str
     group_size: int | None
+    rounding: str = "search"
 
     def bytes_per_weight(self) -> float:
         layout = _core.WeightLayout(self.quantize, (128, 4096), group_size=self.group_size)
@@ -24,7 +29,11 @@ class Format(NamedTuple):
 class Formats:
     """Patterns and their formats, of which a module takes the first that matches."""
 
-    def __init__(self, quantize: Quantize, group_size: int | None) -> None:
+    def __init__(
+        self, quantize: Quantize, group_size: int | None, rounding: str = "search"
+    ) -> None:
+        if rounding not in ROUNDINGS:
+            raise ValueError(f"rounding is {rounding!r}, but must be one of {ROUNDINGS}")
         self.is_mapping = isinstance(quantize, Mapping)
         table: Any = {} if quantize is None else quantize
         if isinstance(quantize, str):
@@ -33,10 +42,14 @@ class Formats:
             raise TypeError(
                 f"quantize is {quantize!r}, but must be a format or a mapping from patterns to them"
             )
-        self._rules = {key: _format(key, value, group_size) for key, value in table.items()}
+        self._rules = {
+            key: _format(key, value, group_size, rounding) for key, value in table.items()
+        }
         self.formats = {one for one in self._rules.values() if one is not None}
         if group_size is not None and not self.formats:
             raise ValueError(f"group_size {group_size} needs a format to quantize to")
+        if rounding == "plain" and not self.formats:
+            raise ValueError("plain rounding needs a format to quantize to")
         self._used: set[str] = set()
 
     def choose(self, name: str, by_name_only: bool = False) -> Format | None:
@@ -57,7 +70,7 @@ class Formats:
                 )
 
 
-def _format(pattern: str, given: Any, group_size: int | None) -> Format | None:
+def _format(pattern: str, given: Any, group_size: int | None, rounding: str) -> Format | None:
     if given is None:
         return None
     pair = (given, group_size) if isinstance(given, str) else given
@@ -66,6 +79,6 @@ def _format(pattern: str, given: Any, group_size: int | None) -> Format | None:
             f"quantize maps {pattern!r} to {given!r}, but must map it to a format, to "
             "(format, group_size) or to None"
         )
-    format = Format(*pair)
+    format = Format(pair[0], pair[1], rounding)
     format.bytes_per_weight()  # It refuses an unknown format, and a group that the format lacks.
     return format

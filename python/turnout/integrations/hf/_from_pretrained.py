@@ -38,6 +38,7 @@ def from_pretrained(
     dtype: torch.dtype | str | None = None,
     *,
     group_size: int | None = None,
+    rounding: str = "search",
     attn_implementation: str | None = None,
     comm: Any = None,
     max_tokens: int = 4096,
@@ -66,6 +67,7 @@ def from_pretrained(
         dtype: Of activations: bfloat16, float16, or on the CPU float32. By default float16 for a
             float16 checkpoint, and otherwise bfloat16.
         group_size: How many weights share a scale, as in `turnout.quantize`.
+        rounding: "search" or "plain", as in `turnout.quantize`.
         attn_implementation: As in transformers, such as "sdpa".
         comm: A `turnout.comm.Communicator` or a `torch.distributed` process group, for expert
             parallelism. Every rank calls this function, and loads only its own experts.
@@ -87,7 +89,7 @@ def from_pretrained(
         model = from_pretrained("ibm-granite/granite-3.1-1b-a400m-instruct", quantize="nvfp4")
         logits = model(torch.tensor([[1, 2, 3]], device=model.device)).logits  # [1, 3, vocabulary]
     """
-    method = TurnoutConfig(quantize, group_size)
+    method = TurnoutConfig(quantize, group_size, rounding=rounding)
     if device_map is not None and (device is not None or comm is not None):
         raise ValueError(f"device_map is {device_map!r}, so device and comm must be left out")
     if device is None and isinstance(comm, _core.Communicator):

@@ -29,7 +29,7 @@ class ModulePlan:
         self._checkpoint, self._formats, self._model = checkpoint, formats, model
         self._built: dict[str, Any] = dict(model.named_modules())
         self._names = Names(checkpoint, model)
-        by_format = {one: _core.model_contents(checkpoint, *one) for one in formats.formats}
+        by_format = {one: _core.model_contents(checkpoint, *one[:2]) for one in formats.formats}
         self._quantizable = {one: set(found["quantizable"]) for one, found in by_format.items()}
         # Whatever the format, they differ only in what can be quantized.
         self._contents, *_ = by_format.values() or [_core.model_contents(checkpoint, None, None)]

@@ -25,14 +25,16 @@ class TurnoutConfig(QuantizationConfigMixin):
 
     Args:
         quantize: For the experts and the decoder layers' projections that are stored unquantized:
-            a format such as "nvfp4" or "w8"; "mixed", which is NVFP4 for the experts and "w8" for
-            the rest; or a mapping from patterns to formats. By default nothing is quantized.
+            a format such as "nvfp4" or "w8"; "mixed", which is NVFP4 for experts and dense MLPs and
+            "w8" for the rest; or a mapping from patterns to formats. By default nothing is
+            quantized.
 
             A pattern is a glob for whole words of a module's name, such as "experts" or
             "layers.0.*.o_proj". A module takes the first that matches, and its value is a format,
             (format, group_size) or None. An embedding or the head is quantized only by a pattern
             that ends with its name. A pattern that decides no module is an error.
         group_size: How many weights share a scale, as in `turnout.quantize`.
+        rounding: "search" or "plain", as in `turnout.quantize`.
 
     Example:
         config = TurnoutConfig({"experts": "nvfp4", "o_proj": None, "*": "w8"})
@@ -41,12 +43,16 @@ class TurnoutConfig(QuantizationConfigMixin):
 
     quantize: Quantize = None
     group_size: int | None = None
+    rounding: str = "search"
 
-    def __init__(self, quantize: Quantize = None, group_size: int | None = None) -> None:
-        Formats(quantize, group_size)
+    def __init__(
+        self, quantize: Quantize = None, group_size: int | None = None, *, rounding: str = "search"
+    ) -> None:
+        Formats(quantize, group_size, rounding)
         self.quant_method = METHOD  # type: ignore[assignment]
         self.quantize = dict(quantize) if isinstance(quantize, Mapping) else quantize
         self.group_size = group_size
+        self.rounding = rounding
 
     @classmethod
     def from_dict(cls, config_dict: Any, return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
@@ -68,7 +74,9 @@ class TurnoutQuantizer(HfQuantizer):
         config = self.quantization_config
         # transformers calls this under the meta device.
         with torch.device("cpu"):
-            self.load = Load(request, Formats(config.quantize, config.group_size), model)
+            self.load = Load(
+                request, Formats(config.quantize, config.group_size, config.rounding), model
+            )
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
         load, self.load, self.request = self.load, None, None

@@ -30,7 +30,7 @@ class Replacement:
     original: Any  # On the meta device.
     quantized: bool  # Whether it is stored so.
     stored_bytes: int = 0  # In memory, as it is stored, if Turnout has looked at its tensors.
-    options: dict[str, Any] = field(default_factory=dict)  # `quantize` and `group_size`.
+    options: dict[str, Any] = field(default_factory=dict)  # The fields of a `Format`.
 
     def tensors(self) -> set[str]:
         """The stored modules and tensors that it applies, so that transformers must not."""

@@ -56,12 +56,19 @@ __device__ __forceinline__ void pack(const PackParams& given) {
   const i64 spans = ceil_div(steps, kSpanSteps);
   const i64 first_panel = begin / quant::kPanelRows;
   const i64 tasks = (ceil_div(end, quant::kPanelRows) - first_panel) * spans;
+  // Threads that took turns would each search the same group, so they take whole groups instead.
+  constexpr int kGroupSteps = kKnown.group_size == 0 ? 1 : kKnown.group_size / quant::kStepColumns;
+  const bool by_groups = kGroupSteps > 1 && params.run.source.searches &&
+                         quant::gains_by_search(kKnown.encoding.element, kKnown.rounding);
   for (i64 task = blockIdx.x; task < tasks; task += gridDim.x) {
     const i64 first = task % spans * kSpanSteps;
+    const i64 last = min(first + kSpanSteps, steps);
+    const int part = threadIdx.x % quant::kChunkSteps;
+    const i64 share = round_up(ceil_div(last - first, quant::kChunkSteps), kGroupSteps);
+    const i64 own = first + (by_groups ? part * share : part);
     packer.store_steps(
         (first_panel + task / spans) * quant::kPanelRows + threadIdx.x / quant::kChunkSteps * 2,
-        first + threadIdx.x % quant::kChunkSteps, min(first + kSpanSteps, steps),
-        quant::kChunkSteps);
+        own, by_groups ? min(own + share, last) : last, by_groups ? 1 : quant::kChunkSteps);
   }
 }
 
