@@ -6,9 +6,7 @@ usage: python bench/quality.py [MODEL] [--tokens N] [--text FILE] [--formats FOR
 
 import argparse
 import copy
-import math
 from pathlib import Path
-from pydoc_data.topics import topics
 from typing import Any
 
 import torch
@@ -18,8 +16,15 @@ from compressed_tensors.quantization.lifecycle.forward import fake_quantize
 from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
 from turnout import hf
+from turnout.cli.quantizing import add_rounding
+from turnout.integrations.hf._quality import (
+    default_text,
+    divergence,
+    log_probabilities,
+    perplexity,
+    windows_of,
+)
 
-WINDOW = 512
 # Each preset is set to the group size that Turnout's format has by default.
 PRESETS = {
     "nvfp4": ("NVFP4A16", 16),
@@ -66,22 +71,6 @@ def quantized_by_peer(model: Any, like: Any, format: str) -> Any:
     return result
 
 
-def log_probabilities(model: Any, windows: torch.Tensor) -> list[torch.Tensor]:
-    return [model(window[None]).logits[0, :-1].log_softmax(-1) for window in windows]
-
-
-def perplexity(predicted: list[torch.Tensor], windows: torch.Tensor) -> float:
-    pairs = zip(predicted, windows, strict=True)
-    losses = [torch.nn.functional.nll_loss(guess, window[1:]) for guess, window in pairs]
-    return math.exp(torch.stack(losses).mean())
-
-
-def divergence(predicted: list[torch.Tensor], reference: list[torch.Tensor]) -> float:
-    """KL(reference, predicted) in nats for each token."""
-    pairs = zip(predicted, reference, strict=True)
-    return float(torch.cat([(true.exp() * (true - guess)).sum(-1) for guess, true in pairs]).mean())
-
-
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
@@ -89,20 +78,19 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=4096)
     parser.add_argument("--text", type=Path, help="by default, Python's own language reference")
     parser.add_argument("--formats", nargs="+", choices=PRESETS, default=list(PRESETS))
+    add_rounding(parser)
     args = parser.parse_args()
 
-    text = args.text.read_text() if args.text else "\n".join(topics[key] for key in sorted(topics))
-    tokens = torch.tensor(transformers.AutoTokenizer.from_pretrained(args.model)(text).input_ids)
-    # Spread over the whole text.
-    windows = tokens.unfold(0, WINDOW, WINDOW)
-    windows = windows[:: max(1, len(tokens) // args.tokens)][: args.tokens // WINDOW]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
+    text = args.text.read_text() if args.text else default_text()
+    windows = windows_of(tokenizer, text, args.tokens)
 
     original = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
     reference = log_probabilities(original, windows)
     print(f"{windows.numel()} tokens; unquantized perplexity {perplexity(reference, windows):.3f}")
     print("| Format | Perplexity | KL | Peer's perplexity | Peer's KL | Ratio of KLs |")
     for format in args.formats:
-        model = hf.from_pretrained(args.model, format, "cpu", torch.float32)
+        model = hf.from_pretrained(args.model, format, "cpu", torch.float32, rounding=args.rounding)
         figures = []
         for contender in (model, quantized_by_peer(original, model, format)):
             predicted = log_probabilities(contender, windows)

@@ -14,6 +14,8 @@ from turnout._terminal import text_only, without_controls
 _COMMANDS = {
     "run": "run one MoE layer of a checkpoint, and report its error and its speed",
     "generate": "continue a prompt with a whole model, and report its speed and its memory",
+    "chat": "talk with a whole model, one message a line",
+    "quality": "report what quantizing costs a model in KL and perplexity, and saves in memory",
     "inspect": "report a checkpoint's family, formats, memory and unused tensors, from its headers",
     "quantize": "write a checkpoint as a compressed-tensors one, in NVFP4, W8 or W4",
     "bench": "time linear and MoE layers against the hardware's floor and other libraries",

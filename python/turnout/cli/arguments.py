@@ -1,6 +1,11 @@
 """What the commands share."""
 
 import argparse
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from io import TextIOWrapper
+from typing import cast
 
 
 def positive(text: str) -> int:
@@ -19,6 +24,23 @@ def add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "model", metavar="MODEL", help="a Hugging Face folder, or a hub name such as owner/model"
     )
+
+
+@contextmanager
+def reading(name: object) -> Iterator[None]:
+    """Names the input whose bytes are not text."""
+    try:
+        yield
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{name} is not UTF-8: {error}") from None
+
+
+@contextmanager
+def stdin_as_text() -> Iterator[TextIOWrapper]:
+    stdin = cast(TextIOWrapper, sys.stdin)
+    stdin.reconfigure(encoding="utf-8-sig", newline=None)
+    with reading("stdin"):
+        yield stdin
 
 
 def size_text(count: float) -> str:

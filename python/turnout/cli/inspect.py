@@ -10,16 +10,21 @@ from typing import Any
 
 from turnout import _core, _hub
 from turnout.cli.arguments import add_model, size_text
+from turnout.cli.quantizing import add_quantize, formats_of
+from turnout.cli.whole_model import require_transformers
+from turnout.integrations.hf._formats import Formats
 
 _EXPERT_NAME = re.compile(r"\.(experts|switch_mlp|block_sparse_moe|moe)\.")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
+    add_quantize(parser)
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
 
 
 def main(args: argparse.Namespace) -> int:
+    formats = formats_of(args)
     if _hub.is_hub_name(args.model):
         from rich.console import Console
 
@@ -28,17 +33,17 @@ def main(args: argparse.Namespace) -> int:
             Console(stderr=True).status("fetching the headers"),
         ):
             _hub.fetch_headers(args.model, Path(folder))
-            report = _inspect(folder)
+            report = _inspect(folder, formats)
             report["problems"] = [text.replace(folder, args.model) for text in report["problems"]]
     else:
-        report = _inspect(args.model)
+        report = _inspect(args.model, formats)
     print(json.dumps(report, indent=2) if args.json else _describe(report))
     if report["problems"]:
         raise _core.CheckpointError(report["problems"][0])
     return 0
 
 
-def _inspect(folder: str) -> dict[str, Any]:
+def _inspect(folder: str, formats: Formats) -> dict[str, Any]:
     checkpoint = _core.Checkpoint(folder)
     report = {"family": _core.family_of(checkpoint), **_core.inspect(checkpoint)}
     has_no_row = report["moe"] is None and _has_experts(checkpoint)
@@ -50,6 +55,12 @@ def _inspect(folder: str) -> dict[str, Any]:
             report["problems"].insert(0, str(unknown_family))
     for key in ("stored_bytes", "loaded_bytes"):
         report[key] = sum(group[key] for group in report["parts"] + report["unused"])
+    if (formats.formats or formats.is_mapping) and not report["problems"]:
+        require_transformers()
+        from turnout.integrations.hf._estimate import estimate_parts
+
+        parts = estimate_parts(checkpoint, formats)
+        report["quantized"] = {"parts": parts, "bytes": sum(part["bytes"] for part in parts)}
     return report
 
 
@@ -86,10 +97,17 @@ def _describe(report: dict[str, Any]) -> str:
         f"memory  {size_text(report['loaded_bytes'])} for the weights, "
         f"from {size_text(report['stored_bytes'])} on disk"
     )
+    if quantized := report.get("quantized"):
+        lines.append(f"        about {size_text(quantized['bytes'])} with --quantize")
     parts = [
         (p["name"], p["format"], p["count"], size_text(p["loaded_bytes"])) for p in report["parts"]
     ]
     lines += ["", *_table([("part", "format", "count", "memory"), *parts])]
+    if quantized:
+        parts = [
+            (p["name"], p["format"], p["count"], size_text(p["bytes"])) for p in quantized["parts"]
+        ]
+        lines += ["", *_table([("with --quantize", "format", "count", "memory"), *parts])]
     if report["unused"]:
         unused = [
             (u["name"], u["reason"], u["count"], size_text(u["stored_bytes"]))

@@ -2,8 +2,8 @@
 
 import argparse
 
-from turnout import _core
 from turnout.cli.arguments import add_device, positive
+from turnout.cli.quantizing import add_quantize
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,13 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--tokens", type=positive, default=16, metavar="T", help="tokens per call (default: 16)"
     )
-    parser.add_argument(
-        "--quantize",
-        choices=_core.formats,
-        metavar="FORMAT",
-        help=f"quantize unquantized weights at load: {', '.join(_core.formats)} "
-        "(default: as stored; nvfp4 for the generated checkpoint)",
-    )
+    add_quantize(parser, default="as stored; nvfp4 for the generated checkpoint")
     parser.add_argument(
         "--ranks",
         type=positive,

@@ -26,7 +26,7 @@ def run(args: argparse.Namespace) -> int:
     device = chosen_device(args.device)
     with (
         Console(stderr=True).status("reading the checkpoint") as status,
-        open_source(args.model, args.layer, args.quantize) as source,
+        open_source(args) as source,
     ):
         if args.ranks:
             gpus = [gpu["device"] for gpu in _core.system_report()["devices"]]

@@ -58,7 +58,7 @@ def run_on_ranks(source: Source, devices: list[str], tokens: int) -> Outcome:
         layer = source.checkpoint.moe(
             source.layer,
             comm=world,
-            quantize=source.quantize,
+            **source.options,
             max_tokens=-(-tokens // len(devices)),
         )
         values = np.array_split(random_tokens(tokens, layer.hidden_size), len(devices))[world.rank]

@@ -1,13 +1,18 @@
 """From the MODEL argument to a layer on disk."""
 
+import argparse
+import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from turnout import _core, _hub
+from turnout.cli.quantizing import formats_of
 from turnout.cli.run.sample import write_sample
+from turnout.integrations.hf._formats import Formats
 
 
 @dataclass(frozen=True)
@@ -16,35 +21,43 @@ class Source:
 
     checkpoint: _core.Checkpoint
     layer: int
-    quantize: str | None
+    options: dict[str, Any]  # The fields of a `Format`.
 
     def load(self, device: str) -> _core.MoE:
-        return self.checkpoint.moe(self.layer, device=device, quantize=self.quantize)
+        return self.checkpoint.moe(self.layer, device=device, **self.options)
 
     def router(self) -> _core.StridedView:
         return _core.layer_router(self.checkpoint, self.layer)
 
     def extras(self) -> tuple[dict[str, _core.StridedView], list[_core.Weight]]:
         """Its biases and the shared expert's gate; and that expert's gate_up and down."""
-        return _core.layer_extras(self.checkpoint, self.layer, quantize=self.quantize)
+        return _core.layer_extras(self.checkpoint, self.layer, **self.options)
 
     def expert(self, index: int) -> list[_core.Weight]:
         """Its gate_up and down, on the CPU."""
-        return _core.layer_expert(self.checkpoint, self.layer, index, quantize=self.quantize)
+        return _core.layer_expert(self.checkpoint, self.layer, index, **self.options)
 
 
 @contextmanager
-def open_source(model: str | None, layer: int | None, quantize: str | None) -> Iterator[Source]:
+def open_source(args: argparse.Namespace) -> Iterator[Source]:
+    model, layer = args.model, args.layer
+    formats = formats_of(args, default="nvfp4" if model is None else None)
     if model is None:
         with tempfile.TemporaryDirectory(prefix="turnout-") as folder:
             write_sample(Path(folder))
-            yield _open(Path(folder), layer, quantize or "nvfp4")
+            yield _open(Path(folder), layer, formats)
     elif _hub.is_hub_name(model):
-        yield _open(_hub.fetch_layer(model, layer), layer, quantize)
+        yield _open(_hub.fetch_layer(model, layer), layer, formats)
     else:
-        yield _open(_hub.local_folder(model), layer, quantize)
+        yield _open(_hub.local_folder(model), layer, formats)
 
 
-def _open(folder: Path, layer: int | None, quantize: str | None) -> Source:
+def _open(folder: Path, layer: int | None, formats: Formats) -> Source:
     chosen, _ = _core.layer_files(folder, layer)
-    return Source(_core.Checkpoint(folder), chosen, quantize)
+    checkpoint = _core.Checkpoint(folder)
+    block = re.compile(rf"(.*\.)?layers\.{chosen}\.({'|'.join(_core.block_names())})\.")
+    prefixes = (found[0] for name in checkpoint.tensor_names() if (found := block.match(name)))
+    experts = next(prefixes, f"layers.{chosen}.") + "experts"
+    format = formats.choose(experts)
+    formats.require_all_used([experts])
+    return Source(checkpoint, chosen, format._asdict() if format else {"quantize": None})
