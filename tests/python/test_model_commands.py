@@ -109,11 +109,11 @@ def test_run_checks_each_kind_of_layer(tmp_path, family):
 @pytest.mark.parametrize(
     ("options", "error"),
     [
-        ("nvfp4", 0.095),
+        ("nvfp4", 0.082),
         ("w8", 0.0054),
         ("w8 --group-size -1", 0.007),
-        ("w4 --group-size 128", 0.11),
-        ("w4 --zero-points", 0.081),
+        ("w4 --group-size 128", 0.098),
+        ("w4 --zero-points", 0.078),
     ],
 )
 def test_compressed_tensors_reads_what_quantize_writes(capsys, tmp_path, model, options, error):

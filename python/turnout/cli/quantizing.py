@@ -36,8 +36,8 @@ def add_rounding(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def formats_of(args: argparse.Namespace, default: str | None = None) -> Formats:
-    return Formats(args.quantize or default, args.group_size, args.rounding)
+def formats_of(args: argparse.Namespace) -> Formats:
+    return Formats(args.quantize, args.group_size, args.rounding)
 
 
 def parse_quantize(text: str) -> Quantize:

@@ -26,7 +26,9 @@ def run(args: argparse.Namespace) -> int:
     device = chosen_device(args.device)
     with (
         Console(stderr=True).status("reading the checkpoint") as status,
-        open_source(args) as source,
+        open_source(
+            args.model, args.layer, args.quantize, args.group_size, args.rounding
+        ) as source,
     ):
         if args.ranks:
             gpus = [gpu["device"] for gpu in _core.system_report()["devices"]]

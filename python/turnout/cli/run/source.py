@@ -1,6 +1,5 @@
 """From the MODEL argument to a layer on disk."""
 
-import argparse
 import re
 import tempfile
 from collections.abc import Iterator
@@ -10,9 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from turnout import _core, _hub
-from turnout.cli.quantizing import formats_of
 from turnout.cli.run.sample import write_sample
-from turnout.integrations.hf._formats import Formats
+from turnout.integrations.hf._formats import Formats, Quantize
 
 
 @dataclass(frozen=True)
@@ -39,9 +37,14 @@ class Source:
 
 
 @contextmanager
-def open_source(args: argparse.Namespace) -> Iterator[Source]:
-    model, layer = args.model, args.layer
-    formats = formats_of(args, default="nvfp4" if model is None else None)
+def open_source(
+    model: str | None,
+    layer: int | None,
+    quantize: Quantize,
+    group_size: int | None = None,
+    rounding: str = "search",
+) -> Iterator[Source]:
+    formats = Formats(quantize or ("nvfp4" if model is None else None), group_size, rounding)
     if model is None:
         with tempfile.TemporaryDirectory(prefix="turnout-") as folder:
             write_sample(Path(folder))
