@@ -89,7 +89,8 @@ class GroupSearch {
   /// is zero or tiny, or a rounded bias has left the range.
   [[nodiscard]] bool holds(const Group& plain, float lowest, float highest) const {
     const float unit = plain.scale * global_scale_;
-    const float reach = unit * static_cast<float>(kCodes / one_);
+    const int codes = kCodes / one_;
+    const float reach = unit * static_cast<float>(codes);
     return unit > 0x1p-100F && plain.bias - lowest <= reach && highest - plain.bias <= reach;
   }
 

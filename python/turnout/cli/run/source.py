@@ -22,7 +22,8 @@ class Source:
     options: dict[str, Any]  # The fields of a `Format`.
 
     def load(self, device: str) -> _core.MoE:
-        return self.checkpoint.moe(self.layer, device=device, **self.options)
+        layer: _core.MoE = self.checkpoint.moe(self.layer, device=device, **self.options)
+        return layer
 
     def router(self) -> _core.StridedView:
         return _core.layer_router(self.checkpoint, self.layer)
