@@ -6,9 +6,7 @@ Turnout's model has bfloat16 activations, or 8-bit ones, and the others stay on 
 
 import argparse
 import copy
-import math
 from pathlib import Path
-from pydoc_data.topics import topics
 from typing import Any
 
 import torch
@@ -19,8 +17,10 @@ from compressed_tensors.quantization.utils import calculate_qparams, generate_gp
 
 from turnout import hf
 from turnout.cli.arguments import add_activation_bits
+from turnout.cli.quantizing import add_rounding
+from turnout.integrations.hf import _quality
+from turnout.integrations.hf._quality import divergence, log_probabilities, perplexity
 
-WINDOW = 512
 # Each preset is set to the group size that Turnout's format has by default.
 PRESETS = {
     "nvfp4": ("NVFP4A16", 16),
@@ -67,23 +67,6 @@ def quantized_by_peer(model: Any, like: Any, format: str) -> Any:
     return result
 
 
-def log_probabilities(model: Any, windows: torch.Tensor) -> list[torch.Tensor]:
-    logits = (model(window[None]).logits[0, :-1] for window in windows.to(model.device))
-    return [one.float().log_softmax(-1).cpu() for one in logits]
-
-
-def perplexity(predicted: list[torch.Tensor], windows: torch.Tensor) -> float:
-    pairs = zip(predicted, windows, strict=True)
-    losses = [torch.nn.functional.nll_loss(guess, window[1:]) for guess, window in pairs]
-    return math.exp(torch.stack(losses).mean())
-
-
-def divergence(predicted: list[torch.Tensor], reference: list[torch.Tensor]) -> float:
-    """KL(reference, predicted) in nats for each token."""
-    pairs = zip(predicted, reference, strict=True)
-    return float(torch.cat([(true.exp() * (true - guess)).sum(-1) for guess, true in pairs]).mean())
-
-
 def model_options(description: str | None, tokens: int) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("model", nargs="?", default="ibm-granite/granite-3.1-1b-a400m-instruct")
@@ -94,11 +77,9 @@ def model_options(description: str | None, tokens: int) -> argparse.ArgumentPars
 
 
 def windows_of(args: argparse.Namespace) -> torch.Tensor:
-    text = args.text.read_text() if args.text else "\n".join(topics[key] for key in sorted(topics))
-    tokens = torch.tensor(transformers.AutoTokenizer.from_pretrained(args.model)(text).input_ids)
-    # Spread over the whole text.
-    windows = tokens.unfold(0, WINDOW, WINDOW)
-    return windows[:: max(1, len(tokens) // args.tokens)][: args.tokens // WINDOW]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
+    text = args.text.read_text() if args.text else _quality.default_text()
+    return _quality.windows_of(tokenizer, text, args.tokens)
 
 
 @torch.no_grad()
@@ -106,6 +87,7 @@ def main() -> None:
     parser = model_options(__doc__, tokens=4096)
     parser.add_argument("--device", default="cpu", help="of Turnout's model (default: cpu)")
     add_activation_bits(parser)
+    add_rounding(parser)
     args = parser.parse_args()
     dtype = torch.float32 if args.device == "cpu" else torch.bfloat16
     windows = windows_of(args)
@@ -116,7 +98,12 @@ def main() -> None:
     print("| Format | Perplexity | KL | Peer's perplexity | Peer's KL | Ratio of KLs |")
     for format in args.formats:
         model = hf.from_pretrained(
-            args.model, format, args.device, dtype, activation_bits=args.activation_bits
+            args.model,
+            format,
+            args.device,
+            dtype,
+            rounding=args.rounding,
+            activation_bits=args.activation_bits,
         )
         figures = []
         for contender in (model, quantized_by_peer(original, model, format)):

@@ -9,12 +9,13 @@ from typing import Any
 
 import torch
 import transformers
-from quality import divergence, model_options, windows_of
+from quality import model_options, windows_of
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.dlpack import from_dlpack
 
 import turnout as tn
+from turnout.integrations.hf._quality import divergence
 
 E4M3_MAX, INT8_MAX = 448, 127
 EXACT_IN_E4M3 = ("fp8", "mxfp4")

@@ -41,13 +41,17 @@ View layer_router(const Checkpoint& source, int layer) {
 }
 
 std::vector<Weight> layer_expert(const Checkpoint& source, int layer, int expert,
-                                 std::optional<std::string_view> quantize) {
-  return checkpoint::layer_expert(source, layer, expert, load_options(Device::cpu(), quantize));
+                                 std::optional<std::string_view> quantize,
+                                 std::optional<int> group_size, std::string_view rounding) {
+  return checkpoint::layer_expert(source, layer, expert,
+                                  load_options(Device::cpu(), quantize, group_size, rounding));
 }
 
 Returns<"tuple[dict[str, StridedView], list[Weight]]"> layer_extras(
-    const Checkpoint& source, int layer, std::optional<std::string_view> quantize) {
-  return to_python(checkpoint::layer_extras(source, layer, load_options(Device::cpu(), quantize)));
+    const Checkpoint& source, int layer, std::optional<std::string_view> quantize,
+    std::optional<int> group_size, std::string_view rounding) {
+  return to_python(checkpoint::layer_extras(
+      source, layer, load_options(Device::cpu(), quantize, group_size, rounding)));
 }
 
 std::string family_of(const Checkpoint& source) {
@@ -125,7 +129,9 @@ ReturnsDict quantize_model(const Checkpoint& source, const Path& out, Arg<"typin
     if (chosen.is_none()) return std::nullopt;
     const Format format = parse_format_name(nb::cast<std::string>(chosen.attr("quantize"))).format;
     const int group_size = nb::cast<std::optional<int>>(chosen.attr("group_size")).value_or(0);
-    return checkpoint::PartFormat{format, {group_size, zero_points && format == Format::W4}};
+    const Rounding rounding = parse_rounding(nb::cast<std::string>(chosen.attr("rounding")));
+    return checkpoint::PartFormat{format,
+                                  {group_size, zero_points && format == Format::W4, 0, rounding}};
   };
   const auto planned = [&] {
     const nb::gil_scoped_acquire acquire;
@@ -154,12 +160,15 @@ ReturnsDict quantize_model(const Checkpoint& source, const Path& out, Arg<"typin
 
 void bind_checkpoint_tools(nb::module_& module) {
   const auto quantize = "quantize"_a.none();
+  const auto group_size = "group_size"_a = nb::none();
+  const auto rounding = "rounding"_a = "search";
   module.def("layer_files", layer_files, "folder"_a, "layer"_a.none());
   module.def("tensor_files", tensor_files, "folder"_a);
   module.def("layer_router", layer_router, "checkpoint"_a, "layer"_a);
   module.def("layer_expert", layer_expert, "checkpoint"_a, "layer"_a, "expert"_a, nb::kw_only(),
-             quantize);
-  module.def("layer_extras", layer_extras, "checkpoint"_a, "layer"_a, nb::kw_only(), quantize);
+             quantize, group_size, rounding);
+  module.def("layer_extras", layer_extras, "checkpoint"_a, "layer"_a, nb::kw_only(), quantize,
+             group_size, rounding);
   module.def("family_of", family_of, "checkpoint"_a, "The outermost model_type of its config.");
   module.def("family_traits", family_traits, "model_type"_a,
              "How transformers implements a family: its model_type there, shares_qkv_input, and "

@@ -13,6 +13,7 @@ from typing import Any
 
 from turnout import _core, _hub
 from turnout.cli.arguments import add_model, positive, size_text
+from turnout.cli.quantizing import add_rounding, parse_quantize
 from turnout.integrations.hf._formats import PRESETS, Formats, Quantize
 
 # Terminals and job schedulers end a process with these.
@@ -31,22 +32,13 @@ _NAMES = (*_WRITTEN, *PRESETS)
 
 
 def _formats(text: str) -> Quantize:
-    if text in _NAMES:
-        return text
-    rules: dict[str, Any] = {}
-    for rule in text.split(","):
-        found = re.fullmatch(r"\s*([^=\s]+)\s*=\s*(\w+)(?::(-?\d{1,4}))?\s*", rule)
-        if (
-            not found
-            or found[1] in rules
-            or (found[2] not in _WRITTEN and found.groups()[1:] != ("none", None))
-        ):
+    quantize = parse_quantize(text)
+    for format in Formats(quantize, None).formats:
+        if format.quantize not in _WRITTEN:
             raise argparse.ArgumentTypeError(
-                f"{rule!r} is none of {', '.join(_NAMES)}, and no new PATTERN=FORMAT"
+                f"{text!r}: {format.quantize} is none of {', '.join(_NAMES)}"
             )
-        pattern, name, group = found.groups()
-        rules[pattern] = None if name == "none" else (name, int(group)) if group else name
-    return rules
+    return quantize
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -54,6 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("out", type=Path, metavar="OUT", help="the folder to write")
     parser.add_argument(
         "--format",
+        "--quantize",
         required=True,
         type=_formats,
         metavar="F",
@@ -67,6 +60,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="for w8 and w4: 32 (the default), 64, 128, or -1 for one scale per row, also in fp8",
     )
     parser.add_argument("--zero-points", action="store_true", help="for w4: give each group one")
+    add_rounding(parser)
     parser.add_argument(
         "--shard-mb",
         type=positive,
@@ -82,7 +76,7 @@ def main(args: argparse.Namespace) -> int:
     from rich.console import Console
     from rich.progress import Progress
 
-    formats = Formats(args.format, args.group_size)
+    formats = Formats(args.format, args.group_size, args.rounding)
     if args.zero_points and not any(one.quantize == "w4" for one in formats.formats):
         raise ValueError("--zero-points is given, but only w4 has zero points")
     needs = (*_hub.TOKENIZER_FILES, "tokenizer.json", "additional_chat_templates/*")

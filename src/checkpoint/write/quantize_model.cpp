@@ -265,14 +265,14 @@ class Plan {
     const quant::ScaleType type = scale_type_of(*matrix.weight, format);
     SquaredNorms& norms = norms_[layer_number(module)];
     modules_.quantized.push_back({module, layout});
-    const auto fill = [matrix, layout, format, type, &set,
+    const auto fill = [matrix, layout, format, type, rounding = chosen.quantize.rounding, &set,
                        &norms](std::span<const TensorSink> sinks) {
       const bool has_global_scale = quant::info_of(format).has_global_scale();
       if (has_global_scale && !set.global_scale)
         set.global_scale = scaling_of(set.matrices, format).global_scale;
       const SquaredNorms own =
           write_compressed(matrix.name_of(*matrix.weight->codes), dense_values(matrix), layout,
-                           {type, set.global_scale.value_or(1)}, sinks);
+                           {type, set.global_scale.value_or(1), rounding}, sinks);
       norms = {norms.error + own.error, norms.values + own.values};
     };
     jobs_.push_back({compressed_tensors(module, layout, type), bytes_of(matrix), fill});

@@ -58,7 +58,7 @@ def run_on_ranks(source: Source, devices: list[str], tokens: int, bits: int) -> 
         layer = source.checkpoint.moe(
             source.layer,
             comm=world,
-            quantize=source.quantize,
+            **source.options,
             max_tokens=-(-tokens // len(devices)),
         )
         if bits != 16:

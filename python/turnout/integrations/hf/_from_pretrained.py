@@ -39,6 +39,7 @@ def from_pretrained(
     dtype: torch.dtype | str | None = None,
     *,
     group_size: int | None = None,
+    rounding: str = "search",
     activation_bits: int = 16,
     batch_invariant: bool = False,
     attn_implementation: str | None = None,
@@ -70,6 +71,7 @@ def from_pretrained(
         dtype: Of activations: bfloat16, float16, or on the CPU float32. By default float16 for a
             float16 checkpoint, and otherwise bfloat16.
         group_size: How many weights share a scale, as in `turnout.quantize`.
+        rounding: "search" or "plain", as in `turnout.quantize`.
         activation_bits, batch_invariant: As for `turnout.linear`, in all of Turnout's modules.
         attn_implementation: As in transformers, such as "sdpa".
         comm: A `turnout.comm.Communicator` or a `torch.distributed` process group, for expert
@@ -93,7 +95,11 @@ def from_pretrained(
         logits = model(torch.tensor([[1, 2, 3]], device=model.device)).logits  # [1, 3, vocabulary]
     """
     method = TurnoutConfig(
-        quantize, group_size, activation_bits=activation_bits, batch_invariant=batch_invariant
+        quantize,
+        group_size,
+        rounding=rounding,
+        activation_bits=activation_bits,
+        batch_invariant=batch_invariant,
     )
     if batch_invariant and comm is not None:
         raise ValueError("batch_invariant is True, but layers that are spread over comm lack it")

@@ -26,14 +26,16 @@ class TurnoutConfig(QuantizationConfigMixin):
 
     Args:
         quantize: For the experts and the decoder layers' projections that are stored unquantized:
-            a format such as "nvfp4" or "w8"; "mixed", which is NVFP4 for the experts and "w8" for
-            the rest; or a mapping from patterns to formats. By default nothing is quantized.
+            a format such as "nvfp4" or "w8"; "mixed", which is NVFP4 for experts and dense MLPs and
+            "w8" for the rest; or a mapping from patterns to formats. By default nothing is
+            quantized.
 
             A pattern is a glob for whole words of a module's name, such as "experts" or
             "layers.0.*.o_proj". A module takes the first that matches, and its value is a format,
             (format, group_size) or None. An embedding or the head is quantized only by a pattern
             that ends with its name. A pattern that decides no module is an error.
         group_size: How many weights share a scale, as in `turnout.quantize`.
+        rounding: "search" or "plain", as in `turnout.quantize`.
         activation_bits, batch_invariant: As for `turnout.linear`, in all of Turnout's modules.
 
     Example:
@@ -43,6 +45,7 @@ class TurnoutConfig(QuantizationConfigMixin):
 
     quantize: Quantize = None
     group_size: int | None = None
+    rounding: str = "search"
     activation_bits: int = 16
     batch_invariant: bool = False
 
@@ -51,14 +54,16 @@ class TurnoutConfig(QuantizationConfigMixin):
         quantize: Quantize = None,
         group_size: int | None = None,
         *,
+        rounding: str = "search",
         activation_bits: int = 16,
         batch_invariant: bool = False,
     ) -> None:
-        Formats(quantize, group_size)
+        Formats(quantize, group_size, rounding)
         _core.check_numerics("TurnoutConfig", activation_bits)
         self.quant_method = METHOD  # type: ignore[assignment]
         self.quantize = dict(quantize) if isinstance(quantize, Mapping) else quantize
         self.group_size = group_size
+        self.rounding = rounding
         self.activation_bits, self.batch_invariant = activation_bits, batch_invariant
 
     @classmethod
@@ -81,7 +86,9 @@ class TurnoutQuantizer(HfQuantizer):
         config = self.quantization_config
         # transformers calls this under the meta device.
         with torch.device("cpu"):
-            self.load = Load(request, Formats(config.quantize, config.group_size), model)
+            self.load = Load(
+                request, Formats(config.quantize, config.group_size, config.rounding), model
+            )
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
         load, self.load, self.request = self.load, None, None
