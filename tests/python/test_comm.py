@@ -101,8 +101,8 @@ def test_errors():
     none_has_failed_yet = threading.Barrier(3, timeout=60)
 
     def work(comm):
-        with pytest.raises(TypeError, match="float64"):
-            comm.all_reduce(np.zeros(3))
+        with pytest.raises(TypeError, match="x is int16"):
+            comm.all_reduce(np.zeros(3, np.int16))
         with pytest.raises(ValueError, match=r"shape \[4, 3\].*3 ranks"):
             comm.reduce_scatter(np.zeros((4, 3), np.float32))
         with pytest.raises(ValueError, match="sideways"):
@@ -267,4 +267,4 @@ def test_the_benchmark(device):
     )
     results = json.loads(done.stdout)
     assert results["setting"] == ("2 processes" if device == "cpu" else "2 ranks sharing one GPU")
-    assert [len(cell["seconds"]) for cell in results["cells"]] == [2] * 12
+    assert [len(cell["seconds"]) for cell in results["cells"]] == [3 if device == "cpu" else 2] * 12

@@ -2,10 +2,12 @@ import re
 import shlex
 import socket
 import subprocess
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import turnout as tn
 from models import save_model
@@ -45,6 +47,9 @@ def test_python_examples_run(page, device, folder, monkeypatch):
         port = holder.getsockname()[1]
     for name, value in {"RANK": 0, "WORLD_SIZE": 1, "MASTER_PORT": port - 1}.items():
         monkeypatch.setenv(name, str(value))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    alone = {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+    monkeypatch.setattr(dist, "init_process_group", partial(dist.init_process_group, **alone))
     if device == "cpu":
         for name in ("synchronize", "set_device"):
             monkeypatch.setattr(torch.cuda, name, lambda *_: None)

@@ -103,7 +103,7 @@ def test_run_checks_each_kind_of_layer(tmp_path, family):
     with open_source(str(save_model(tmp_path, family)), None, "mxfp4") as source:
         layer = source.load("cpu")
         x = tn._core.copy_to(random_tokens(50, layer.hidden_size), "cpu")
-        error = check(source, layer, to_numpy(layer(x)), to_numpy(layer.route(x)[0]))
+        error = check(source, layer, to_numpy(layer(x)), to_numpy(layer.route(x)[0]), 16)
         assert error["within_tolerance"]
 
 

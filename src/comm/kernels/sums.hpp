@@ -166,7 +166,8 @@ void reduce(const Group& group, const Op& op, const Arrays& targets, const Array
     constexpr int kOutBytes = sizeof(typename Out::Stored);
     constexpr int kCount = kVectorBytes / (kInBytes < kOutBytes ? kInBytes : kOutBytes);
     constexpr int kPacks = kInBytes > kOutBytes || kCount > 8 || kInFlight == 1 ? 1 : 2;
-    done = sum_packs<In, Out, kCount, kPacks, kInFlight>(group, op, targets, sources, 0, count);
+    constexpr int kBatch = kCount > 8 ? 1 : kInFlight;  // Each byte takes a register.
+    done = sum_packs<In, Out, kCount, kPacks, kBatch>(group, op, targets, sources, 0, count);
 #else
     done = sum_packs<In, Out, 16, 1, 1>(group, op, targets, sources, 0, count);
 #endif

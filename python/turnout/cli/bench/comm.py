@@ -89,12 +89,16 @@ def _cpu_rank(uid: bytes, ranks: int, rank: int, folder: Path) -> list[dict[str,
     import torch
     import torch.distributed as dist
 
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    import turnout.distributed  # noqa: F401
+
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", TURNOUT_SOCKET_IFNAME="lo", TURNOUT_NODE_ID="one")
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{folder}/store", world_size=ranks, rank=rank)
-    with comm.Communicator(uid, ranks, rank, timeout=120, node_id="one") as world:
+    group = dist.new_group(backend="turnout")
+    with comm.Communicator(uid, ranks, rank, timeout=120) as world:
         calls: dict[str, Callable[[torch.Tensor], object]] = {
             "turnout": lambda x: world.all_reduce(x, out=x),
+            "distributed": lambda x: dist.all_reduce(x, group=group),
             "gloo": dist.all_reduce,
         }
         cells = []
@@ -118,13 +122,13 @@ def _cpu_seconds(all_reduce: Callable[[Any], object], x: Any) -> float:
 
 
 def _cpu_report(results: dict[str, Any]) -> str:
-    rows = [["bytes", "turnout", "gloo", "speed-up"]]
+    rows = [["bytes", "turnout", "distributed", "gloo", "speed-up"]]
     for cell in results["cells"]:
-        ours, gloo = cell["seconds"].values()
-        rows.append(
-            [str(cell["bytes"]), f"{ours * 1e6:.1f}", f"{gloo * 1e6:.1f}", f"{gloo / ours:.1f}"]
-        )
+        seconds = cell["seconds"]
+        times = [f"{one * 1e6:.1f}" for one in seconds.values()]
+        rows.append([str(cell["bytes"]), *times, f"{seconds['gloo'] / seconds['distributed']:.1f}"])
     return (
-        f"{results['setting']} on the CPU. Microseconds for a float32 all-reduce in place.\n\n"
+        f"{results['setting']} on the CPU. Microseconds for a float32 all-reduce in place.\n"
+        "distributed is Turnout through torch.distributed, and the speed-up is its own.\n\n"
         + "\n".join(aligned(rows))
     )

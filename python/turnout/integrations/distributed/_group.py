@@ -126,6 +126,16 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
             x, parts, opts, lambda comm: _spread(comm.all_gather(plain(x)[None]).flatten(), parts)
         )
 
+    def allgather_coalesced(
+        self, outputs: list[Tensors], inputs: Tensors, opts: Any = None
+    ) -> Work:
+        parts = [part for of_rank in outputs for part in of_rank]
+
+        def call(comm: Communicator) -> None:
+            _spread(comm.all_gather(_joined(comm, inputs, inputs[0])), parts)
+
+        return self._run(inputs[0], parts, opts, call)
+
     def reduce_scatter_tensor_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
     ) -> Work:
