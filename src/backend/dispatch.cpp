@@ -8,7 +8,7 @@
 namespace turnout {
 
 const backend::Backend& backend_of(Device device, const Numerics& numerics, int sms) {
-  return device.is_cuda() ? gpu::backend(device.index, numerics, sms) : cpu::backend();
+  return device.is_cuda() ? gpu::backend(device.index, numerics, sms) : cpu::backend(numerics);
 }
 
 const backend::Packing& packing_of(Device device) {

@@ -98,10 +98,18 @@ class CpuBackend final : public backend::Backend {
   KernelSource kernels_;
 };
 
-template <KernelSource kKernels>
+/// A router's weights are never quantized, so it keeps its precision.
+template <KernelSource kBytes, KernelSource kExact>
+Kernel bytes_or_exact(const quant::Encoding& encoding, DType activations) {
+  const Kernel kernel = kBytes(encoding, activations);
+  return kernel.multiply != nullptr ? kernel : kExact(encoding, activations);
+}
+
+template <KernelSource kExact, KernelSource kBytes = kExact>
 Path path(std::string_view name) {
-  static const CpuBackend backend(kKernels);
-  return {name, &backend};
+  static const CpuBackend exact(kExact);
+  static const CpuBackend eight_bit(bytes_or_exact<kBytes, kExact>);
+  return {name, &exact, &eight_bit};
 }
 
 std::vector<Path> detect_paths() {
@@ -113,11 +121,14 @@ std::vector<Path> detect_paths() {
   const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") &&
                       __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
                       __builtin_cpu_supports("avx512vl");
-  if (avx512 && __builtin_cpu_supports("avx512bf16")) {
-    paths.push_back(path<avx512bf16_kernel>("avx512bf16"));
-  }
-  if (avx512) paths.push_back(path<avx512_kernel>("avx512"));
-  if (avx2) paths.push_back(path<avx2_kernel>("avx2"));
+  const bool vnni = __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512vbmi");
+  const auto add_avx512 = [&]<KernelSource kExact>(std::string_view name) {
+    paths.push_back(vnni ? path<kExact, avx512vnni_byte_kernel>(name) : path<kExact>(name));
+  };
+  if (avx512 && __builtin_cpu_supports("avx512bf16"))
+    add_avx512.operator()<avx512bf16_kernel>("avx512bf16");
+  if (avx512) add_avx512.operator()<avx512_kernel>("avx512");
+  if (avx2) paths.push_back(path<avx2_kernel, avx2_byte_kernel>("avx2"));
 #endif
   paths.push_back(path<portable_kernel>("portable"));
   return paths;
@@ -147,6 +158,8 @@ const Path& chosen_path() {
   return chosen;
 }
 
-const backend::Backend& backend() { return *chosen_path().backend; }
+const backend::Backend& backend(const Numerics& numerics) {
+  return numerics.activation_bits == 8 ? *chosen_path().eight_bit_backend : *chosen_path().backend;
+}
 
 }  // namespace turnout::cpu

@@ -11,6 +11,7 @@ namespace turnout::cpu {
 struct Path {
   std::string_view name;
   const backend::Backend* backend;
+  const backend::Backend* eight_bit_backend;
 };
 
 /// The paths that this processor can run, the fastest first.
@@ -20,6 +21,6 @@ struct Path {
 [[nodiscard]] const Path& chosen_path();
 
 /// The chosen path's back end.
-[[nodiscard]] const backend::Backend& backend();
+[[nodiscard]] const backend::Backend& backend(const Numerics& numerics);
 
 }  // namespace turnout::cpu

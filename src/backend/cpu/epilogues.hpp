@@ -11,6 +11,7 @@
 #include "backend/common/epilogues.hpp"
 #include "backend/cpu/convert.hpp"
 #include "backend/cpu/staged.hpp"
+#include "base/float_bits.hpp"
 #include "base/rows.hpp"
 #include "quant/layout.hpp"
 
@@ -26,7 +27,26 @@ struct Place {
   int expert;
 };
 
-inline float silu(float value, float slope = 1) { return value / (1 + std::exp(-slope * value)); }
+/// Within a few units in the last place, and unlike `std::exp` a loop over it vectorizes. It is
+/// zero below about -87.7 and infinite above 88.4. NaN gives one of those.
+inline float exponential(float value) {
+  constexpr float kRounder = 0x1.8p23F;
+  const float x = float_from(std::min(bits_of(value) & 0x7fffffffU, bits_of(88.5F)) |
+                             (bits_of(value) & 0x80000000U));
+  const float rounded = x * std::numbers::log2e_v<float> + kRounder;
+  const float whole = rounded - kRounder;
+  // The logarithm of 2 is in two parts, of which the first makes an exact product.
+  const float rest = x - whole * 0.693359375F + whole * 2.1219444e-4F;
+  float series = 1.0F / 5040;
+  for (const float term : {1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F})
+    series = series * rest + term;
+  const int field = static_cast<int>(bits_of(rounded) - bits_of(kRounder)) + 127;
+  return series * float_from(static_cast<u32>(field & ~(field >> 31)) << 23);
+}
+
+inline float silu(float value, float slope = 1) {
+  return value / (1 + exponential(-slope * value));
+}
 
 struct ExactMath {
   static float relu(float value) { return std::max(value, 0.0F); }

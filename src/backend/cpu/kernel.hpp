@@ -12,6 +12,8 @@ namespace turnout::cpu {
 
 inline constexpr int kCacheLineBytes = 64;
 
+inline constexpr int kMaxStagedChunkBytes = quant::kChunkColumns * sizeof(float) + 48;
+
 /// One token's sums for the rows of one panel.
 using PanelSums = float[quant::kPanelRows];
 
@@ -52,6 +54,9 @@ Kernel portable_kernel(const quant::Encoding& encoding, DType activations);
 Kernel avx2_kernel(const quant::Encoding& encoding, DType activations);
 Kernel avx512_kernel(const quant::Encoding& encoding, DType activations);
 Kernel avx512bf16_kernel(const quant::Encoding& encoding, DType activations);
+// These round activations to 8 bits. A kernel is empty if they cannot multiply its codes as bytes.
+Kernel avx2_byte_kernel(const quant::Encoding& encoding, DType activations);
+Kernel avx512vnni_byte_kernel(const quant::Encoding& encoding, DType activations);
 #endif
 
 }  // namespace turnout::cpu

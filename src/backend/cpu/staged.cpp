@@ -14,7 +14,7 @@ i64 row_bytes(i64 columns, i64 chunk_bytes) {
 }  // namespace
 
 std::byte* Staged::take(Arena& arena, i64 rows, i64 columns) {
-  return arena.take<std::byte>(rows * row_bytes(columns, quant::kChunkColumns * sizeof(float)));
+  return arena.take<std::byte>(rows * row_bytes(columns, kMaxStagedChunkBytes));
 }
 
 Staged::Staged(std::byte* memory, const Kernel& kernel, i64 columns)

@@ -1,7 +1,5 @@
 #ifdef __x86_64__
 
-#include <immintrin.h>
-
 #include "backend/cpu/vector/target.hpp"
 
 TURNOUT_BEGIN_TARGET("avx2,fma,f16c")
@@ -16,14 +14,15 @@ struct Avx2 {
   using Words [[gnu::vector_size(32)]] = u32;
   using Ints [[gnu::vector_size(32)]] = int;
   using Shorts [[gnu::vector_size(32)]] = u16;
-  using Longs [[gnu::vector_size(32)]] = u64;
   using Halves [[gnu::vector_size(16)]] = u16;
+  using Bytes [[gnu::vector_size(8)]] = u8;
   using Unpacked = Avx2;
 
-  static constexpr int kTileRows = 4;
+  static constexpr int kTileVectors = 2;
+  static constexpr int kTileTokens = 6;
+  static constexpr int kFewTokens = 2;
   static constexpr int kPacking = 1;
 
-  static Floats pack(const Floats* values) { return *values; }
   static Floats multiply_add(Floats a, Floats b, Floats sums) {
     return _mm256_fmadd_ps(a, b, sums);
   }
@@ -33,18 +32,37 @@ struct Avx2 {
     return _mm256_shuffle_ps(a, b, _MM_SHUFFLE(kL, kK, kJ, kI));
   }
 
-  static __m128 add_quads(Floats values) {
-    return _mm256_castps256_ps128(values) + _mm256_extractf128_ps(values, 1);
+  static Floats load_quads(const u8* first, int near, int /*far*/) {
+    return _mm256_set_m128(load<__m128, Avx2>(first + near), load<__m128, Avx2>(first));
   }
 
   static Floats widen(Halves halves) { return _mm256_cvtph_ps(__m128i(halves)); }
 
-  static void e2m1(Words pairs, float unit, Floats* values) {
-    const Floats table = Floats{0, .5, 1, 1.5, 2, 3, 4, 6} * unit;
+  static void e2m1(Words pairs, Floats* values) {
+    const Floats table = {0, .5, 1, 1.5, 2, 3, 4, 6};
     const auto low = Words(_mm256_permutevar8x32_ps(table, __m256i(pairs >> 6)));
     const auto high = Words(_mm256_permutevar8x32_ps(table, __m256i(pairs >> 22)));
     values[0] = Floats(low | (pairs << 16 & 0x80000000U));
     values[1] = Floats(high | (pairs & 0x80000000U));
+  }
+};
+
+/// Multiplies unsigned bytes by signed ones.
+struct Avx2Bytes : Avx2 {
+  static constexpr int kTileTokens = 5;
+  static constexpr int kPacking = 4;
+  /// Pairs of products are added in 16 bits.
+  static constexpr int kByteBits = 7;
+
+  static Ints multiply_add(Floats weights, Floats x, Ints sums) {
+    const __m256i pairs = _mm256_maddubs_epi16(__m256i(weights), __m256i(x));
+    return Ints(Words(sums) + Words(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1))));
+  }
+
+  static Words look_up_nibbles(Words words, const ByteTable& table) {
+    const auto entries = load<__m128i, Avx2>(&table);
+    return Words(
+        _mm256_shuffle_epi8(_mm256_set_m128i(entries, entries), __m256i(words & 0x0f0f0f0fU)));
   }
 };
 
@@ -57,6 +75,10 @@ namespace turnout::cpu {
 
 Kernel avx2_kernel(const quant::Encoding& encoding, DType /*activations*/) {
   return kernel_for<Avx2>(encoding);
+}
+
+Kernel avx2_byte_kernel(const quant::Encoding& encoding, DType /*activations*/) {
+  return kernel_for<Avx2Bytes>(encoding);
 }
 
 }  // namespace turnout::cpu

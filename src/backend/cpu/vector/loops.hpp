@@ -1,200 +1,307 @@
 // The two main loops, for any decoder and any instruction set.
 //
-// Vectors run along K, so every (row, token) has a vector of partial sums, whose lanes are added up
-// after each span of chunks. Both loops add in the same order, and so give the same bits.
+// Vectors run along the rows, and activations are broadcast. A group's codes are summed first, and
+// its scale multiplies that sum. Both loops add in the same order, and so give the same bits.
 #pragma once
 
 #include "backend/cpu/vector/decoders.hpp"
+#include "backend/cpu/vector/group_scales.hpp"
+#include "backend/cpu/vector/staging.hpp"
 #include "backend/cpu/vector/target.hpp"
 
 namespace turnout::cpu {
 
+/// What the loops know of an encoding only at run time. Compiling them for each would take minutes.
 template <class Isa>
-struct Shape {
-  static constexpr int kLanes = sizeof(typename Isa::Floats) / sizeof(float);
-  static constexpr int kSlices = kPairWords / kLanes;
-  /// An operand is what one multiply-add takes: `Isa::kPacking` float vectors, packed into one.
-  static constexpr int kSliceOperands = kSliceVectors / Isa::kPacking;
-  static constexpr int kChunkOperands = kSlices * kSliceOperands;
+struct Scaling {
+  using Scales = GroupScales<typename Isa::Unpacked>;
 
-  /// The tile of `Isa::kTileRows` x `kTileTokens` sums fills three quarters of the registers.
-  static constexpr int kTileTokens = 3;
-  /// A span of a tile's decoded rows stays in the first-level cache while the tokens pass by.
-  static constexpr int kSpanBytes = 16 * 1024;
-  static constexpr int kSpanOperands = kSpanBytes / (Isa::kTileRows * kLanes * 4);
-  static constexpr int kSpanChunks = kSpanOperands / kChunkOperands;
+  ScaleReader<typename Isa::Unpacked> read;
+  int code_bytes;
+  int chunk_bytes;
+  bool has_biases;
 };
 
-/// Adds the lanes of `partial[i]` to `sums[i]`, for four rows.
-template <class Isa, class Floats = typename Isa::Floats>
-[[gnu::always_inline]] inline void add_lanes(const Floats* partial, float* sums) {
-  Floats merged[] = {partial[0], partial[1], partial[2], partial[3], {}, {}, {}};
-  TURNOUT_UNROLL
-  for (int i = 0; i < 3; ++i) {
-    merged[4 + i] = Isa::template shuffle<0, 2, 0, 2>(merged[2 * i], merged[2 * i + 1]) +
-                    Isa::template shuffle<1, 3, 1, 3>(merged[2 * i], merged[2 * i + 1]);
-  }
-  auto total = Isa::add_quads(merged[6]);
-  total += load<decltype(total), Isa>(sums);
-  std::memcpy(sums, &total, sizeof total);
+template <class Isa>
+[[gnu::always_inline]] inline const StagedChunk<Isa>& staged_chunk(const std::byte* token,
+                                                                   i64 chunk) {
+  return reinterpret_cast<const StagedChunk<Isa>*>(token)[chunk];
 }
 
-/// Reads the weights in the order of their addresses, which leaves the partial sums in the cache.
-template <class Isa, class Decoder, int kTokens>
+template <class Isa>
+[[gnu::always_inline]] inline auto* vectors_of(PanelSums* sums) {
+  return reinterpret_cast<PanelVectors<Isa>*>(sums);
+}
+
+/// The sums of a group, before its scale.
+template <class Isa>
+using Partial = std::conditional_t<Isa::kPacking == 4, typename Isa::Ints, typename Isa::Floats>;
+
+template <class Isa>
+[[gnu::always_inline]] inline Partial<Isa> start_of(const StagedGroup& x) {
+  return Isa::kPacking == 4 ? Partial<Isa>(broadcast<Isa>(&x.start)) : Partial<Isa>{};
+}
+
+template <class Isa, class Floats = typename Isa::Floats>
+[[gnu::always_inline]] inline Floats add_group(Floats sums, Partial<Isa> partial, Floats scales,
+                                               const StagedGroup& x) {
+  const Floats values = Isa::kPacking == 4 ? Floats(partial) - x.base : Floats(partial);
+  return Isa::Unpacked::multiply_add(values, scales, sums);
+}
+
+template <class Isa, class Floats = typename Isa::Floats>
+[[gnu::always_inline]] inline Floats add_biases(Floats sums, Floats biases, const StagedGroup& x) {
+  return Isa::Unpacked::multiply_add(biases, broadcast<Isa>(&x.total), sums);
+}
+
+/// Multiplies weights as it decodes them.
+template <class Isa, class Decoder, int kGroups, int kTokens>
 struct FewTokensLoop {
-  using S = Shape<Isa>;
   using Floats = typename Isa::Floats;
-  using Partial = Floats[kTokens][quant::kPanelRows];
+  using Scales = typename Scaling<Isa>::Scales;
+  using GroupSums = Partial<Isa>[kTokens][kGroups][2];
+  using Tokens = const StagedChunk<Isa>* [kTokens];
 
-  static constexpr int kChunkBytes = Decoder::kChunkBytes;
-  static constexpr int kPairs = quant::kPanelRows / 2;
   static constexpr int kPrefetchBytes = 4096;
+  static constexpr int kParts = kSlices<Isa> * kQuarters;
+  /// A quarter's share of the lines of a chunk, with up to a bit of scales for each weight.
+  static constexpr int kPartLines = ceil_div((Decoder::kBits + 1) * 8, kParts);
 
-  [[gnu::always_inline]] static void add_pair(const Decoder& decoder, const u8* chunk, int pair,
-                                              const Floats (&x)[kTokens][S::kChunkOperands],
-                                              Partial& partial) {
+  [[gnu::always_inline]] static void add_quarter(const u8* chunk, int slice, int quarter,
+                                                 const Tokens& x, GroupSums& sums) {
+    Decoder decoder;
     TURNOUT_UNROLL
-    for (int slice = 0; slice < S::kSlices; ++slice) {
-      const Slice<Isa> weights = decoder.decode(chunk, pair, slice);
+    for (int step = 0; step < quant::kChunkSteps; ++step) {
+      decoder.load_step(chunk, slice, quarter, step);
+      const int first = first_operand<Isa, kGroups>(quarter, step);
       TURNOUT_UNROLL
-      for (int i = 0; i < 2 * kTokens; ++i) {
-        const int row = i / kTokens;
-        const int token = i % kTokens;
-        Floats sum = partial[token][2 * pair + row];
+      for (int row = 0; row < 2; ++row) {
+        Floats weights[kStepOperands<Isa>];
+        decode_step<Isa>(decoder, step, row, weights);
         TURNOUT_UNROLL
-        for (int operand = 0; operand < S::kSliceOperands; ++operand) {
-          sum = Isa::multiply_add(Isa::pack(&weights.rows[row][operand * Isa::kPacking]),
-                                  x[token][slice * S::kSliceOperands + operand], sum);
+        for (int i = 0; i < kStepOperands<Isa> * kTokens; ++i) {
+          auto& sum = sums[i % kTokens][step * kGroups / quant::kChunkSteps][row];
+          sum = Isa::multiply_add(weights[i / kTokens],
+                                  broadcast<Isa>(x[i % kTokens]->operands + first + i / kTokens),
+                                  sum);
         }
-        partial[token][2 * pair + row] = sum;
       }
     }
   }
 
-  static void add_span(const Decoder decoder, const PanelProduct& product, i64 first, i64 end) {
-    Partial partial = {};
-    for (i64 index = first; index < end; ++index) {
-      Floats x[kTokens][S::kChunkOperands];
-      TURNOUT_UNROLL
-      for (int i = 0; i < kTokens * S::kChunkOperands; ++i) {
-        const auto* staged = reinterpret_cast<const Floats*>(product.tokens[i % kTokens]);
-        x[i % kTokens][i / kTokens] = staged[index * S::kChunkOperands + i / kTokens];
-      }
-      const u8* chunk = product.panel + index * chunk_bytes_of(decoder);
-      for (int pair = 0; pair < kPairs; ++pair) {
+  [[gnu::noinline]] static void run(const Scaling<Isa> scaling, const PanelProduct& product) {
+    const int part_bytes = scaling.chunk_bytes / kParts;
+    for (i64 index = 0; index < product.chunks; ++index) {
+      const u8* chunk = product.panel + index * scaling.chunk_bytes;
+      Scales scales[kGroups];
+      scaling.read(chunk + scaling.code_bytes, scales);
+      Tokens x;
+      for (int token = 0; token < kTokens; ++token)
+        x[token] = &staged_chunk<Isa>(product.tokens[token], index);
+      const u8* upcoming = chunk + scaling.chunk_bytes + kPrefetchBytes;
+      TURNOUT_KEEP_ROLLED
+      for (int slice = 0; slice < kSlices<Isa>; ++slice) {
+        GroupSums sums;
         TURNOUT_UNROLL
-        for (int line = 0; line < kChunkBytes / kPairs; line += kCacheLineBytes) {
-          __builtin_prefetch(chunk + kPrefetchBytes + pair * (kChunkBytes / kPairs) + line);
+        for (int i = 0; i < kTokens * kGroups; ++i) {
+          auto* rows = sums[i / kGroups][i % kGroups];
+          rows[0] = rows[1] = start_of<Isa>(x[i / kGroups]->groups[i % kGroups]);
         }
-        add_pair(decoder, chunk, pair, x, partial);
-      }
-    }
-    for (int token = 0; token < kTokens; ++token) {
-      for (int row = 0; row < quant::kPanelRows; row += 4) {
-        add_lanes<Isa>(&partial[token][row], &product.sums[token][row]);
+        TURNOUT_KEEP_ROLLED
+        for (int quarter = 0; quarter < kQuarters; ++quarter, upcoming += part_bytes) {
+          TURNOUT_UNROLL
+          for (int line = 0; line < kPartLines; ++line)
+            __builtin_prefetch(upcoming + line * kCacheLineBytes);
+          add_quarter(chunk, slice, quarter, x, sums);
+        }
+        TURNOUT_UNROLL
+        for (int i = 0; i < 2 * kTokens; ++i) {
+          const int vector = 2 * slice + i % 2;
+          Floats total = vectors_of<Isa>(product.sums)[i / 2][vector];
+          TURNOUT_UNROLL
+          for (int group = 0; group < kGroups; ++group) {
+            const StagedGroup& own = x[i / 2]->groups[group];
+            total =
+                add_group<Isa>(total, sums[i / 2][group][i % 2], scales[group].scales[vector], own);
+            if (scaling.has_biases)
+              total = add_biases<Isa>(total, scales[group].biases[vector], own);
+          }
+          vectors_of<Isa>(product.sums)[i / 2][vector] = total;
+        }
       }
     }
   }
 };
 
-/// Multiplies decoded rows by tokens, with all partial sums in registers.
 template <class Isa>
-struct Tile {
-  using S = Shape<Isa>;
+using ChunkOperands = PanelVectors<Isa>[kChunkOperands<Isa>];
+
+/// Also prefetches `fetch_bytes` from `fetch` on.
+template <class Isa, class Decoder, int kGroups>
+void decode_chunk(const u8* __restrict chunk, PanelVectors<Isa>* __restrict operands,
+                  const u8* fetch, int fetch_bytes) {
+  constexpr int kParts = kSlices<Isa> * kQuarters;
+  TURNOUT_KEEP_ROLLED
+  for (int part = 0; part < kParts; ++part) {
+    for (int at = 0; at < fetch_bytes / kParts; at += kCacheLineBytes)
+      __builtin_prefetch(fetch + part * (fetch_bytes / kParts) + at, 0, 2);
+    const int slice = part / kQuarters;
+    const int quarter = part % kQuarters;
+    Decoder decoder;
+    TURNOUT_UNROLL
+    for (int step = 0; step < quant::kChunkSteps; ++step) {
+      decoder.load_step(chunk, slice, quarter, step);
+      TURNOUT_UNROLL
+      for (int row = 0; row < 2; ++row) {
+        typename Isa::Floats weights[kStepOperands<Isa>];
+        decode_step<Isa>(decoder, step, row, weights);
+        TURNOUT_UNROLL
+        for (int i = 0; i < kStepOperands<Isa>; ++i)
+          operands[first_operand<Isa, kGroups>(quarter, step) + i][2 * slice + row] = weights[i];
+      }
+    }
+  }
+}
+
+/// Decodes a span of chunks, which stays in the first-level cache while the tokens pass by.
+template <class Isa, int kGroups>
+class ManyTokensLoop {
+ public:
+  using Decode = void (*)(const u8* chunk, PanelVectors<Isa>* operands, const u8* fetch,
+                          int fetch_bytes);
+
+  [[gnu::noinline]] static void run(const Scaling<Isa> scaling, Decode decode,
+                                    const PanelProduct& product) {
+    const int tokens = static_cast<int>(product.tokens.size());
+    const int tiles = ceil_div(tokens, Isa::kTileTokens);
+    ManyTokensLoop span;
+    span.has_biases_ = scaling.has_biases;
+    // The next span is fetched while the multipliers are busy, at most a line for each operand.
+    // Whatever they leave is fetched while decoding.
+    const int steps = kChunkOperands<Isa> * kPasses * tiles;
+    span.fetch_step_ = std::min<int>(kCacheLineBytes, ceil_div(scaling.chunk_bytes, steps));
+    const int left = std::max(scaling.chunk_bytes - steps * span.fetch_step_, 0);
+    for (span.first_ = 0; span.first_ < product.chunks; span.first_ += kSpanChunks) {
+      span.chunks_ = static_cast<int>(std::min<i64>(kSpanChunks, product.chunks - span.first_));
+      const u8* chunk = product.panel + span.first_ * scaling.chunk_bytes;
+      span.upcoming_ = chunk + span.chunks_ * scaling.chunk_bytes;
+      for (int i = 0; i < span.chunks_; ++i, chunk += scaling.chunk_bytes, span.upcoming_ += left) {
+        decode(chunk, span.operands_[i], span.upcoming_, left);
+        scaling.read(chunk + scaling.code_bytes, span.scales_[i]);
+      }
+      for (int tile = 0, first = 0; tile < tiles; ++tile) {
+        const int count = (tokens - first) / (tiles - tile);
+        span.multiply(count, product.tokens.data() + first, vectors_of<Isa>(product.sums + first));
+        first += count;
+      }
+    }
+  }
+
+ private:
   using Floats = typename Isa::Floats;
+  static constexpr int kSpanChunks = 16 * 1024 / sizeof(ChunkOperands<Isa>);
+  static constexpr int kGroupOperands = kChunkOperands<Isa> / kGroups;
+  static constexpr int kVectors = Isa::kTileVectors;
+  static constexpr int kPasses = 2 * kSlices<Isa> / kVectors;
 
-  Floats weights[S::kSpanOperands][Isa::kTileRows];
-  int first_row;
-  i64 first_operand;
-  i64 operands;
-  /// The weights that come next are fetched while the multipliers are busy.
-  const u8* upcoming;
-  i64 upcoming_step;
+  template <int kTokens = Isa::kTileTokens>
+  [[gnu::always_inline]] void multiply(int count, const std::byte* const* tokens,
+                                       PanelVectors<Isa>* sums) {
+    if constexpr (kTokens > 3) {
+      if (count < kTokens) return multiply<kTokens - 1>(count, tokens, sums);
+    }
+    multiply_tile<kTokens>(tokens, sums);
+  }
 
-  template <class Decoder>
-  void decode(const Decoder decoder, const u8* chunk, i64 chunks) {
-    const int first_pair = first_row / 2;
-    for (auto* operand = weights; chunks > 0; --chunks, chunk += chunk_bytes_of(decoder)) {
-      for (int slice = 0; slice < S::kSlices; ++slice, operand += S::kSliceOperands) {
-        for (int pair = 0; pair < Isa::kTileRows / 2; ++pair) {
-          const Slice<Isa> decoded = decoder.decode(chunk, first_pair + pair, slice);
-          TURNOUT_UNROLL
-          for (int i = 0; i < 2 * S::kSliceOperands; ++i) {
-            operand[i / 2][2 * pair + i % 2] =
-                Isa::pack(&decoded.rows[i % 2][i / 2 * Isa::kPacking]);
-          }
-        }
+  template <int kTokens>
+  [[gnu::noinline]] void multiply_tile(const std::byte* const* tokens,
+                                       PanelVectors<Isa>* __restrict sums) {
+    for (int chunk = 0; chunk < chunks_; ++chunk) {
+      const StagedChunk<Isa>* x[kTokens];
+      TURNOUT_UNROLL
+      for (int token = 0; token < kTokens; ++token)
+        x[token] = &staged_chunk<Isa>(tokens[token], first_ + chunk);
+      TURNOUT_KEEP_ROLLED
+      for (int part = 0; part < kPasses * kGroups; ++part) {
+        multiply_group(chunk, part % kGroups, part / kGroups * kVectors, x, sums);
+        // Otherwise the compiler tries to keep `sums` in registers too, and spills.
+        std::atomic_signal_fence(std::memory_order_seq_cst);
       }
     }
   }
 
   template <int kTokens>
-  [[gnu::always_inline]] void multiply(const std::byte* const* tokens, PanelSums* sums) {
-    Floats partial[kTokens][Isa::kTileRows] = {};
-    const u8* fetch = upcoming;
-    for (i64 operand = 0; operand < operands; ++operand, fetch += upcoming_step) {
-      __builtin_prefetch(fetch, 0, 2);
-      TURNOUT_UNROLL
-      for (int row = 0; row < Isa::kTileRows; ++row) {
-        TURNOUT_UNROLL
-        for (int token = 0; token < kTokens; ++token) {
-          const Floats x = reinterpret_cast<const Floats*>(tokens[token])[first_operand + operand];
-          partial[token][row] = Isa::multiply_add(weights[operand][row], x, partial[token][row]);
-        }
-      }
-    }
-    upcoming = fetch;
+  [[gnu::always_inline]] void multiply_group(int chunk, int group, int first,
+                                             const StagedChunk<Isa>* const (&x)[kTokens],
+                                             PanelVectors<Isa>* __restrict sums) {
+    Partial<Isa> partial[kTokens][kVectors];
     TURNOUT_UNROLL
     for (int token = 0; token < kTokens; ++token) {
       TURNOUT_UNROLL
-      for (int row = 0; row < Isa::kTileRows; row += 4) {
-        add_lanes<Isa>(&partial[token][row], &sums[token][first_row + row]);
+      for (auto& sum : partial[token]) sum = start_of<Isa>(x[token]->groups[group]);
+    }
+    const u8* fetch = upcoming_;
+    upcoming_ += kGroupOperands * fetch_step_;
+    TURNOUT_KEEP_ROLLED
+    for (i64 step = 0; step < kGroupOperands; ++step, fetch += fetch_step_) {
+      __builtin_prefetch(fetch, 0, 2);
+      const i64 i = i64{group} * kGroupOperands + step;
+      TURNOUT_UNROLL
+      for (int token = 0; token < kTokens; ++token) {
+        const Floats value = broadcast<Isa>(x[token]->operands + i);
+        TURNOUT_UNROLL
+        for (int v = 0; v < kVectors; ++v)
+          partial[token][v] =
+              Isa::multiply_add(operands_[chunk][i][first + v], value, partial[token][v]);
       }
     }
-  }
-
-  [[gnu::noinline]] void multiply(const PanelProduct& product) {
-    static_assert(S::kTileTokens == 3);
-    const std::byte* const* tokens = product.tokens.data();
-    PanelSums* sums = product.sums;
-    std::size_t left = product.tokens.size();
-    for (; left >= 3; left -= 3, tokens += 3, sums += 3) multiply<3>(tokens, sums);
-    if (left == 2) multiply<2>(tokens, sums);
-    if (left == 1) multiply<1>(tokens, sums);
-  }
-};
-
-/// Decodes a few rows at a time, and uses them for every token.
-template <class Isa, class Decoder>
-struct ManyTokensLoop {
-  using S = Shape<Isa>;
-
-  static void add_span(const Decoder decoder, const PanelProduct& product, i64 first, i64 end) {
-    const i64 passes = ceil_div(static_cast<i64>(product.tokens.size()), S::kTileTokens) *
-                       (quant::kPanelRows / Isa::kTileRows);
-    Tile<Isa> tile;
-    tile.first_operand = first * S::kChunkOperands;
-    tile.operands = (end - first) * S::kChunkOperands;
-    tile.upcoming = product.panel + end * chunk_bytes_of(decoder);
-    tile.upcoming_step =
-        std::min<i64>(kCacheLineBytes, ceil_div(Decoder::kChunkBytes, passes * S::kChunkOperands));
-    for (int row = 0; row < quant::kPanelRows; row += Isa::kTileRows) {
-      tile.first_row = row;
-      tile.decode(decoder, product.panel + first * chunk_bytes_of(decoder), end - first);
-      tile.multiply(product);
+    const auto& own = scales_[chunk][group];
+    TURNOUT_UNROLL
+    for (int token = 0; token < kTokens; ++token) {
+      TURNOUT_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        Floats& sum = sums[token][first + v];
+        sum =
+            add_group<Isa>(sum, partial[token][v], own.scales[first + v], x[token]->groups[group]);
+      }
+    }
+    if (!has_biases_) return;
+    TURNOUT_UNROLL
+    for (int token = 0; token < kTokens; ++token) {
+      TURNOUT_UNROLL
+      for (int v = first; v < first + kVectors; ++v)
+        sums[token][v] = add_biases<Isa>(sums[token][v], own.biases[v], x[token]->groups[group]);
     }
   }
+
+  ChunkOperands<Isa> operands_[kSpanChunks];
+  typename Scaling<Isa>::Scales scales_[kSpanChunks][kGroups];
+  i64 first_;
+  int chunks_;
+  bool has_biases_;
+  const u8* upcoming_;
+  int fetch_step_;
 };
 
-template <class Isa, class Decoder>
-[[gnu::noinline]] void multiply_panel(const Decoder decoder, const PanelProduct& product) {
-  auto* add_span = &ManyTokensLoop<Isa, Decoder>::add_span;
-  if (product.tokens.size() == 1) add_span = &FewTokensLoop<Isa, Decoder, 1>::add_span;
-  if (product.tokens.size() == 2) add_span = &FewTokensLoop<Isa, Decoder, 2>::add_span;
-  std::memset(product.sums, 0, product.tokens.size() * sizeof(PanelSums));
-  for (i64 first = 0; first < product.chunks; first += Shape<Isa>::kSpanChunks) {
-    add_span(decoder, product, first, std::min(first + Shape<Isa>::kSpanChunks, product.chunks));
+template <class Isa, class Decoder, int kGroups, int kTokens = 1>
+[[gnu::always_inline]] inline void run_loop(const Scaling<Isa> scaling,
+                                            const PanelProduct& product) {
+  if constexpr (kTokens > Isa::kFewTokens) {
+    ManyTokensLoop<Isa, kGroups>::run(scaling, &decode_chunk<Isa, Decoder, kGroups>, product);
+  } else if (product.tokens.size() == kTokens) {
+    FewTokensLoop<Isa, Decoder, kGroups, kTokens>::run(scaling, product);
+  } else {
+    run_loop<Isa, Decoder, kGroups, kTokens + 1>(scaling, product);
   }
+}
+
+template <class Isa, class Decoder, int kGroups>
+[[gnu::noinline]] void multiply_panel(const Scaling<Isa> scaling, const PanelProduct& product) {
+  const std::size_t tokens = product.tokens.size();
+  std::memset(product.sums, 0, tokens * sizeof(PanelSums));
+  run_loop<Isa, Decoder, kGroups>(scaling, product);
+  for (std::size_t token = 0; token < tokens; ++token)
+    put_rows_in_order<Isa>(vectors_of<Isa>(product.sums)[token]);
 }
 
 }  // namespace turnout::cpu

@@ -13,14 +13,15 @@ struct Portable {
   using Words [[gnu::vector_size(16)]] = u32;
   using Ints [[gnu::vector_size(16)]] = int;
   using Shorts [[gnu::vector_size(16)]] = u16;
-  using Longs [[gnu::vector_size(16)]] = u64;
   using Halves [[gnu::vector_size(8)]] = u16;
+  using Bytes [[gnu::vector_size(4)]] = u8;
   using Unpacked = Portable;
 
-  static constexpr int kTileRows = 4;
+  static constexpr int kTileVectors = 2;
+  static constexpr int kTileTokens = 5;
+  static constexpr int kFewTokens = 2;
   static constexpr int kPacking = 1;
 
-  static Floats pack(const Floats* values) { return *values; }
   static Floats multiply_add(Floats a, Floats b, Floats sums) {
 #ifdef __aarch64__
     // Left to itself, the compiler could fuse the two in one loop and not in the other.
@@ -35,7 +36,9 @@ struct Portable {
     return Floats{a[kI], a[kJ], b[kK], b[kL]};
   }
 
-  static Floats add_quads(Floats values) { return values; }
+  static Floats load_quads(const u8* first, int /*near*/, int /*far*/) {
+    return load<Floats, Portable>(first);
+  }
 
   static Floats widen(Halves halves) {
     const Words bits = __builtin_convertvector(halves, Words);
@@ -45,14 +48,14 @@ struct Portable {
     return Floats(Words(magnitude < 0x0400 ? Ints(subnormal) : normal) | (bits & 0x8000U) << 16);
   }
 
-  static void e2m1(Words pairs, float unit, Floats* values) {
+  static void e2m1(Words pairs, Floats* values) {
     // As bfloat16, with the exponent's bias added. The two subnormal codes are 0 and one half.
     const auto magnitude = Shorts(pairs) & 0x01c0;
     const Shorts unsigned_value =
         magnitude < 0x80 ? magnitude * (0x3f00 / 0x40) : magnitude + 0x3f00;
     const Words both = Words(unsigned_value) | (pairs & 0x80008000U);
-    values[0] = Floats(both << 16) * unit;
-    values[1] = Floats(both & 0xffff0000U) * unit;
+    values[0] = Floats(both << 16);
+    values[1] = Floats(both & 0xffff0000U);
   }
 };
 

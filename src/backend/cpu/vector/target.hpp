@@ -8,9 +8,25 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
+#include <bit>
+#include <cmath>
 #include <cstddef>
+#include <cstdint>
 #include <cstring>
+#include <type_traits>
 #include <utility>
+
+#ifdef __x86_64__
+// GCC 12 warns of the undefined vectors that its own intrinsics pass along.
+#pragma GCC diagnostic push
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#endif
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+#endif
 
 #include "backend/cpu/kernel.hpp"
 #include "base/float_bits.hpp"
@@ -19,6 +35,7 @@
 #include "quant/formats.hpp"
 
 #define TURNOUT_PRAGMA(text) _Pragma(#text)
+#define TURNOUT_KEEP_ROLLED TURNOUT_PRAGMA(GCC unroll 1)
 
 #ifdef __clang__
 #define TURNOUT_BEGIN_TARGET(features) \
