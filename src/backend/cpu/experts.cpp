@@ -1,6 +1,9 @@
 #include "backend/cpu/experts.hpp"
 
+#include <sys/mman.h>
+
 #include <algorithm>
+#include <cstdint>
 #include <optional>
 #include <span>
 
@@ -15,6 +18,15 @@ namespace turnout::cpu {
 namespace {
 
 using backend::ExpertsOp;
+
+/// `malloc` maps a large workspace anew for each call, and faulting that in through small pages
+/// takes a fifth of a layer's time. A refusal costs only speed.
+void prefer_huge_pages(std::byte* begin, const std::byte* end) {
+  constexpr i64 kPageBytes = i64{2} << 20;
+  const auto skipped = static_cast<i64>(-reinterpret_cast<std::uintptr_t>(begin) % kPageBytes);
+  const i64 pages = (end - begin - skipped) / kPageBytes;
+  if (pages >= 4) madvise(begin + skipped, pages * kPageBytes, MADV_HUGEPAGE);
+}
 
 Rows contiguous(void* data, DType dtype, i64 count, i64 width) {
   return {data, dtype, count, width, width};
@@ -212,7 +224,9 @@ void experts(KernelSource kernels, const ExpertsOp& op, backend::ExpertsOperands
          std::span(static_cast<const int*>(operands.ids.data), i64{count} * op.top_k))
       operands.arrivals.totals[std::max(id, 0)] += id >= 0 ? 1 : 0;
   }
+  auto* const begin = scratch.take<std::byte>(0);
   ExpertsBatch batch(scratch, op, std::min(operands.x.count, kBatchTokens));
+  prefer_huge_pages(begin, scratch.take<std::byte>(0));
   for (i64 first = 0; first < operands.x.count; first += kBatchTokens)
     batch.run(kernels, operands, first);
 }

@@ -55,7 +55,7 @@ class Gemm {
  private:
   /// The panels of one task. Long runs keep the prefetches useful, and short ones share out evenly.
   static i64 run_length(i64 total_panels) {
-    constexpr i64 kTasksPerThread = 8;
+    constexpr i64 kTasksPerThread = 16;
     constexpr i64 kLongestRun = 8;
     return std::clamp<i64>(total_panels / (thread_count() * kTasksPerThread), 1, kLongestRun);
   }
@@ -68,12 +68,14 @@ class Gemm {
     const float* row_scales[Epilogue::kParts];
     for (int part = 0; part < Epilogue::kParts; ++part) {
       const i64 source = part * (layout.panels() / Epilogue::kParts) + panel;
+      row_scales[part] = reinterpret_cast<const float*>(
+          weight.data + layout.row_scale_offset(block.expert, source * quant::kPanelRows));
+      for (int i = 0; i < quant::kPanelRows; i += kCacheLineBytes / sizeof(float))
+        __builtin_prefetch(row_scales[part] + i);
       kernel.multiply({weight.data + layout.chunk_offset(block.expert, source, 0),
                        layout.chunks(),
                        {inputs, inputs + block.count},
                        sums + i64{part} * block.count});
-      row_scales[part] = reinterpret_cast<const float*>(
-          weight.data + layout.row_scale_offset(block.expert, source * quant::kPanelRows));
     }
     for (int row = 0; row < block.count; ++row) {
       PartSums<Epilogue::kParts> scaled;

@@ -10,8 +10,8 @@
 
 namespace turnout::cpu {
 
-/// A block's activations stay in the second-level cache while the weights pass by.
-inline constexpr int kBlockRows = 96;
+/// Weights are decoded once for each block, whose activations stay in the caches as they pass by.
+inline constexpr int kBlockRows = 192;
 
 /// Consecutive rows that use the same expert.
 struct Block {

@@ -20,6 +20,7 @@ struct Avx2 {
 
   static constexpr int kTileVectors = 2;
   static constexpr int kTileTokens = 6;
+  static constexpr bool kKeepsSums = false;
   static constexpr int kFewTokens = 2;
   static constexpr int kPacking = 1;
 
@@ -56,7 +57,10 @@ struct Avx2Bytes : Avx2 {
 
   static Ints multiply_add(Floats weights, Floats x, Ints sums) {
     const __m256i pairs = _mm256_maddubs_epi16(__m256i(weights), __m256i(x));
-    return Ints(Words(sums) + Words(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1))));
+    sums = Ints(Words(sums) + Words(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1))));
+    // Otherwise the compiler reorders the additions, and spills their terms.
+    asm volatile("" : "+x"(sums));
+    return sums;
   }
 
   static Words look_up_nibbles(Words words, const ByteTable& table) {

@@ -19,6 +19,7 @@ struct Avx512 {
 
   static constexpr int kTileVectors = 4;
   static constexpr int kTileTokens = 6;
+  static constexpr bool kKeepsSums = false;
   static constexpr int kFewTokens = 2;
   static constexpr int kPacking = 1;
 

@@ -11,6 +11,8 @@ namespace {
 
 /// Multiplies unsigned bytes by signed ones.
 struct Avx512Vnni : Avx512 {
+  static constexpr int kTileVectors = 2;
+  static constexpr bool kKeepsSums = true;
   static constexpr int kFewTokens = 4;
   static constexpr int kPacking = 4;
   static constexpr int kByteBits = 8;

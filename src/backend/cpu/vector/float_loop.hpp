@@ -9,7 +9,7 @@ template <class Isa, int kRows>
 [[gnu::always_inline]] inline void multiply_float_rows(const FloatProduct& product, int first_row) {
   using Floats = typename Isa::Floats;
   constexpr int kPanelVectors = quant::kPanelRows * sizeof(float) / sizeof(Floats);
-  constexpr int kVectors = Isa::kTileVectors;
+  constexpr int kVectors = sizeof(Floats) == kCacheLineBytes ? 4 : 2;
   for (int first = 0; first < kPanelVectors; first += kVectors) {
     Floats sums[kRows * kVectors] = {};
     for (int k = 0; k < product.depth; ++k) {

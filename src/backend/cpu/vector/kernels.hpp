@@ -3,6 +3,7 @@
 //   Floats, Words, Ints, Shorts      one register of float, u32, int or u16
 //   Halves, Bytes                    as many u16 or u8 as `Floats` has lanes
 //   kTileVectors, kTileTokens        the tile of sums that its registers hold
+//   kKeepsSums                       whether they also hold the tile's totals between groups
 //   kFewTokens                       the most tokens for which it multiplies as it decodes
 //   kPacking                         the values in each lane of an operand
 //   multiply_add(weights, x, sums)   for two operands; the sums of bytes are integers

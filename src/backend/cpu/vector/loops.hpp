@@ -199,41 +199,59 @@ class ManyTokensLoop {
 
  private:
   using Floats = typename Isa::Floats;
+  using Scales = typename Scaling<Isa>::Scales;
   static constexpr int kSpanChunks = 16 * 1024 / sizeof(ChunkOperands<Isa>);
   static constexpr int kGroupOperands = kChunkOperands<Isa> / kGroups;
   static constexpr int kVectors = Isa::kTileVectors;
+  /// Tokens are shared out evenly among the tiles, so none has fewer than this.
+  static constexpr int kFewestTokens = std::min(Isa::kFewTokens + 1, (Isa::kTileTokens + 1) / 2);
   static constexpr int kPasses = 2 * kSlices<Isa> / kVectors;
 
   template <int kTokens = Isa::kTileTokens>
   [[gnu::always_inline]] void multiply(int count, const std::byte* const* tokens,
                                        PanelVectors<Isa>* sums) {
-    if constexpr (kTokens > 3) {
+    if constexpr (kTokens > kFewestTokens) {
       if (count < kTokens) return multiply<kTokens - 1>(count, tokens, sums);
     }
-    multiply_tile<kTokens>(tokens, sums);
+    for (int first = 0; first < kPasses * kVectors; first += kVectors)
+      multiply_tile<kTokens>(tokens, first, sums);
   }
 
+  /// For the vectors of the panel from `first` on.
   template <int kTokens>
-  [[gnu::noinline]] void multiply_tile(const std::byte* const* tokens,
+  [[gnu::noinline]] void multiply_tile(const std::byte* const* tokens, int first,
                                        PanelVectors<Isa>* __restrict sums) {
+    Floats kept[kTokens][kVectors];
+    Floats* totals[kTokens];
+    TURNOUT_UNROLL
+    for (int token = 0; token < kTokens; ++token) {
+      totals[token] = Isa::kKeepsSums ? kept[token] : sums[token] + first;
+      TURNOUT_UNROLL
+      for (int v = 0; Isa::kKeepsSums && v < kVectors; ++v) kept[token][v] = sums[token][first + v];
+    }
     for (int chunk = 0; chunk < chunks_; ++chunk) {
       const StagedChunk<Isa>* x[kTokens];
       TURNOUT_UNROLL
       for (int token = 0; token < kTokens; ++token)
         x[token] = &staged_chunk<Isa>(tokens[token], first_ + chunk);
       TURNOUT_KEEP_ROLLED
-      for (int part = 0; part < kPasses * kGroups; ++part) {
-        multiply_group(chunk, part % kGroups, part / kGroups * kVectors, x, sums);
-        // Otherwise the compiler tries to keep `sums` in registers too, and spills.
+      for (int group = 0; group < kGroups; ++group) {
+        multiply_group(chunk, group, first, x, totals);
+        // Otherwise the compiler tries to keep `sums` in registers where they do not fit.
         std::atomic_signal_fence(std::memory_order_seq_cst);
       }
+    }
+    TURNOUT_UNROLL
+    for (int token = 0; Isa::kKeepsSums && token < kTokens; ++token) {
+      TURNOUT_UNROLL
+      for (int v = 0; v < kVectors; ++v) sums[token][first + v] = kept[token][v];
     }
   }
 
   template <int kTokens>
-  [[gnu::always_inline]] void multiply_group(int chunk, int group, int first,
+  [[gnu::always_inline]] void multiply_group(int chunk, i64 group, int first,
                                              const StagedChunk<Isa>* const (&x)[kTokens],
-                                             PanelVectors<Isa>* __restrict sums) {
+                                             Floats* const (&totals)[kTokens]) {
     Partial<Isa> partial[kTokens][kVectors];
     TURNOUT_UNROLL
     for (int token = 0; token < kTokens; ++token) {
@@ -242,40 +260,47 @@ class ManyTokensLoop {
     }
     const u8* fetch = upcoming_;
     upcoming_ += kGroupOperands * fetch_step_;
-    TURNOUT_KEEP_ROLLED
-    for (i64 step = 0; step < kGroupOperands; ++step, fetch += fetch_step_) {
+    const PanelVectors<Isa>* weights = operands_[chunk] + group * kGroupOperands;
+    TURNOUT_PRAGMA(GCC unroll 8)
+    for (i64 i = 0; i < kGroupOperands; ++i, fetch += fetch_step_) {
       __builtin_prefetch(fetch, 0, 2);
-      const i64 i = i64{group} * kGroupOperands + step;
       TURNOUT_UNROLL
       for (int token = 0; token < kTokens; ++token) {
-        const Floats value = broadcast<Isa>(x[token]->operands + i);
+        const Floats value = broadcast<Isa>(x[token]->operands + group * kGroupOperands + i);
         TURNOUT_UNROLL
         for (int v = 0; v < kVectors; ++v)
-          partial[token][v] =
-              Isa::multiply_add(operands_[chunk][i][first + v], value, partial[token][v]);
+          partial[token][v] = Isa::multiply_add(weights[i][first + v], value, partial[token][v]);
       }
     }
     const auto& own = scales_[chunk][group];
+    if (has_biases_) {
+      add_groups<true>(partial, own, group, first, x, totals);
+    } else {
+      add_groups<false>(partial, own, group, first, x, totals);
+    }
+  }
+
+  template <bool kBiases, int kTokens>
+  [[gnu::always_inline]] static void add_groups(const Partial<Isa> (&partial)[kTokens][kVectors],
+                                                const Scales& own, i64 group, int first,
+                                                const StagedChunk<Isa>* const (&x)[kTokens],
+                                                Floats* const (&totals)[kTokens]) {
+    // Otherwise the compiler does what both branches share first, and spills the results.
+    std::atomic_signal_fence(std::memory_order_seq_cst);
     TURNOUT_UNROLL
     for (int token = 0; token < kTokens; ++token) {
+      const StagedGroup staged = x[token]->groups[group];
       TURNOUT_UNROLL
       for (int v = 0; v < kVectors; ++v) {
-        Floats& sum = sums[token][first + v];
-        sum =
-            add_group<Isa>(sum, partial[token][v], own.scales[first + v], x[token]->groups[group]);
+        const Floats total =
+            add_group<Isa>(totals[token][v], partial[token][v], own.scales[first + v], staged);
+        totals[token][v] = kBiases ? add_biases<Isa>(total, own.biases[first + v], staged) : total;
       }
-    }
-    if (!has_biases_) return;
-    TURNOUT_UNROLL
-    for (int token = 0; token < kTokens; ++token) {
-      TURNOUT_UNROLL
-      for (int v = first; v < first + kVectors; ++v)
-        sums[token][v] = add_biases<Isa>(sums[token][v], own.biases[v], x[token]->groups[group]);
     }
   }
 
   ChunkOperands<Isa> operands_[kSpanChunks];
-  typename Scaling<Isa>::Scales scales_[kSpanChunks][kGroups];
+  Scales scales_[kSpanChunks][kGroups];
   i64 first_;
   int chunks_;
   bool has_biases_;

@@ -17,8 +17,9 @@ struct Portable {
   using Bytes [[gnu::vector_size(4)]] = u8;
   using Unpacked = Portable;
 
-  static constexpr int kTileVectors = 2;
-  static constexpr int kTileTokens = 5;
+  static constexpr int kTileVectors = 4;
+  static constexpr int kTileTokens = 3;
+  static constexpr bool kKeepsSums = false;
   static constexpr int kFewTokens = 2;
   static constexpr int kPacking = 1;
 
