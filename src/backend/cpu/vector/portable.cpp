@@ -18,7 +18,7 @@ struct Portable {
   using Unpacked = Portable;
 
   static constexpr int kTileVectors = 4;
-  static constexpr int kTileTokens = 3;
+  static constexpr int kTileTokens = 2;
   static constexpr bool kKeepsSums = false;
   static constexpr int kFewTokens = 2;
   static constexpr int kPacking = 1;

@@ -52,12 +52,14 @@ template <class Isa, int kCount>
   // The sum carries into the exponent just when the largest would round to 128 steps.
   const int field = std::max(static_cast<int>((static_cast<u32>(largest) + 0x10000) >> 23) - 6, 2);
   const float inverse = quant::float_from_magnitude((254 - field) << 23);
+  int steps[kCount];
   int total = 0;
   TURNOUT_KEEP_ROLLED
   for (int i = 0; i < kCount; ++i) {
-    bytes[i] = static_cast<u8>(bits_of(values[i] * inverse + 0x1.8p23F));
-    total += static_cast<std::int8_t>(bytes[i]);
+    steps[i] = static_cast<int>(bits_of(values[i] * inverse + 0x1.8p23F) << 24) >> 24;
+    total += steps[i];
   }
+  for (int i = 0; i < kCount; ++i) bytes[i] = static_cast<u8>(steps[i]);
   const float step = quant::float_from_magnitude(field << 23);
   // Infinity and NaN overflow the base.
   const float base = step * (0x1.8p23F / static_cast<float>(unit));
@@ -68,10 +70,11 @@ template <class Isa, int kCount>
 template <class Isa, int kGroups, int kByteUnit, int kByteZero>
 void stage_chunk(const float* values, std::byte* memory) {
   constexpr int kCount = quant::kChunkColumns / kGroups;
-  StagedChunk<Isa> staged = {};
+  auto& staged = *reinterpret_cast<StagedChunk<Isa>*>(memory);
   float ordered[quant::kChunkColumns];
-  _Pragma("GCC unroll 64") for (int i = 0; i < quant::kChunkColumns; ++i) ordered[i] =
-      values[kStagedColumns<Isa, kGroups>[i]];
+  TURNOUT_PRAGMA(GCC unroll 64)
+  for (int i = 0; i < quant::kChunkColumns; ++i)
+    ordered[i] = values[kStagedColumns<Isa, kGroups>[i]];
   if constexpr (Isa::kPacking == 4) {
     for (int group = 0; group < kGroups; ++group) {
       staged.groups[group] =
@@ -98,7 +101,6 @@ void stage_chunk(const float* values, std::byte* memory) {
       staged.groups[group].total = own[0];
     }
   }
-  std::memcpy(memory, &staged, sizeof staged);
 }
 
 }  // namespace turnout::cpu
