@@ -36,6 +36,16 @@ struct FloatProduct {
   PanelSums* sums = nullptr;
 };
 
+/// Whole chunks of two neighbouring rows, times their row scales, as bfloat16 or float32.
+struct PairDecoding {
+  const u8* first_chunk = nullptr;
+  i64 chunks = 0;
+  int pair = 0;  ///< Within its panel.
+  float row_scales[2] = {};
+  std::byte* rows[2] = {};
+  bool bfloat16 = false;
+};
+
 /// The vector code for one encoding and one activation type. A token's sums do not depend on the
 /// other tokens of a product.
 struct Kernel {
@@ -45,6 +55,8 @@ struct Kernel {
   void (*multiply)(const PanelProduct& product) = nullptr;
   /// Every kernel for float32 activations has it.
   void (*multiply_floats)(const FloatProduct& product) = nullptr;
+  /// Those for float32 activations have it, if their codes are quantized and signed.
+  void (*decode)(const PairDecoding& decoding) = nullptr;
 };
 
 using KernelSource = Kernel (*)(const quant::Encoding& encoding, DType activations);

@@ -5,7 +5,6 @@
 
 namespace turnout::cpu {
 
-// NOLINTNEXTLINE(misc-anonymous-namespace-in-header): each file has code for its own target.
 namespace {
 
 struct Avx512 {

@@ -20,6 +20,17 @@ struct GroupScales {
 template <class Isa>
 using ScaleReader = void (*)(const u8* scales, GroupScales<Isa>* groups);
 
+/// The E8M0 or E4M3 scale in one byte of each word.
+template <class Isa, quant::ScaleType kType>
+[[gnu::always_inline]] inline auto byte_scales(typename Isa::Words words, int byte) {
+  // In a float's place, a byte is its scale x 2^120 or 2^-105.
+  constexpr bool kExponents = kType == quant::ScaleType::E8M0;
+  constexpr int kPlace = kExponents ? 23 : 20;
+  const int shift = kPlace - 8 * byte;
+  return typename Isa::Floats((shift < 0 ? words >> -shift : words << shift) & 0xffU << kPlace) *
+         (kExponents ? 0x1p-120F : 0x1p105F);
+}
+
 /// For a slice's even and odd rows, the scale number `index`. Float offsets follow the scales.
 template <class Isa, quant::Encoding kEncoding>
 [[gnu::always_inline]] inline void read_scale(const u8* first, int slice, int index,
@@ -39,16 +50,9 @@ template <class Isa, quant::Encoding kEncoding>
     widen_pairs<Isa, kEncoding.scale == ScaleType::Float16>(load_field<Isa, kWords>(stored, index),
                                                             rows);
   } else {
-    // In a float's place, a byte is its scale x 2^120 or 2^-105.
-    constexpr bool kExponents = kEncoding.scale == ScaleType::E8M0;
-    constexpr int kPlace = kExponents ? 23 : 20;
     const auto bytes = load_field<Isa, kWords>(stored, index / 2);
-    TURNOUT_UNROLL
-    for (int row = 0; row < 2; ++row) {
-      const int shift = kPlace - 16 * row - 8 * (index % 2);
-      rows[row] = Floats((shift < 0 ? bytes >> -shift : bytes << shift) & 0xffU << kPlace) *
-                  (kExponents ? 0x1p-120F : 0x1p105F);
-    }
+    rows[0] = byte_scales<Isa, kEncoding.scale>(bytes, index % 2);
+    rows[1] = byte_scales<Isa, kEncoding.scale>(bytes, index % 2 + 2);
   }
 }
 

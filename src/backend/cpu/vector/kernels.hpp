@@ -25,6 +25,7 @@
 //   pick_bytes(words, starts)        byte i of each word starts at the bit in byte i of `starts`
 #pragma once
 
+#include "backend/cpu/vector/decode_loop.hpp"
 #include "backend/cpu/vector/decoders.hpp"
 #include "backend/cpu/vector/float_loop.hpp"
 #include "backend/cpu/vector/group_scales.hpp"
@@ -52,7 +53,7 @@ consteval Kernel kernel_of() {
   static_assert(kBytes <= kMaxStagedChunkBytes);
   if constexpr (Isa::kPacking == 1) {
     return {kBytes, &stage_chunk<Isa, kGroups, 1, 0>, &multiply_encoded<Isa, kEncoding>,
-            &multiply_floats<Isa>};
+            &multiply_floats<Isa>, pair_decoder_for<Isa, kEncoding>()};
   } else if constexpr (Isa::kPacking == 2) {
     if constexpr (Decoder::kBits <= 8 || kEncoding.element == quant::Element::BFloat16)
       return {kBytes, &stage_chunk<Isa, kGroups, 1, 0>, &multiply_encoded<Isa, kEncoding>};

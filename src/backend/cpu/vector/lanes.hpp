@@ -67,11 +67,11 @@ template <class Isa, auto kIndex, class Vector>
 }
 
 template <int kParity>
-consteval int every_other(int lane, int /*lanes*/) {
+constexpr int every_other(int lane, int /*lanes*/) {
   return 2 * lane + kParity;
 }
 template <int kHalf>
-consteval int alternately(int lane, int lanes) {
+constexpr int alternately(int lane, int lanes) {
   return lane % 2 * lanes + kHalf * lanes / 2 + lane / 2;
 }
 
@@ -97,14 +97,14 @@ template <class Isa, int kPairBytes, int kTileBytes>
   TURNOUT_UNROLL
   for (int i = 0; i < 4; ++i)
     quads[i] = Isa::load_quads(first + i * kPairBytes, 4 * kPairBytes, kTileBytes);
+  const Floats mixed[] = {Isa::template shuffle<0, 1, 0, 1>(quads[0], quads[1]),
+                          Isa::template shuffle<0, 1, 0, 1>(quads[2], quads[3]),
+                          Isa::template shuffle<2, 3, 2, 3>(quads[0], quads[1]),
+                          Isa::template shuffle<2, 3, 2, 3>(quads[2], quads[3])};
   TURNOUT_UNROLL
   for (int i = 0; i < 4; i += 2) {
-    const Floats a = i == 0 ? Isa::template shuffle<0, 1, 0, 1>(quads[0], quads[1])
-                            : Isa::template shuffle<2, 3, 2, 3>(quads[0], quads[1]);
-    const Floats b = i == 0 ? Isa::template shuffle<0, 1, 0, 1>(quads[2], quads[3])
-                            : Isa::template shuffle<2, 3, 2, 3>(quads[2], quads[3]);
-    words[i] = typename Isa::Words(Isa::template shuffle<0, 2, 0, 2>(a, b));
-    words[i + 1] = typename Isa::Words(Isa::template shuffle<1, 3, 1, 3>(a, b));
+    words[i] = typename Isa::Words(Isa::template shuffle<0, 2, 0, 2>(mixed[i], mixed[i + 1]));
+    words[i + 1] = typename Isa::Words(Isa::template shuffle<1, 3, 1, 3>(mixed[i], mixed[i + 1]));
   }
 }
 
