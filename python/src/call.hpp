@@ -104,7 +104,7 @@ workspace: contiguous scratch memory. By default, the call allocates its own.)";
 
 inline constexpr const char* kNumericsKeywords = R"(
 activation_bits: 16 or 8. With 8, the call may round activations and weights to
-    8-bit floats where that is faster, for an error of about 3% in each product.
+    8 bits where that is faster, for an error of up to about 3% in each product.
 batch_invariant: whether a token's bits must not depend on the rest of its batch.
     A GPU then keeps 16 bits, and is slower at few tokens. A CPU is always so.)";
 

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 
 import turnout as tn
 from models import by_module, edit_json, pack_model, read_config, save_model, write_model
-from moe_types import TOKENS, errors, load, own_model
+from moe_types import TOKENS, errors, load, own_model, save_shrunk
 from producers import PRODUCERS
 from turnout.hf import TurnoutConfig
 
@@ -174,6 +174,22 @@ def test_a_device_map_with_a_gpu(folder, second):
     assert errors(model, auto(folder, "w8")).median() < 0.01
     with pytest.raises(ValueError, match=r"dtype is torch\.float32"):
         auto(folder, "w8", device_map=places)
+
+
+@pytest.mark.parametrize("kind", ["qwen2", "phimoe"])
+def test_experts_stay_in_host_memory(tmp_path, device, kind):
+    source = save_model(tmp_path, kind) if kind == "qwen2" else save_shrunk(tmp_path, kind)
+    model = load(source, quantize="w8", device=device, dtype=torch.float16, cpu_experts=True)
+    for name, buffer in model.state_dict().items():
+        if name.endswith(".codes"):
+            assert str(buffer.device) == ("cpu" if ".mlp." in name else device), name
+    assert errors(model, auto(source, "w8")).median() < 0.01
+    assert model.generate(TOKENS.to(device), max_new_tokens=2).shape[1] == TOKENS.shape[1] + 2
+
+
+def test_a_dense_model_has_no_experts_for_the_host(tmp_path):
+    with pytest.raises(ValueError, match=r"cpu_experts.*no experts"):
+        load(save_model(tmp_path, "dense"), quantize="w8", cpu_experts=True)
 
 
 def test_a_revision_in_a_cache_of_its_own(folder, tmp_path):

@@ -18,6 +18,9 @@ def add_whole_model(parser: argparse.ArgumentParser, must_quantize: bool = False
         "--dtype", choices=["bfloat16", "float16", "float32"], help="of activations"
     )
     add_activation_bits(parser)
+    parser.add_argument(
+        "--cpu-experts", action="store_true", help="run the experts from host memory, on the CPU"
+    )
 
 
 def require_transformers() -> None:
@@ -28,6 +31,8 @@ def require_transformers() -> None:
 def open_model(args: argparse.Namespace) -> tuple[Path, Any]:
     """The folder and its tokenizer. No weight is read yet."""
     formats_of(args)  # It refuses options that disagree, before a model is fetched.
+    if args.cpu_experts and vars(args).get("compile"):
+        raise ValueError("--compile captures the GPU's work alone, so it excludes --cpu-experts")
     require_transformers()
     from turnout.integrations.hf._tokenizer import load_tokenizer
 
@@ -49,4 +54,5 @@ def load_model(folder: Path, args: argparse.Namespace) -> Any:
         group_size=args.group_size,
         rounding=args.rounding,
         activation_bits=args.activation_bits,
+        cpu_experts=args.cpu_experts,
     )

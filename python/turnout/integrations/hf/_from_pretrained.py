@@ -42,6 +42,7 @@ def from_pretrained(
     rounding: str = "search",
     activation_bits: int = 16,
     batch_invariant: bool = False,
+    cpu_experts: bool = False,
     attn_implementation: str | None = None,
     comm: Any = None,
     max_tokens: int = 4096,
@@ -73,6 +74,8 @@ def from_pretrained(
         group_size: How many weights share a scale, as in `turnout.quantize`.
         rounding: "search" or "plain", as in `turnout.quantize`.
         activation_bits, batch_invariant: As for `turnout.linear`, in all of Turnout's modules.
+        cpu_experts: Keeps the MoE blocks in host memory, and runs them on the CPU, so that a model
+            larger than the GPU still runs.
         attn_implementation: As in transformers, such as "sdpa".
         comm: A `turnout.comm.Communicator` or a `torch.distributed` process group, for expert
             parallelism. Every rank calls this function, and loads only its own experts.
@@ -100,7 +103,10 @@ def from_pretrained(
         rounding=rounding,
         activation_bits=activation_bits,
         batch_invariant=batch_invariant,
+        cpu_experts=cpu_experts,
     )
+    if cpu_experts and comm is not None:
+        raise ValueError("cpu_experts is True, but comm decides where the experts are")
     if batch_invariant and comm is not None:
         raise ValueError("batch_invariant is True, but layers that are spread over comm lack it")
     if device_map is not None and (device is not None or comm is not None):

@@ -13,11 +13,12 @@ from rich.progress import Progress
 from turnout import _core
 from turnout.integrations.hf._attention import join_projections
 from turnout.integrations.hf._blocks import refuse_router_logits
+from turnout.integrations.hf._experts import Experts
 from turnout.integrations.hf._formats import Formats
 from turnout.integrations.hf._placement import devices_for, packed_bytes, run_in_place
 from turnout.integrations.hf._plan import ModulePlan
 from turnout.integrations.hf._ranks import Lockstep
-from turnout.integrations.hf._replacements import Loading, Tied, check_shape
+from turnout.integrations.hf._replacements import Block, Loading, Stack, Tied, check_shape
 from turnout.integrations.torch._memory import as_tensor
 
 # A module's attribute: how many of the original's parameters it holds packed.
@@ -49,7 +50,7 @@ class _LazyTensor:
 
 
 class Load:
-    def __init__(self, request: Request, formats: Formats, model: Any) -> None:
+    def __init__(self, request: Request, formats: Formats, model: Any, cpu_experts: bool) -> None:
         """Puts placeholders where Turnout's modules will be, in a model on the meta device."""
         self._request, self._model = request, model
         self._plan = plan = ModulePlan(request.checkpoint, formats, model)
@@ -58,8 +59,10 @@ class Load:
                 f"comm is given, but a {model.config.model_type} model keeps transformers' own MoE "
                 "blocks, which run on one rank"
             )
+        self._on_host = _experts_of(plan, model) if cpu_experts else set()
         for name, replacement in plan.modules.items():
-            room = torch.empty(packed_bytes(replacement), dtype=torch.uint8, device="meta")
+            size = 0 if name in self._on_host else packed_bytes(replacement)
+            room = torch.empty(size, dtype=torch.uint8, device="meta")
             model.set_submodule(name, placeholder := replacement.placeholder())
             placeholder.register_buffer(_ROOM, room, persistent=False)
         _untie(model, plan.untied)
@@ -72,6 +75,7 @@ class Load:
         """Has transformers `read` the other tensors. `settings` is its LoadStateDictConfig."""
         plan, self._settings = self._plan, settings
         self._devices = devices_for(plan.modules, settings.device_map, settings.dtype)
+        self._devices |= dict.fromkeys(self._on_host, torch.device("cpu"))
         for name in plan.modules:
             delattr(self._model.get_submodule(name), _ROOM)
         checkpoint = self._request.checkpoint
@@ -127,7 +131,7 @@ class Load:
             module = replacement.load(loading, model.get_submodule(name)).to(device)
             if not isinstance(replacement, Tied):
                 vars(module)[PACKED_COUNT] = _count(replacement.original) - _count(module)
-            if is_spread:
+            if is_spread or name in self._on_host:
                 run_in_place(module, device)
             model.set_submodule(name, module)
 
@@ -138,6 +142,14 @@ class Load:
             model.config.get_text_config(decoder=True).output_router_logits = False
         for part in {model, model.base_model}:
             part.register_forward_pre_hook(refuse_router_logits, with_kwargs=True)
+
+
+def _experts_of(plan: ModulePlan, model: Any) -> set[str]:
+    names = {name for name, one in plan.modules.items() if isinstance(one, Block | Experts | Stack)}
+    if not names:
+        kind = model.config.model_type
+        raise ValueError(f"cpu_experts is True, but Turnout runs no experts of this {kind} model")
+    return names
 
 
 def _models_in(model: Any) -> dict[str, Any]:

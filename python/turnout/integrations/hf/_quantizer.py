@@ -37,6 +37,8 @@ class TurnoutConfig(QuantizationConfigMixin):
         group_size: How many weights share a scale, as in `turnout.quantize`.
         rounding: "search" or "plain", as in `turnout.quantize`.
         activation_bits, batch_invariant: As for `turnout.linear`, in all of Turnout's modules.
+        cpu_experts: Keeps the MoE blocks in host memory, and runs them on the CPU, so that a model
+            larger than the GPU still runs.
 
     Example:
         config = TurnoutConfig({"experts": "nvfp4", "o_proj": None, "*": "w8"})
@@ -48,6 +50,7 @@ class TurnoutConfig(QuantizationConfigMixin):
     rounding: str = "search"
     activation_bits: int = 16
     batch_invariant: bool = False
+    cpu_experts: bool = False
 
     def __init__(
         self,
@@ -57,6 +60,7 @@ class TurnoutConfig(QuantizationConfigMixin):
         rounding: str = "search",
         activation_bits: int = 16,
         batch_invariant: bool = False,
+        cpu_experts: bool = False,
     ) -> None:
         Formats(quantize, group_size, rounding)
         _core.check_numerics("TurnoutConfig", activation_bits)
@@ -65,6 +69,7 @@ class TurnoutConfig(QuantizationConfigMixin):
         self.group_size = group_size
         self.rounding = rounding
         self.activation_bits, self.batch_invariant = activation_bits, batch_invariant
+        self.cpu_experts = cpu_experts
 
     @classmethod
     def from_dict(cls, config_dict: Any, return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
@@ -86,9 +91,8 @@ class TurnoutQuantizer(HfQuantizer):
         config = self.quantization_config
         # transformers calls this under the meta device.
         with torch.device("cpu"):
-            self.load = Load(
-                request, Formats(config.quantize, config.group_size, config.rounding), model
-            )
+            formats = Formats(config.quantize, config.group_size, config.rounding)
+            self.load = Load(request, formats, model, config.cpu_experts)
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
         load, self.load, self.request = self.load, None, None
@@ -109,7 +113,7 @@ class TurnoutQuantizer(HfQuantizer):
 
     @property
     def is_compileable(self) -> bool:
-        return True
+        return not self.quantization_config.cpu_experts
 
 
 def _checkpoint_of(files: list[str] | None) -> _core.Checkpoint:
