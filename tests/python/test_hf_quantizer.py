@@ -180,9 +180,8 @@ def test_a_device_map_with_a_gpu(folder, second):
 def test_experts_stay_in_host_memory(tmp_path, device, kind):
     source = save_model(tmp_path, kind) if kind == "qwen2" else save_shrunk(tmp_path, kind)
     model = load(source, quantize="w8", device=device, dtype=torch.float16, cpu_experts=True)
-    for name, buffer in model.state_dict().items():
-        if name.endswith(".codes"):
-            assert str(buffer.device) == ("cpu" if ".mlp." in name else device), name
+    places = {(".mlp." in name, str(buffer.device)) for name, buffer in model.named_buffers()}
+    assert places == {(True, "cpu"), (False, device)}
     assert errors(model, auto(source, "w8")).median() < 0.01
     assert model.generate(TOKENS.to(device), max_new_tokens=2).shape[1] == TOKENS.shape[1] + 2
 
