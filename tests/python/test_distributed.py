@@ -36,7 +36,7 @@ def fails(call, *words, ranks=(0, 1, 2)):
         return
     try:
         call(group)
-    except (RuntimeError, ValueError) as error:
+    except (RuntimeError, TypeError, ValueError) as error:
         assert any(word in str(error) for word in words), error
     else:
         sys.exit(f"no error for {words}")
@@ -46,11 +46,18 @@ fails(lambda g: dist.all_reduce(x, ops.MAX if odd else ops.SUM, g), "with max")
 fails(lambda g: dist.reduce(x, int(odd), group=g), "to rank 1")
 fails(lambda g: dist.all_reduce(x, ops.BAND if odd else ops.SUM, g), "band")
 fails(lambda g: dist.all_gather_into_tensor(x.new_empty(18 + odd), x, g), "size 19")
+fails(lambda g: dist.all_reduce(x.to_sparse() if odd else x, group=g), "must be dense")
 splits = [1, 2, 3] if odd else [2, 2, 2]
 fails(lambda g: dist.all_to_all_single(x + 0, x, None, splits, g), "rank 1 sends 1 elements")
 message = lambda g: dist.send(x, 2, g) if odd else dist.recv(x[:5], 1, g)
 fails(message, "rank 0 of this group is global rank 1", ranks=(1, 2))
 fails(lambda g: dist.recv(x, group=g), "give recv its src")
+
+try:
+    dist.all_reduce(x.short())
+except TypeError:  # Every rank has refused it, so they carry on.
+    dist.all_reduce(total := torch.ones(1, device=device))
+assert total.item() == 3
 
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(6, 1).to(device))
 loss = model(x).sum()

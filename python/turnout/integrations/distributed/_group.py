@@ -1,5 +1,8 @@
 """PyTorch's collectives in terms of a communicator's."""
 
+# The stubs have overloads that PyTorch's trampoline never calls.
+# mypy: disable-error-code="override"
+
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -8,7 +11,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from turnout import _core
 from turnout._core import Communicator
 from turnout.integrations.distributed._ranks import Collective, Ranks, plain
 from turnout.integrations.distributed._work import Work
@@ -24,23 +26,12 @@ def _op_of(options: Any) -> Any:
     return "sum" if options is None else options.reduceOp.op.name.lower()
 
 
-@contextmanager
-def _refusing(comm: Communicator) -> Iterator[None]:
-    """A call that fails before it reaches the library must still take its turn."""
-    try:
-        yield
-    except Exception as error:
-        _core.refuse_call(comm, error)
-        raise
-
-
-def _joined(comm: Communicator, parts: Sequence[Tensor], like: Tensor) -> Tensor:
-    with _refusing(comm):
-        return torch.cat([plain(like).new_empty(0), *(plain(part).flatten() for part in parts)])
+def _joined(parts: Sequence[Tensor], like: Tensor) -> Tensor:
+    return torch.cat([plain(like).new_empty(0), *(plain(part).flatten() for part in parts)])
 
 
 def _counts(parts: Sequence[Tensor]) -> list[int]:
-    return [plain(part).numel() for part in parts]
+    return [part.numel() * (2 if part.is_complex() else 1) for part in parts]
 
 
 def _spread(joined: Tensor, parts: Sequence[Tensor]) -> None:
@@ -61,19 +52,16 @@ def _writing(tensor: Tensor) -> Iterator[Tensor]:
 def _all_gather(comm: Communicator, x: Tensor, output: Tensor) -> None:
     """The output may be the parts stacked or concatenated."""
     with _writing(output) as out:
-        with _refusing(comm):
-            stack = out.view(comm.world_size, *plain(x).shape)
+        stack = out.view(comm.world_size, *plain(x).shape)
         comm.all_gather(plain(x)[None], out=stack)
 
 
 def _reduce_scatter(comm: Communicator, x: Tensor, output: Tensor, opts: Any) -> None:
-    with _refusing(comm):
-        stack = plain(x).reshape(comm.world_size, *plain(output).shape)
+    stack = plain(x).reshape(comm.world_size, *plain(output).shape)
     comm.reduce_scatter(stack, _op_of(opts), out=plain(output)[None])
 
 
-# The names are those of PyTorch's trampoline, whose stubs have overloads that are never called.
-class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
+class ProcessGroup(dist.ProcessGroup):
     supports_splitting = supports_coalescing = False
 
     def __init__(self, options: Any) -> None:
@@ -97,14 +85,18 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     allreduce_coalesced = allreduce
 
     def reduce(self, tensors: Tensors, opts: Any) -> Work:
-        x = plain(*tensors)
-        return self._run(
-            x, tensors, opts, lambda comm: comm.reduce(x, opts.rootRank, _op_of(opts), out=x)
-        )
+        def call(comm: Communicator) -> None:
+            x = plain(*tensors)
+            comm.reduce(x, opts.rootRank, _op_of(opts), out=x)
+
+        return self._run(tensors[0], tensors, opts, call)
 
     def broadcast(self, tensors: Tensors, opts: Any) -> Work:
-        x = plain(*tensors)
-        return self._run(x, tensors, opts, lambda comm: comm.broadcast(x, opts.rootRank, out=x))
+        def call(comm: Communicator) -> None:
+            x = plain(*tensors)
+            comm.broadcast(x, opts.rootRank, out=x)
+
+        return self._run(tensors[0], tensors, opts, call)
 
     def allgather_into_tensor_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
@@ -132,7 +124,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         parts = [part for of_rank in outputs for part in of_rank]
 
         def call(comm: Communicator) -> None:
-            _spread(comm.all_gather(_joined(comm, inputs, inputs[0])), parts)
+            _spread(comm.all_gather(_joined(inputs, inputs[0])), parts)
 
         return self._run(inputs[0], parts, opts, call)
 
@@ -153,7 +145,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
         def call(comm: Communicator) -> None:
             if len(set(_counts(parts))) == 1:
-                _reduce_scatter(comm, _joined(comm, parts, out), out, opts)
+                _reduce_scatter(comm, _joined(parts, out), out, opts)
                 return
             for root, part in enumerate(parts):
                 comm.reduce(plain(part), root, _op_of(opts), out=plain(out))
@@ -168,8 +160,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
         def call(comm: Communicator) -> None:
             # Always the uneven call, since another rank may give its splits where this gives none.
-            with _refusing(comm):
-                counts = sent or even(x), received or even(output)
+            counts = sent or even(x), received or even(output)
             comm.all_to_all_uneven(plain(x), *counts, out=plain(output))
 
         return self._run(x, [output], opts, call)
@@ -184,7 +175,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         opts: Any,
     ) -> Work:
         def call(comm: Communicator) -> None:
-            _spread(comm.all_to_all_uneven(_joined(comm, inputs, like), sent, received), outputs)
+            _spread(comm.all_to_all_uneven(_joined(inputs, like), sent, received), outputs)
 
         return self._run(like, outputs, opts, call)
 

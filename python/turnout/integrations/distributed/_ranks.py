@@ -21,7 +21,21 @@ Collective = Callable[[Communicator], object]
 
 def plain(tensor: Tensor) -> Tensor:
     """Its memory, as real numbers. As with PyTorch's back ends, autograd does not see a write."""
+    if tensor.layout != torch.strided:
+        raise TypeError(f"the tensor's layout is {tensor.layout}, but must be dense")
     return torch.view_as_real(tensor.data) if tensor.is_complex() else tensor.data
+
+
+def _refusing(call: Collective, comm: Communicator) -> None:
+    """Whatever a failed call has left out, the next must not pair with another rank's earlier one.
+
+    If every rank fails alike, they carry on.
+    """
+    try:
+        call(comm)
+    except Exception as error:
+        _core.refuse_call(comm, error)
+        raise
 
 
 class Ranks:
@@ -45,7 +59,7 @@ class Ranks:
     def collective(
         self, device: torch.device, results: list[Tensor], call: Collective, is_async: bool
     ) -> Work:
-        on_gpu = device.type == "cuda"
+        on_gpu, call = device.type == "cuda", partial(_refusing, call)
         run = partial(self._on_gpu, device, call) if on_gpu else partial(call, self._host)
         if is_async and not (on_gpu and torch.cuda.is_current_stream_capturing()):
             return self._start(self._collectives, device, results, run)

@@ -71,11 +71,14 @@ class Work(dist.Work):
         return outcome
 
 
+_Calls = queue.SimpleQueue[tuple[Work, Callable[[], object]] | None]
+
+
 class Lane:
     """Runs calls in the order in which they are given."""
 
     def __init__(self) -> None:
-        self._calls: queue.SimpleQueue[tuple[Work, Callable[[], object]] | None] | None = None
+        self._calls: _Calls | None = None
         self._last: Work | None = None
         self._lock = threading.Lock()
 
@@ -85,7 +88,7 @@ class Lane:
             if self._calls is None:
                 self._calls = queue.SimpleQueue()
                 # A daemon, so that a call that nobody answers cannot keep the process alive.
-                threading.Thread(target=_serve, args=(self._calls,), daemon=True).start()
+                threading.Thread(target=self._serve, args=(self._calls,), daemon=True).start()
             self._calls.put((work, call))
         return work
 
@@ -97,9 +100,7 @@ class Lane:
         return work
 
     def join(self) -> None:
-        with self._lock:
-            last, self._last = self._last, None
-        if last is not None:
+        if (last := self._last) is not None:
             last.join()
 
     def stop(self) -> None:
@@ -107,9 +108,11 @@ class Lane:
             self._calls.put(None)
         self._calls = None
 
-
-def _serve(calls: queue.SimpleQueue[tuple[Work, Callable[[], object]] | None]) -> None:
-    with torch.inference_mode():  # The only mode in which any tensor may be written.
-        while (queued := calls.get()) is not None:
-            queued[0].run(queued[1])
-            del queued
+    def _serve(self, calls: _Calls) -> None:
+        with torch.inference_mode():  # The only mode in which any tensor may be written.
+            while (queued := calls.get()) is not None:
+                queued[0].run(queued[1])
+                with self._lock:  # An idle lane keeps no tensor alive.
+                    if self._last is queued[0]:
+                        self._last = None
+                del queued
