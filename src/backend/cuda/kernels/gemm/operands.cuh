@@ -43,8 +43,8 @@ class NarrowedOperand {
   /// multiplication takes 4% of the time, which four more binades at the bottom are not worth.
   static constexpr int kExponent = [] {
     int exponent = 15;
-    for (float largest = Gemm::Decoder::kLargest * 0x1p15F; largest > quant::kMaxE4M3; largest /= 2)
-      --exponent;
+    float largest = Gemm::Decoder::kLargest * 0x1p15F;
+    for (; largest > quant::kMaxE4M3; --exponent) largest /= 2;
     return exponent >= 0 && exponent <= 5 ? 0 : exponent;
   }();
 
