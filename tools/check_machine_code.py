@@ -1,4 +1,4 @@
-"""Looks in Hopper cubins for two things that ptxas has got wrong without a warning.
+"""Looks in Hopper cubins for three faults that no compiler warns of.
 
 usage: check_machine_code.py NVDISASM FOLDER
 """
@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 _LINE = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(@\S+ )?(\S+) ?(.*?) ?;")
 _INSTRUCTION_BYTES = 16
+_CONTROL_SHIFT = 105
 # The disassembler takes longer to start than to read a kernel.
 _BATCH = 16
 _REGISTER = re.compile(r"R(\d+)")
@@ -25,6 +26,15 @@ class Instruction(NamedTuple):
     guarded: bool
     name: str
     operands: list[str]
+    control: int  # Its scheduling bits, which no listing shows.
+
+    def scoreboard(self) -> int:
+        """The one that says when its result has come, or 7 for none."""
+        return self.control >> 5 & 7
+
+    def awaits(self, scoreboard: int) -> bool:
+        counted = self.name == "DEPBAR.LE" and self.operands[0] == f"SB{scoreboard}"
+        return counted or (self.control >> 11 & 63) >> scoreboard & 1 == 1
 
     def registers(self, operand: int, width: int) -> frozenset[int]:
         found = _REGISTER.match(self.operands[operand])
@@ -37,14 +47,25 @@ class Instruction(NamedTuple):
         return self.registers(1 if second else 0, width)
 
 
-def parse(lines: list[str]) -> tuple[list[Instruction], dict[str, int]]:
+def parse(lines: list[str], encoded: bytes) -> tuple[list[Instruction], dict[str, int]]:
     """The instructions, and the place of each by its address."""
     code: list[Instruction] = []
     labels = {}
     for address, guard, name, operands in _LINE.findall("\n".join(lines)):
         labels[hex(int(address, 16))] = len(code)
-        code.append(Instruction(bool(guard), name, operands.split(", ")))
+        start = len(code) * _INSTRUCTION_BYTES
+        bits = encoded[start : start + _INSTRUCTION_BYTES]
+        control = int.from_bytes(bits, "little") >> _CONTROL_SHIFT
+        code.append(Instruction(bool(guard), name, operands.split(", "), control))
     return code, labels
+
+
+def successors(code: list[Instruction], labels: dict[str, int], place: int) -> Iterator[int]:
+    guarded, name, operands, _ = code[place]
+    if name.startswith("BRA"):
+        yield labels[operands[-1]]
+    if guarded or name not in ("BRA", "EXIT") or len(operands) > 1:
+        yield place + 1
 
 
 def overwritten_operands(code: list[Instruction], labels: dict[str, int]) -> Iterator[int]:
@@ -57,7 +78,7 @@ def overwritten_operands(code: list[Instruction], labels: dict[str, int]) -> Ite
         if state in seen or place == len(code):
             continue
         seen.add(state)
-        guarded, name, operands = instruction = code[place]
+        _, name, operands, _ = instruction = code[place]
         if name.startswith("HGMMA"):
             commits = (*commits[:-1], commits[-1] | instruction.registers(1, 4))
             commits += idle if operands[-1] == "gsb0" else ()
@@ -65,19 +86,42 @@ def overwritten_operands(code: list[Instruction], labels: dict[str, int]) -> Ite
             commits = commits[-1 - int(operands[1], 16) :]
         elif any(instruction.written() & registers for registers in commits):
             yield place
-        if name.startswith("BRA"):
-            paths.append((labels[operands[-1]], commits))
-        if guarded or name not in ("BRA", "EXIT") or len(operands) > 1:
-            paths.append((place + 1, commits))
+        paths += [(after, commits) for after in successors(code, labels, place)]
 
 
-def faults(listing: list[str]) -> Iterator[str]:
-    code, labels = parse(listing)
+def early_releases(code: list[Instruction], labels: dict[str, int]) -> Iterator[int]:
+    """The arrivals at a barrier, on any path, that may overtake a load from shared memory.
+
+    TMA can then refill the memory before it is read. Loads end in order, so only the last counts.
+    """
+    paths: list[tuple[int, int | None]] = [(0, None)]
+    seen = set()
+    while paths:
+        place, pending = state = paths.pop()
+        if state in seen or place == len(code):
+            continue
+        seen.add(state)
+        instruction = code[place]
+        if pending is not None and instruction.awaits(pending):
+            pending = None
+        if instruction.name.startswith("LDS") and instruction.operands[0] != "RZ":
+            pending = instruction.scoreboard()
+        elif instruction.name.startswith("SYNCS.ARRIVE.TRANS64.A1T0") and pending is not None:
+            yield place
+        paths += [(after, pending) for after in successors(code, labels, place)]
+
+
+def faults(listing: list[str], encoded: bytes) -> Iterator[str]:
+    code, labels = parse(listing, encoded)
     if not code:
         yield "the listing holds no instructions"
     for place in sorted(set(overwritten_operands(code, labels)))[:1]:
         yield f"instruction {place} overwrites the operand of a wgmma in flight"
-    for place, (_, name, operands) in enumerate(code):
+    # A wgmma loop frees a stage once its products are done, and is by then reading the next.
+    if not any("GMMA" in instruction.name for instruction in code):
+        for place in sorted(set(early_releases(code, labels)))[:1]:
+            yield f"instruction {place} frees shared memory that is still being read"
+    for place, (_, name, operands, _) in enumerate(code):
         if name.startswith("VIMNMX") and "RELU" in name and operands[1].startswith("P"):
             yield f"instruction {place} takes a comparison from a clamp"
 
@@ -92,8 +136,7 @@ def code_of(cubin: Path) -> bytes:
     return b"".join(image[start : start + size] for flags, start, size in sections if flags & 4)
 
 
-def listings(disassembler: str, cubins: list[Path]) -> Iterator[list[str]]:
-    codes = [code_of(cubin) for cubin in cubins]
+def listings(disassembler: str, codes: list[bytes]) -> Iterator[list[str]]:
     with tempfile.NamedTemporaryFile() as joined:
         joined.writelines(codes)
         joined.flush()
@@ -109,10 +152,13 @@ def main() -> int:
 
     def check(start: int) -> list[str]:
         batch = cubins[start : start + _BATCH]
+        codes = [code_of(cubin) for cubin in batch]
         return [
             f"{cubin}: {fault}"
-            for cubin, listing in zip(batch, listings(disassembler, batch), strict=True)
-            for fault in faults(listing)
+            for cubin, code, listing in zip(
+                batch, codes, listings(disassembler, codes), strict=True
+            )
+            for fault in faults(listing, code)
         ]
 
     with ThreadPoolExecutor() as pool:

@@ -18,6 +18,10 @@ def loop_with(instruction):
         "@P1 BRA 0x0",
         "EXIT",
     ]
+    return listing(lines)
+
+
+def listing(lines):
     return [f"/*{16 * n:04x}*/ {line} ;" for n, line in enumerate(lines)]
 
 
@@ -32,5 +36,13 @@ def loop_with(instruction):
     ],
 )
 def test_only_the_faults_are_found(instruction, fault):
-    found = list(faults(loop_with(instruction)))
+    found = list(faults(loop_with(instruction), b""))
     assert [fault in line for line in found] == [True] if fault else not found
+
+
+@pytest.mark.parametrize(("awaited", "wrong"), [(2, False), (3, True)])
+def test_a_release_must_follow_its_loads(awaited, wrong):
+    lines = ["LDS.64 R6, [R5]", "FMUL R8, R6, R9", "SYNCS.ARRIVE.TRANS64.A1T0 RZ, [R4], RZ", "EXIT"]
+    controls = [2 << 110, 1 << 116 + awaited, 0, 0]
+    encoded = b"".join(bits.to_bytes(16, "little") for bits in controls)
+    assert any("still being read" in line for line in faults(listing(lines), encoded)) == wrong
