@@ -54,7 +54,7 @@ emulate: $(BUILD)/tests/cpp
 
 # Small cases of the formats, main loops, row maps and epilogues, of routing and of packing.
 QUICK := Gpu/Small.*Linear/*_5:Gpu/Small.*/nvfp4*:Gpu/SmallFeatures.*_3:Gpu/Gather.SmallCase*bfloat16*
-QUICK := $(QUICK):Gpu/WeightMemory.*nvfp4*:GpuSmall*:GpuTilings.Small*:GpuEightBits.Small*:GpuGemv.Small*
+QUICK := $(QUICK):Gpu/WeightMemory.*nvfp4*:GpuSmall*:GpuTilings.Small*:GpuEightBits.Small*:GpuGemv.Small*:GpuFused.Small*
 emulate-quick:
 	$(MAKE) emulate EMULATED='$(QUICK)'
 

@@ -7,6 +7,7 @@
 
 #include "backend/common/layer.hpp"
 #include "backend/cuda/copy.hpp"
+#include "backend/cuda/fused_experts.hpp"
 #include "backend/cuda/gather.hpp"
 #include "backend/cuda/gemm.hpp"
 #include "backend/cuda/kernels/post_op/params.cuh"
@@ -153,11 +154,7 @@ std::vector<GemmVariant> covering_gemms(const plan::Hardware& hardware) {
   return variants;
 }
 
-/// Dense ones, and a layer's two with each source of slots, as the encodings go by.
 void add_gemvs(const plan::Hardware& hardware, std::vector<cuda::KernelSource>& sources) {
-  const std::array routings = {gemv_routing(SelectKernel{128, backend::Scoring::Softmax}),
-                               gemv_routing(SelectKernel{512, backend::Scoring::SigmoidGroups}),
-                               gemv_routing(SortKernel{16, {}, true, true})};
   constexpr std::array kEpilogues = {Epilogue::Store, Epilogue::SwiGlu, Epilogue::Split,
                                      Epilogue::Add, Epilogue::StoreFloat32};
   for (std::size_t turn = 0; turn < kEncodings.size(); ++turn) {
@@ -167,17 +164,33 @@ void add_gemvs(const plan::Hardware& hardware, std::vector<cuda::KernelSource>& 
     const GemmKind dense = {dtype, RowMap::Dense, kEpilogues.at(turn % kEpilogues.size())};
     if (const auto plan = plan::plan_gemv(problem_of(dense, weight, 1 << turn % 4), hardware))
       sources.push_back(gemm_source(dense, encoding, plan->tiling));
-    const backend::PackedExperts experts = {{nullptr, weight}, {nullptr, weight}};
-    const auto plans = plan::plan_expert_gemvs({experts, 1}, 1, {}, hardware);
-    if (!plans || turn % 4 != 0) continue;
-    const std::string& routing = routings.at(turn % routings.size());
-    const ExpertFeatures features = {turn > 0, false, turn > 0};
-    sources.push_back(
-        experts_gemv_source({dtype, RowMap::Gathered, Epilogue::SwiGlu, Weights::Packed, features},
-                            encoding, plans->first.tiling, routing));
-    sources.push_back(experts_gemv_source(
-        {DType::BFloat16, RowMap::Grouped, Epilogue::Store, Weights::Packed, features}, encoding,
-        plans->down.tiling, routing));
+  }
+}
+
+/// With each source of slots and each feature, as the encodings go by.
+void add_fused_layers(const plan::Hardware& hardware, std::vector<cuda::KernelSource>& sources) {
+  static constexpr float kBias = 0;
+  constexpr std::array kScorings = {backend::Scoring::Softmax, backend::Scoring::SigmoidGroups,
+                                    backend::Scoring::SigmoidInput};
+  for (std::size_t turn = 0; 3 * turn < kEncodings.size(); ++turn) {
+    const bool odd = turn % 2 == 1;
+    const i64 count = odd ? 512 : 128;
+    const i64 width = odd ? 4096 : 128;
+    const quant::Encoding& encoding = kEncodings.at(3 * turn);
+    const backend::PackedExperts experts = {
+        .first = {nullptr, {encoding, 0, count, 2 * width, 128}},
+        .down = {nullptr, {encoding, 0, count, 128, width}},
+        .weights_on_input = turn == 2,
+        .first_bias = odd ? &kBias : nullptr,
+        .down_bias = odd ? &kBias : nullptr};
+    const backend::PackedRouter router = {{{nullptr, {.rows = count, .columns = 128}}, count},
+                                          count,
+                                          1,
+                                          {.scoring = kScorings.at(turn % 3)}};
+    const backend::ExpertsOp op = {experts, 1, false, turn < 4 ? &router : nullptr, count};
+    const DType dtype = odd ? DType::Float16 : DType::BFloat16;
+    if (const auto plan = plan::plan_fused(op, 1 + turn % 4 * 2, {}, hardware))
+      const FusedExperts unloaded(op, dtype, dtype, *plan, listing(sources));
   }
 }
 
@@ -219,6 +232,7 @@ std::vector<cuda::KernelSource> covering_kernels(const cuda::Capabilities& devic
     sources.push_back(QuantizeKernel(DType::UInt8, 4096).source());
   }
   add_gemvs(hardware_of(device), sources);
+  add_fused_layers(hardware_of(device), sources);
   sources.push_back(MaximaKernel().source());
   for (std::size_t turn = 0; turn < kEncodings.size(); ++turn) {
     const quant::Encoding& encoding = kEncodings.at(turn);

@@ -46,10 +46,12 @@ void __threadfence();
 // NOLINTEND(bugprone-reserved-identifier)
 
 #include "backend/cuda/kernels/copy/strided_copy.cuh"
+#include "backend/cuda/kernels/fused/layer.cuh"
+#include "backend/cuda/kernels/fused/logits.cuh"
 #include "backend/cuda/kernels/gather/sort.cuh"
 #include "backend/cuda/kernels/gather/strided_product.cuh"
 #include "backend/cuda/kernels/gemm/gemm.cuh"
-#include "backend/cuda/kernels/gemv/experts.cuh"
+#include "backend/cuda/kernels/gemv/gemv.cuh"
 #include "backend/cuda/kernels/moe/combine.cuh"
 #include "backend/cuda/kernels/moe/given_ids.cuh"
 #include "backend/cuda/kernels/moe/permute.cuh"

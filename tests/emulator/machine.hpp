@@ -40,6 +40,10 @@ extern const Thread* current;
 /// Lets the other threads run while `*byte == value`.
 void wait_while(const u8* byte, u8 value);
 
+/// Lets the other threads run until none can. Blocks take turns, so it is a fault to wait for
+/// another.
+void wait_for_the_others();
+
 /// Once the whole warp has called it, runs `combine` once on each lane's `operands`.
 void warp_collective(void* operands, void (*combine)(void* const* lanes));
 

@@ -96,6 +96,7 @@ struct Machine {
   std::vector<Warp> warps;
   std::vector<Block> blocks;
   Meeting cluster;
+  u8 standstills = 0;  ///< How often no thread could run. It wraps.
   std::size_t running = 0;
   void* scheduler_stack = nullptr;
   const char* failure = nullptr;
@@ -162,12 +163,16 @@ bool run_lanes(std::size_t warp) {
 
 void run_cluster(bool backwards) {
   const std::size_t warps = machine.warps.size();
+  constexpr int kMostStandstills = 1000;
+  int standstills = 0;
   while (machine.cluster.members > 0 && machine.failure == nullptr) {
     bool ran = false;
     for (std::size_t turn = 0; turn < warps; ++turn) {
       while (run_lanes(backwards ? warps - 1 - turn : turn)) ran = true;
     }
-    if (!ran) machine.failure = "the kernel hangs: every thread waits";
+    if (ran) continue;
+    ++machine.standstills;
+    if (++standstills == kMostStandstills) machine.failure = "the kernel hangs: every thread waits";
   }
 }
 
@@ -186,6 +191,8 @@ void wait_while(const u8* byte, u8 value) {
   yield();
   fiber.awaited = nullptr;
 }
+
+void wait_for_the_others() { wait_while(&machine.standstills, machine.standstills); }
 
 void warp_collective(void* operands, void (*combine)(void* const* lanes)) {
   Warp& warp = machine.warp();

@@ -97,3 +97,38 @@ def test_streams_that_never_wait_for_each_other(case, most):
 
     with ThreadPoolExecutor(STREAMS) as pool:
         assert list(pool.map(serve, range(STREAMS))) == [[]] * STREAMS
+
+
+HOLD_SMS = r"""
+extern "C" __global__ void hold(volatile int* flags) {
+  atomicAdd((int*)flags, 1);
+  for (const long start = clock64(); flags[1] == 0;) {
+    if (clock64() - start > 40000000000) flags[2] = flags[1] = 1;
+  }
+}
+"""
+
+
+@pytest.mark.parametrize("free_sms", [1, 8, -1])
+def test_few_tokens_beside_a_kernel_that_waits_for_them(case, free_sms):
+    """Another stream's blocks hold the shared memory of the other SMs until the calls are done."""
+    cupy = pytest.importorskip("cupy")
+    call, x = case
+    expected = {count: call(x[:count]) for count in range(1, 17)}
+    assert differing(call, x, list(expected), expected) == []
+    held = -free_sms % torch.cuda.get_device_properties().multi_processor_count
+    hold = cupy.RawKernel(HOLD_SMS, "hold")
+    hold.max_dynamic_shared_size_bytes = nbytes = 200 * 1024
+    flags = torch.zeros(3, dtype=torch.int32, device="cuda")
+    # Loading a kernel later would wait for the held SMs.
+    flags[1].fill_(0)
+    torch.cuda.synchronize()
+    with cupy.cuda.Stream(non_blocking=True) as other:
+        hold((held,), (1,), (cupy.asarray(flags),), shared_mem=nbytes)
+    while flags[0].item() < held:
+        pass
+    counts = [1, 2, 4, 7, 16] * 8
+    wrong = differing(call, x, counts, expected)
+    flags[1].fill_(1)
+    other.synchronize()
+    assert (wrong, flags[2].item()) == ([], 0)

@@ -2,9 +2,7 @@
 
 #include <algorithm>
 
-#include "backend/cuda/kernels/gemv/params.cuh"
 #include "backend/cuda/moe_kernels.hpp"
-#include "backend/cuda/plan/gemv.hpp"
 #include "backend/cuda/plan/planner.hpp"
 #include "backend/cuda/reorder.hpp"
 #include "backend/cuda/router.hpp"
@@ -19,15 +17,6 @@ using backend::PackedExperts;
 using backend::RowSource;
 
 bool runs_shared_apart(const ExpertsOp& op) { return op.with_shared && !op.experts.folds_shared(); }
-
-SelectKernel select_kernel(const ExpertsOp& op) {
-  return {op.experts.count(), op.router->gating.scoring};
-}
-
-SortKernel sort_kernel(const ExpertsOp& op) {
-  return {op.experts.grouped(), op.source, op.local() && op.global_experts > 0,
-          op.with_shared && op.router == nullptr};
-}
 
 /// A call's intermediate results. Widths are padded to what the kernels store whole.
 struct Scratch {
@@ -119,17 +108,6 @@ class ExpertKernels::Run {
     start(blocks, routing_params(sort));
   }
 
-  void gemvs() const {
-    kernels::ExpertsGemvParams params = {
-        params_of(first_operands(x_), kernels_.first_.plan),
-        routing_params(sort_params(operands_.ids, operands_.weights)), experts_.weights_on_input};
-    const auto tiles = [&] { return i64{params.gemm.row_blocks} * quant::kPanelTiles; };
-    launch_gemv(kernels_.first_, params.routing.sort.slots * tiles(), &params, kernels_.hardware_,
-                stream_);
-    params.gemm = params_of(down_operands(operands_.out), kernels_.down_.plan);
-    launch_gemv(kernels_.down_, tiles(), &params, kernels_.hardware_, stream_);
-  }
-
   void grouped_gemms() const {
     gemm(kernels_.first_, first_operands(kernels_.permute_ == nullptr ? x_ : permute()));
     Rows results = op_.source == RowSource::Windows ? operands_.out : scratch_.results;
@@ -138,12 +116,15 @@ class ExpertKernels::Run {
   }
 
   void shared_gemms(const backend::SharedExpert& shared) const {
-    Rows spare = scratch_.results;
-    spare.data = static_cast<u16*>(spare.data) + spare_row() * spare.stride;
-    spare.count = x_.count;
     gemm(kernels_.shared_first_,
          {.x = x_, .weight = shared.first, .out = scratch_.shared_hidden, .clamp = experts_.clamp});
-    gemm(kernels_.shared_down_, {scratch_.shared_hidden, shared.down, spare});
+    gemm(kernels_.shared_down_, {scratch_.shared_hidden, shared.down, shared_results()});
+  }
+
+  void fused(const FusedExperts& layer) const {
+    const bool apart = runs_shared_apart(op_);
+    if (apart) shared_gemms(*experts_.shared);
+    layer.run(op_, operands_, apart ? shared_results() : Rows{}, {stream_, gemm_scratch_});
   }
 
   void combine() const {
@@ -193,16 +174,8 @@ class ExpertKernels::Run {
             .order = {{sorted.tile_count, sorted.tiles}}};
   }
 
-  /// Without a router, the only logit is that of any gate of the shared expert.
   [[nodiscard]] kernels::GivenSortParams routing_params(const kernels::SortParams& sort) const {
-    const backend::PackedRouter gate = {
-        op_.logits() != nullptr ? *op_.logits() : backend::LogitWeights{}, experts_.count(),
-        op_.top_k};
-    kernels::SelectParams select = select_params(op_.router != nullptr ? *op_.router : gate,
-                                                 scratch_.logits, {}, scratch_.weights);
-    select.tokens = static_cast<int>(x_.count);
-    select.token_slots = op_.token_slots();
-    return {sort, select, operands_.expert_map, static_cast<u32>(op_.global_experts)};
+    return gpu::routing_params(op_, operands_, sort, scratch_.logits, scratch_.weights);
   }
 
   [[nodiscard]] int factored_slots() const { return experts_.weights_on_input ? op_.top_k : 0; }
@@ -211,6 +184,13 @@ class ExpertKernels::Run {
   }
   /// The first result row of a shared expert with GEMMs of its own. It follows all the sorted rows.
   [[nodiscard]] int spare_row() const { return static_cast<int>(x_.count * op_.top_k); }
+
+  [[nodiscard]] Rows shared_results() const {
+    Rows spare = scratch_.results;
+    spare.data = static_cast<u16*>(spare.data) + spare_row() * spare.stride;
+    spare.count = x_.count;
+    return spare;
+  }
 
   [[nodiscard]] kernels::SecondTiles down_tiles() const {
     const kernels::Tiling& down = kernels_.down_.plan.tiling;
@@ -281,10 +261,12 @@ std::size_t experts_scratch_bytes(const ExpertsOp& op, i64 tokens, const Numeric
     for (const quant::PackedWeight* weight : {&experts.shared->first, &experts.shared->down})
       reordered = std::max(reordered, reorder_scratch_bytes(weight->layout, tokens));
   }
-  return counter.used() + reordered +
-         std::max(gemm_scratch_bytes(numerics, planned * op.token_slots(),
-                                     std::max(experts.hidden(), experts.intermediate())),
-                  gemm_scratch_bytes(numerics, planned, shared_width));
+  const std::size_t quantized =
+      std::max(gemm_scratch_bytes(numerics, planned * op.token_slots(),
+                                  std::max(experts.hidden(), experts.intermediate())),
+               gemm_scratch_bytes(numerics, planned, shared_width));
+  return counter.used() +
+         std::max(reordered + quantized, fused_scratch_bytes(op, tokens, numerics));
 }
 
 ExpertsKey::ExpertsKey(const ExpertsOp& op, const BatchKind& batch)
@@ -318,33 +300,21 @@ ExpertKernels::ExpertKernels(const KernelStore& store, const ExpertsOp& op, cons
   GemmKind first = {batch.dtype, RowMap::Dense,    experts.activation, Weights::Packed,
                     {},          kIntermediateType};
   GemmKind down = {kIntermediateType, RowMap::Dense, Epilogue::Store};
-  if (op.logits() != nullptr) logits_ = dense(logits_kind(batch.dtype), op.logits()->weight);
   if (runs_shared_apart(op)) {
     shared_first_ = dense(first, experts.shared->first);
     shared_down_ = dense(down, experts.shared->down);
   }
+  if (const auto fused = plan::plan_fused(op, batch.tokens, store.numerics(), hardware_)) {
+    fused_.emplace(op, batch.dtype, batch.out_dtype, *fused, kernel_of);
+    return;
+  }
 
+  if (op.logits() != nullptr) logits_ = dense(logits_kind(batch.dtype), op.logits()->weight);
   first.row_map = RowMap::Gathered;
   first.experts = {experts.first_bias != nullptr, experts.weights_on_input, experts.folds_shared()};
   down.row_map = RowMap::Grouped;
   down.experts = {experts.down_bias != nullptr, false, experts.folds_shared()};
-  // Reordering needs the sorted rows, which the GEMVs do without.
   const bool reorders_first = experts.first.layout.encoding.reordered;
-  if (const auto gemvs = plan::plan_expert_gemvs(op, batch.tokens, store.numerics(), hardware_);
-      gemvs && !reorders_first && !experts.down.layout.encoding.reordered) {
-    const std::string routing =
-        op.router != nullptr ? gemv_routing(select_kernel(op)) : gemv_routing(sort_kernel(op));
-    const auto gemv = [&](const GemmKind& kind, const quant::PackedWeight& weight,
-                          const plan::GemmPlan& plan) {
-      return Gemm{
-          plan, kernel_of(experts_gemv_source(kind, weight.layout.encoding, plan.tiling, routing))};
-    };
-    down.output = batch.out_dtype;
-    first_ = gemv(first, experts.first, gemvs->first);
-    down_ = gemv(down, experts.down, gemvs->down);
-    return;
-  }
-
   plan::ExpertProblems problems = plan::expert_problems(op, batch.tokens, store.numerics());
   if (batch.dtype == DType::UInt8) problems.first.operand = kernels::Operand::Fp8;
   const plan::ExpertPlans plans = plan::plan_experts(problems, hardware_);
@@ -394,8 +364,8 @@ ExpertKernels ExpertKernels::load(const KernelStore& store, const ExpertsOp& op,
 void ExpertKernels::run(const ExpertsOp& op, const ExpertsOperands& operands,
                         backend::Call call) const {
   const Run run(*this, op, operands, call);
+  if (fused_) return run.fused(*fused_);
   if (op.logits() != nullptr) run.logits(*op.logits());
-  if (first_.plan.tiling.loop == kernels::Loop::Gemv) return run.gemvs();
   if (op.router != nullptr) {
     run.select_and_sort(*op.router);
   } else {

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "backend/common/backend.hpp"
+#include "backend/cuda/fused_experts.hpp"
 #include "backend/cuda/kernel_store.hpp"
 
 namespace turnout::gpu {
@@ -65,7 +66,8 @@ class ExpertKernels {
                 const KernelOf& kernel_of);
 
   plan::Hardware hardware_;
-  plan::Hardware gemm_hardware_;  ///< What sizes the GEMMs' grids.
+  plan::Hardware gemm_hardware_;       ///< What sizes the GEMMs' grids.
+  std::optional<FusedExperts> fused_;  ///< With it, only the shared GEMMs are left.
   Gemm logits_;
   Gemm first_;
   Gemm down_;

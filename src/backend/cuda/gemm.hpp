@@ -50,13 +50,6 @@ struct GemmKind {
 [[nodiscard]] cuda::KernelSource gemm_source(const GemmKind& kind, const quant::Encoding& encoding,
                                              const kernels::Tiling& tiling);
 
-/// The first of an MoE layer's two GEMVs if `kind` gathers its rows, or else the second. `routing`
-/// is the type that gives them their slots.
-[[nodiscard]] cuda::KernelSource experts_gemv_source(const GemmKind& kind,
-                                                     const quant::Encoding& encoding,
-                                                     const kernels::Tiling& tiling,
-                                                     const std::string& routing);
-
 /// A plan with its loaded kernels.
 struct Gemm {
   plan::GemmPlan plan;

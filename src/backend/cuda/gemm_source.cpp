@@ -98,11 +98,4 @@ cuda::KernelSource gemm_source(const GemmKind& kind, const quant::Encoding& enco
                        spec_text(kind, encoding, tiling));
 }
 
-cuda::KernelSource experts_gemv_source(const GemmKind& kind, const quant::Encoding& encoding,
-                                       const kernels::Tiling& tiling, const std::string& routing) {
-  return gemv_source(kind, encoding, tiling, "gemv/experts.cuh", "ExpertsGemvParams",
-                     concat(kind.row_map == RowMap::Gathered ? "first" : "down",
-                            "_gemv<Spec, kernels::", routing, '>'));
-}
-
 }  // namespace turnout::gpu

@@ -79,11 +79,20 @@ cuda::KernelSource SelectAndSortKernel::source() const {
                         capacity);
 }
 
-std::string gemv_routing(const SelectKernel& select) {
+SelectKernel select_kernel(const backend::ExpertsOp& op) {
+  return {op.experts.count(), op.router->gating.scoring};
+}
+
+SortKernel sort_kernel(const backend::ExpertsOp& op) {
+  return {op.experts.grouped(), op.source, op.local() && op.global_experts > 0,
+          op.with_shared && op.router == nullptr};
+}
+
+std::string fused_routing(const SelectKernel& select) {
   return concat("SelectedRouting<", selection(select), '>');
 }
 
-std::string gemv_routing(const SortKernel& sort) {
+std::string fused_routing(const SortKernel& sort) {
   return concat("GivenRouting<", sort.maps_ids, ", ", sort.adds_shared_slot, '>');
 }
 

@@ -39,6 +39,9 @@ struct SortKernel {
   [[nodiscard]] cuda::KernelSource source() const;
 };
 
+[[nodiscard]] SelectKernel select_kernel(const backend::ExpertsOp& op);
+[[nodiscard]] SortKernel sort_kernel(const backend::ExpertsOp& op);
+
 struct SelectAndSortKernel {
   SelectKernel select;
   i64 sorted_experts;
@@ -46,9 +49,9 @@ struct SelectAndSortKernel {
   [[nodiscard]] cuda::KernelSource source() const;
 };
 
-// The types that give an MoE layer's GEMVs their slots.
-[[nodiscard]] std::string gemv_routing(const SelectKernel& select);
-[[nodiscard]] std::string gemv_routing(const SortKernel& sort);
+// The types that give a fused layer its slots.
+[[nodiscard]] std::string fused_routing(const SelectKernel& select);
+[[nodiscard]] std::string fused_routing(const SortKernel& sort);
 
 struct PermuteKernel {
   [[nodiscard]] static cuda::KernelSource source();

@@ -24,6 +24,20 @@ kernels::SelectParams select_params(const backend::PackedRouter& router, const R
           .weights = static_cast<float*>(slot_weights.data)};
 }
 
+kernels::GivenSortParams routing_params(const backend::ExpertsOp& op,
+                                        const backend::ExpertsOperands& operands,
+                                        const kernels::SortParams& sort, const Rows& logits,
+                                        const Rows& slot_weights) {
+  const backend::PackedRouter gate = {
+      op.logits() != nullptr ? *op.logits() : backend::LogitWeights{}, op.experts.count(),
+      op.top_k};
+  kernels::SelectParams select =
+      select_params(op.router != nullptr ? *op.router : gate, logits, {}, slot_weights);
+  select.tokens = static_cast<int>(operands.x.count);
+  select.token_slots = op.token_slots();
+  return {sort, select, operands.expert_map, static_cast<u32>(op.global_experts)};
+}
+
 std::vector<cuda::KernelSource> router_sources(const KernelStore& store,
                                                const backend::PackedRouter& router, DType dtype,
                                                i64 tokens) {

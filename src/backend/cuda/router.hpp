@@ -23,6 +23,13 @@ namespace turnout::gpu {
                                                   const Rows& logits, const Rows& ids,
                                                   const Rows& slot_weights);
 
+/// For a kernel that gives a layer's slots their experts. Without a router, the only logit is that
+/// of any gate of the shared expert.
+[[nodiscard]] kernels::GivenSortParams routing_params(const backend::ExpertsOp& op,
+                                                      const backend::ExpertsOperands& operands,
+                                                      const kernels::SortParams& sort,
+                                                      const Rows& logits, const Rows& slot_weights);
+
 [[nodiscard]] std::vector<cuda::KernelSource> router_sources(const KernelStore& store,
                                                              const backend::PackedRouter& router,
                                                              DType dtype, i64 tokens);

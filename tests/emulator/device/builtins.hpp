@@ -27,8 +27,11 @@ using uint4 = Four<unsigned>;
 template <class A, class B> auto min(A a, B b) -> decltype(a + b) { return b < a ? b : a; }
 template <class A, class B> auto max(A a, B b) -> decltype(a + b) { return a < b ? b : a; }
 template <class T> T __ldcg(const T* place) { return *place; }
+template <class T> T __ldcs(const T* place) { return *place; }
 template <class T> T __ldg(const T* place) { return *place; }
 template <class T> T atomicAdd(T* place, T value) { return (*place += value) - value; }
+template <class T> T atomicOr(T* place, T bits) { T old = *place; *place |= bits; return old; }
+template <class T> T atomicExch(T* place, T value) { T old = *place; *place = value; return old; }
 // clang-format on
 
 inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
@@ -108,6 +111,14 @@ T __reduce_max_sync(unsigned, T value) {
     T largest = all[0];
     for (int i = 1; i < 32; ++i) largest = max(largest, all[i]);
     return largest;
+  });
+}
+
+inline unsigned __reduce_add_sync(unsigned, unsigned value) {
+  return across_warp(value, 0, [](const unsigned* all, int, int) {
+    unsigned sum = 0;
+    for (int i = 0; i < 32; ++i) sum += all[i];
+    return sum;
   });
 }
 

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <cmath>
 
 #include "backend/cuda/kernels/gemv/params.cuh"
 
@@ -53,21 +52,6 @@ bool is_slower(const quant::Layout& weight, int inputs, int rows, const Hardware
   return own > streaming + (narrow || tiles <= hardware.sms ? 3500 : 800);
 }
 
-/// The GEMMs have the faster loop, and read an expert once however many tokens choose it.
-bool reads_too_much(const backend::ExpertsOp& op, i64 tokens, const Hardware& hardware) {
-  constexpr double kMostBytesAnSm = 800e3;
-  constexpr double kMostRepeatedBytesAnSm = 150e3;
-  const backend::PackedExperts& experts = op.experts;
-  const double all = std::max(op.global_experts, experts.count());
-  const double bytes = experts.first.layout.bytes() + experts.down.layout.bytes();
-  const double chance = std::min(1.0, op.top_k / all);
-  const double shared = op.with_shared ? 1.0 / experts.count() : 0;
-  const double read = bytes * tokens * (op.top_k / all + shared);
-  const double distinct = bytes * (1 - std::pow(1 - chance, tokens) + shared);
-  return read > kMostBytesAnSm * hardware.sms ||
-         read - distinct > kMostRepeatedBytesAnSm * hardware.sms;
-}
-
 }  // namespace
 
 std::optional<GemmPlan> plan_gemv(const GemmProblem& problem, const Hardware& hardware) {
@@ -82,29 +66,6 @@ std::optional<GemmPlan> plan_gemv(const GemmProblem& problem, const Hardware& ha
       weight.encoding.code_bits() >= 8 || weight.bytes() < kMostBytesForFewWarps || rows > 2;
   return fitted(weight, problem.inputs, rows, few ? 8 : 16, 16,
                 half_an_sm(hardware) - kReservedSharedBytes);
-}
-
-std::optional<ExpertGemvs> plan_expert_gemvs(const backend::ExpertsOp& op, i64 tokens,
-                                             const Numerics& numerics, const Hardware& hardware) {
-  constexpr int kWarps = 16;          // Each selects one token's experts.
-  constexpr i64 kMostSelected = 512;  // More logits do not fit a thread's registers.
-  const backend::PackedExperts& experts = op.experts;
-  if (numerics.batch_invariant || !op.local() || tokens > kWarps ||
-      tokens * op.token_slots() > kernels::kMaxGemvSlots ||
-      (op.with_shared && !experts.folds_shared()) ||
-      (op.router != nullptr && experts.count() > kMostSelected) ||
-      reads_too_much(op, tokens, hardware)) {
-    return std::nullopt;
-  }
-  const quant::Layout& weight = experts.first.layout;
-  const int half = half_an_sm(hardware);
-  auto first = fitted(weight, traits_of(experts.activation).inputs, 1, kWarps, 32, half);
-  const auto down = fitted(experts.down.layout, 1, 1, kWarps, kernels::kMaxGemvSlots,
-                           half - kReservedSharedBytes);
-  if (!first || !down) return std::nullopt;
-  // With just over half an SM, two blocks of the first cannot share one and leave another idle.
-  while (kernels::gemv_shared_bytes(first->tiling, weight.encoding) <= half) ++first->tiling.items;
-  return ExpertGemvs{*first, *down};
 }
 
 }  // namespace turnout::plan

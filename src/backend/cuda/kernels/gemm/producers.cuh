@@ -68,7 +68,8 @@ class PackedProducer {
   __device__ void copy(int slot, const u8* source, u32 bytes, ptx::Barrier& full) {
     const u32 destination = ptx::shared_address(ring_.weights[cursor_.stage][slot]);
     if constexpr (ptx::kHasTma) {
-      ptx::copy_bulk(destination, source, bytes, full);
+      // So few tokens are nearly always the only tile that needs these weights.
+      ptx::copy_bulk<Gemm::kTiling.tokens <= 2 * kFragmentTokens>(destination, source, bytes, full);
     } else {
       for (u32 offset = lane_ * 16; offset < bytes; offset += quant::kVectorBytes) {
         ptx::copy_async(destination + offset, source + offset);

@@ -31,6 +31,13 @@ struct SelectParams {
   float* weights = nullptr;
 };
 
+/// A warp's shared memory for `rank_best`.
+struct alignas(16) Shortlist {
+  u32 lane_bests[32];
+  u64 entries[32];
+  u32 length;
+};
+
 /// Tiles for a second GEMM that takes the same rows with another tile N.
 struct SecondTiles {
   int tokens = 0;  ///< 0 if there are none.
@@ -48,7 +55,7 @@ struct SortParams {
   int experts = 0;
   int tile_tokens = 0;
   int token_step = 0;
-  SortedSlots sorted;
+  SortedSlots sorted = {};
   SecondTiles second = {};
   int* positions = nullptr;  ///< Each slot's sorted row, or -1 if it is skipped.
   /// If it is not negative, a skipped slot has this row plus its token's number instead.

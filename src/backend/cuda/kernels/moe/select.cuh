@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backend/cuda/kernels/moe/params.cuh"
+#include "backend/cuda/kernels/moe/shortlist.cuh"
 #include "backend/cuda/kernels/ptx/barrier.cuh"
 #include "base/integers.hpp"
 
@@ -11,7 +12,7 @@ namespace turnout::kernels {
 /// It is never 0, and NaN comes highest, so that it reaches the output.
 __device__ __forceinline__ u32 order_key(float value) {
   const u32 bits = __float_as_uint(value);
-  return bits >> 31 != 0 ? ~bits : bits | 0x80000000U;
+  return bits ^ (static_cast<u32>(static_cast<int>(bits) >> 31) | 0x80000000U);
 }
 
 __device__ __forceinline__ float from_order_key(u32 key) {
@@ -59,7 +60,18 @@ __device__ __forceinline__ void keep_best_groups(const SelectParams& params, u32
                                                  int lane) {
   const u32 size = params.experts / params.gating.groups;
   u32 group_keys[1] = {};  // Lane j keeps group j.
-  for (int group = 0; group < params.gating.groups; ++group) {
+  if (kPerLane <= 8 && size == 32) {
+    // A group is then one key of each lane, and the groups' reductions overlap.
+#pragma unroll
+    for (int group = 0; group < kPerLane; ++group) {
+      u32 own[] = {keys[group]};
+      const u32 first = take_best(own, lane).key;
+      const u32 second = __reduce_max_sync(~0U, own[0]);
+      if (lane == group && first != 0)
+        group_keys[0] = order_key(from_order_key(first) + from_order_key(second));
+    }
+  }
+  for (int group = 0; (kPerLane > 8 || size != 32) && group < params.gating.groups; ++group) {
     u32 left[kPerLane];
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) left[i] = keys[i];
@@ -71,7 +83,8 @@ __device__ __forceinline__ void keep_best_groups(const SelectParams& params, u32
   for (int i = 0; i < params.gating.top_groups; ++i) kept |= 1U << take_best(group_keys, lane).id;
 #pragma unroll
   for (int i = 0; i < kPerLane; ++i) {
-    if (keys[i] != 0 && (kept >> (i * 32 + lane) / size & 1U) == 0) keys[i] = 0;
+    const u32 group = size == 32 ? i : (i * 32 + lane) / size;
+    if (keys[i] != 0 && (kept >> group & 1U) == 0) keys[i] = 0;
   }
 }
 
@@ -79,7 +92,7 @@ __device__ __forceinline__ float logit_of(const SelectParams& params, int token,
   float sum = 0;
 #pragma unroll 1
   for (int part = 0; part < params.parts; ++part) {
-    sum += params.logits[token * params.logits_stride + part * params.part_logits + id];
+    sum += __ldcg(params.logits + token * params.logits_stride + part * params.part_logits + id);
   }
   return sum;
 }
@@ -87,8 +100,8 @@ __device__ __forceinline__ float logit_of(const SelectParams& params, int token,
 /// The weight of this lane's choice, or 0 if it has none. `others` are the keys that were not
 /// chosen.
 template <backend::Scoring kScoring, int kPerLane>
-__device__ __forceinline__ float weigh(const SelectParams& params, int token, Best choice,
-                                       const u32 (&others)[kPerLane]) {
+__device__ __forceinline__ float weight_of(const SelectParams& params, int token, Best choice,
+                                           const u32 (&others)[kPerLane]) {
   if constexpr (kScoring == backend::Scoring::SigmoidInput) {
     return sigmoid(from_order_key(choice.key));
   } else if constexpr (kScoring == backend::Scoring::SigmoidGroups) {
@@ -112,51 +125,109 @@ __device__ __forceinline__ float weigh(const SelectParams& params, int token, Be
 
 /// One warp serves one token, with its logits in registers.
 template <int kMaxExperts, backend::Scoring kScoring>
-__device__ __forceinline__ void select_for_token(const SelectParams& params, int token, int lane) {
-  constexpr int kPerLane = kMaxExperts / 32;
-  constexpr bool kGroups = kScoring == backend::Scoring::SigmoidGroups;
-  const float* row = params.logits + token * params.logits_stride;
-  float logits[kPerLane] = {};  // Adding to zero also makes -0 and NaN canonical.
+class Selection {
+ public:
+  __device__ __forceinline__ void score(const SelectParams& params, int token, int lane) {
+    constexpr bool kGroups = kScoring == backend::Scoring::SigmoidGroups;
+    const float* row = params.logits + token * params.logits_stride + lane;
+    float logits[kPerLane] = {};  // Adding to zero also makes -0 and NaN canonical.
+    int parts = params.parts;
 #pragma unroll 1
-  for (int part = 0; part < params.parts; ++part, row += params.part_logits) {
+    do {
+#pragma unroll
+      for (int i = 0; i < kPerLane; ++i) {
+        if (i * 32 + lane < params.experts) logits[i] += __ldcg(row + i * 32);
+      }
+      row += params.part_logits;
+    } while (--parts > 0);
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) {
-      if (i * 32 + lane < params.experts) logits[i] += row[i * 32 + lane];
+      keys_[i] = 0;
+      if (i * 32 + lane >= params.experts) continue;
+      keys_[i] = order_key(
+          kGroups ? sigmoid(logits[i]) + params.gating.selection_bias[i * 32 + lane] : logits[i]);
+    }
+    if constexpr (kGroups) {
+      if (params.gating.top_groups < params.gating.groups) keep_best_groups(params, keys_, lane);
     }
   }
-  u32 keys[kPerLane] = {};
-#pragma unroll
-  for (int i = 0; i < kPerLane; ++i) {
-    if (i * 32 + lane >= params.experts) continue;
-    keys[i] = order_key(kGroups ? sigmoid(logits[i]) + params.gating.selection_bias[i * 32 + lane]
-                                : logits[i]);
-  }
-  if constexpr (kGroups) {
-    if (params.gating.top_groups < params.gating.groups) keep_best_groups(params, keys, lane);
+
+  /// Writes the token's `ids`, best first.
+  __device__ __forceinline__ void choose(const SelectParams& params, int lane, int* ids) {
+    chosen_ = {0, 0};
+#pragma unroll 1
+    for (int choice = 0; choice < params.top_k; ++choice) {
+      const Best best = take_best(keys_, lane);
+      if (lane == choice) chosen_ = best;
+    }
+    if (lane < params.top_k) ids[lane] = static_cast<int>(chosen_.id);
+    add_shared(params, lane, ids);
   }
 
-  Best chosen = {0, 0};  // Lane j keeps choice j.
-#pragma unroll 1
-  for (int choice = 0; choice < params.top_k; ++choice) {
-    const Best best = take_best(keys, lane);
-    if (lane == choice) chosen = best;
+  /// The same ids, sooner. If it returns true, `recall` must come before `weigh`.
+  __device__ __forceinline__ bool choose(const SelectParams& params, int lane, int* ids,
+                                         Shortlist& list) {
+    u32 id = 0;
+    u32 rank = 0;
+    if (!rank_best(keys_, params.top_k, lane, list, id, rank)) {
+      choose(params, lane, ids);
+      return false;
+    }
+    if (rank < params.top_k) {
+      ids[rank] = static_cast<int>(id);
+      list.lane_bests[rank] = list.entries[lane] >> 32;
+    }
+    add_shared(params, lane, ids);
+    return true;
   }
-  const float weight = weigh<kScoring>(params, token, chosen, keys);
-  const int first_slot = token * params.token_slots;
-  if (lane < params.top_k) {
-    params.ids[first_slot + lane] = static_cast<int>(chosen.id);
-    params.weights[first_slot + lane] = weight;
+
+  __device__ __forceinline__ void recall(const SelectParams& params, int lane, const int* ids,
+                                         const Shortlist& list) {
+    const auto choice = [&](int rank) {
+      return Best{list.lane_bests[rank], static_cast<u32>(ids[rank])};
+    };
+    chosen_ = lane < params.top_k ? choice(lane) : Best{0, 0};
+    if (kScoring != backend::Scoring::Softmax || params.gating.renormalize) return;
+    const Best last = choice(params.top_k - 1);
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) {
+      if (keys_[i] > last.key || (keys_[i] == last.key && i * 32 + lane <= last.id)) keys_[i] = 0;
+    }
   }
-  if (lane == 0 && params.token_slots > params.top_k) {
-    const bool gated = params.part_logits > params.experts;
-    params.ids[first_slot + params.top_k] = params.experts;
-    params.weights[first_slot + params.top_k] =
-        gated ? sigmoid(logit_of(params, token, params.experts)) : 1;
+
+  __device__ __forceinline__ void weigh(const SelectParams& params, int token, int lane,
+                                        const int* ids, float* weights) const {
+    const float weight = weight_of<kScoring>(params, token, chosen_, keys_);
+    const int first_slot = token * params.token_slots;
+    if (lane < params.top_k) weights[first_slot + lane] = weight;
+    if (lane == 0 && params.token_slots > params.top_k) {
+      const bool gated = params.part_logits > params.experts;
+      weights[first_slot + params.top_k] =
+          gated ? sigmoid(logit_of(params, token, params.experts)) : 1;
+    }
+    if (params.gating.expert_scales != nullptr && lane < params.top_k) {
+      // It reads them back: holding them would spill registers with the most experts.
+      weights[first_slot + lane] *= params.gating.expert_scales[ids[first_slot + lane]];
+    }
   }
-  if (params.gating.expert_scales != nullptr && lane < params.top_k) {
-    // It reads them back: holding them would spill registers with the most experts.
-    params.weights[first_slot + lane] *= params.gating.expert_scales[params.ids[first_slot + lane]];
+
+ private:
+  static constexpr int kPerLane = kMaxExperts / 32;
+
+  __device__ static void add_shared(const SelectParams& params, int lane, int* ids) {
+    if (lane == 0 && params.token_slots > params.top_k) ids[params.top_k] = params.experts;
   }
+
+  u32 keys_[kPerLane];  ///< 0 once chosen.
+  Best chosen_;         ///< Lane j keeps choice j.
+};
+
+template <int kMaxExperts, backend::Scoring kScoring>
+__device__ __forceinline__ void select_for_token(const SelectParams& params, int token, int lane) {
+  Selection<kMaxExperts, kScoring> selection;
+  selection.score(params, token, lane);
+  selection.choose(params, lane, params.ids + token * params.token_slots);
+  selection.weigh(params, token, lane, params.ids, params.weights);
 }
 
 template <int kMaxExperts, backend::Scoring kScoring>

@@ -45,6 +45,9 @@ class Barrier {
 #undef TURNOUT_POLL
   }
 
+  __device__ static Barrier& at(u32 address) {
+    return *static_cast<Barrier*>(__cvta_shared_to_generic(address));
+  }
   __device__ u32 address() const { return shared_address(&state_); }
 
  private:

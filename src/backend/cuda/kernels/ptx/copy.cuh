@@ -59,13 +59,29 @@ __device__ __forceinline__ void finish_copies() { asm volatile("cp.async.wait_al
 
 /// A TMA copy of contiguous bytes, which are counted on `barrier`. On sm_120, a `.shared::cluster`
 /// destination becomes a system call, whose stacks take gigabytes.
+///
+/// What is read `kOnce` leaves L2 before anything else, such as other kernels' code and
+/// activations. cp.async has no such form here, since ptxas 13.0 makes illegal instructions of
+/// some.
+template <bool kOnce>
 __device__ __forceinline__ void copy_bulk(u32 destination, const void* source, u32 bytes,
                                           Barrier& barrier) {
-  asm volatile(
-      "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
-          destination),
-      "l"(source), "r"(bytes), "r"(barrier.address())
-      : "memory");
+#define TURNOUT_COPY(text) \
+  asm volatile(text::"r"(destination), "l"(source), "r"(bytes), "r"(barrier.address()) : "memory")
+  if constexpr (kOnce) {
+    TURNOUT_COPY(
+        "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
+        "  cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+        " [%0], [%1], %2, [%3], policy; }");
+  } else {
+    TURNOUT_COPY(
+        "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];");
+  }
+#undef TURNOUT_COPY
+}
+
+__device__ __forceinline__ void prefetch_line_to_l2(const void* place) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(place));
 }
 
 __device__ __forceinline__ void prefetch(const void* place) {

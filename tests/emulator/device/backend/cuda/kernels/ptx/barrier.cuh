@@ -27,10 +27,9 @@ class alignas(8) Barrier {
   static void wait_at(u32 address, u32 parity) { at(address).wait(parity); }
 
   u32 address() const { return shared_address(this); }
-
- private:
   static Barrier& at(u32 address) { return *reinterpret_cast<Barrier*>(shared_bytes(address, 8)); }
 
+ private:
   void count(int arrivals, int bytes) {
     if (phase_ > 1) emulator::fault("a barrier was used before it was initialized");
     if (pending_ < arrivals) emulator::fault("a barrier had too many arrivals");

@@ -35,13 +35,15 @@ inline const u8* strided(const u8* base, u32 index, u32 stride) {
 
 inline void finish_copies() { emulator::finish_copies(); }
 
-inline void copy_bulk(u32 destination, const void* source, u32 bytes, Barrier& barrier) {
+template <bool>
+void copy_bulk(u32 destination, const void* source, u32 bytes, Barrier& barrier) {
   if ((reinterpret_cast<u64>(source) | bytes) % 16 != 0)
     emulator::fault("a TMA copy is misaligned");
   __builtin_memcpy(shared_bytes(destination, 16), source, bytes);
   barrier.receive(bytes);
 }
 
+inline void prefetch_line_to_l2(const void*) {}
 inline void prefetch(const void*) {}
 inline void prefetch_to_l2(const void*, u32) {}
 inline void prefetch_tensor_map(const void*) {}

@@ -23,7 +23,10 @@ struct HalfPairs {
   static u32 multiply(u32 a, u32 b) { return fma(a, b, 0x80008000U); }
 
  private:
-  static u32 narrow(float value) { return kBFloat16 ? float_to_bf16(value) : float_to_fp16(value); }
+  static u32 narrow(float value) {
+    if (__builtin_isnan(value)) return 0x7fff;
+    return kBFloat16 ? float_to_bf16(value) : float_to_fp16(value);
+  }
   static float widen(u16 bits) { return kBFloat16 ? bf16_to_float(bits) : fp16_to_float(bits); }
 };
 

@@ -1,0 +1,146 @@
+// The fused layer, on grids of several sizes, so that runs start and end anywhere in a panel.
+#include <gtest/gtest.h>
+
+#include <algorithm>
+
+#include "backend/cuda/experts.hpp"
+#include "base/fail.hpp"
+#include "moe/moe_data.hpp"
+#include "plan/forced.hpp"
+#include "support/buffers.hpp"
+#include "support/checks.hpp"
+#include "support/devices.hpp"
+#include "support/random.hpp"
+
+namespace turnout::gpu {
+namespace {
+
+struct FusedCase {
+  FusedCase(const test::WeightKind& first_kind, const test::WeightKind& down_kind, i64 count,
+            i64 hidden, i64 width)
+      : first(random.weight(first_kind, {count, 2 * width, hidden})),
+        down(random.weight(down_kind, {count, hidden, width})),
+        experts(first.pack(kGpu), down.pack(kGpu)) {}
+
+  /// With `sms` of 0, on the whole card.
+  [[nodiscard]] test::Fenced run(const backend::ExpertsOp& op, const Array& x, const Rows& ids,
+                                 const Rows& weights, int sms) const {
+    plan::Hardware hardware = share_of(0);
+    if (sms > 0) hardware.sms = sms;
+    const KernelStore store(0, hardware);
+    const BatchKind batch = {x.dtype(), x.dtype(), x.shape()[0]};
+    EXPECT_EQ(ExpertKernels::sources(store, op, batch).back().name, "turnout_layer");
+    const test::Fenced scratch(
+        DType::UInt8, {static_cast<i64>(experts_scratch_bytes(op, batch.tokens, {}))}, kGpu);
+    test::Fenced out(x.dtype(), x.shape(), kGpu);
+    synchronize(kGpu);
+    ExpertKernels::load(store, op, batch)
+        .run(op, {rows_of(x), rows_of(out), ids, weights}, {nullptr, Arena(scratch.data())});
+    EXPECT_TRUE(out.fence_intact() && scratch.fence_intact());
+    return out;
+  }
+
+  void check(DType dtype, int top_k, const test::Values& chosen, int sms) {
+    const i64 tokens = std::ssize(chosen) / top_k;
+    SCOPED_TRACE(concat(tokens, " tokens, top ", top_k, ", on ", sms, " SMs"));
+    const Array x = random.array(dtype, {tokens, experts.hidden_size()}, kGpu);
+    const Array ids = test::make_array(DType::Int64, {tokens, top_k}, chosen, kGpu);
+    const Array weights = random.array(DType::Float32, {tokens, top_k}, kGpu);
+    const backend::ExpertsOp op = {detail::ExpertsData::of(experts).packed, top_k};
+    EXPECT_TRUE(test::matches_moe(run(op, x, rows_of(ids), rows_of(weights), sms),
+                                  test::reference_experts(x, first, down, ids, weights)));
+  }
+
+  /// Some ids name no expert, and a token may name one twice.
+  void check_random(DType dtype, i64 tokens, int top_k, int sms) {
+    test::Values chosen(tokens * top_k);
+    for (double& id : chosen) id = static_cast<double>(random.integer(-1, experts.num_experts()));
+    check(dtype, top_k, chosen, sms);
+  }
+
+  test::Random random{4};
+  test::PlainWeight first;
+  test::PlainWeight down;
+  Experts experts;
+};
+
+TEST(GpuFused, SmallWithSkippedAndRepeatedIds) {
+  TURNOUT_SKIP_WITHOUT_GPU();
+  FusedCase own(test::kNvfp4, test::kNvfp4, 40, 336, 144);
+  own.check(DType::BFloat16, 5, {7, 7, 39, 0, 12, -1, 40, -1, -1, -1, 5, 7, -1, 3, 20}, 2);
+  own.check(DType::BFloat16, 5, test::Values(15, -1), 2);
+  own.check(DType::BFloat16, 2, test::Values(26, 39), 9);
+  for (const i64 tokens : {1, 8, 9, 16})
+    own.check_random(DType::BFloat16, tokens, static_cast<int>(own.random.integer(1, 9)), 12);
+}
+
+TEST(GpuFused, SmallWithWideExperts) {
+  TURNOUT_SKIP_WITHOUT_GPU();
+  FusedCase own(test::kW8, test::kNvfp4, 3, 96, 2320);
+  own.check_random(DType::Float16, 1, 2, 7);
+  own.check_random(DType::Float16, 11, 2, 7);
+}
+
+TEST(GpuFused, AnyTokensOnAnyGrid) {
+  TURNOUT_SKIP_WITHOUT_GPU();
+  for (const i64 width : {48, 704, 2112}) {
+    FusedCase own(test::kNvfp4, test::kNvfp4, 10, 1552 - width / 3 / 16 * 16, width);
+    for (i64 tokens = 1; tokens <= 16; ++tokens) {
+      const auto top_k = static_cast<int>(own.random.integer(1, 4));
+      own.check_random(DType::BFloat16, tokens, top_k, tokens % 3 == 0 ? 31 : 0);
+    }
+  }
+}
+
+TEST(GpuFused, EveryEncodingIsRight) {
+  TURNOUT_SKIP_WITHOUT_GPU();
+  const std::vector<test::WeightKind> kinds = test::all_weight_kinds();
+  for (std::size_t turn = 0; turn < kinds.size(); ++turn) {
+    const test::WeightKind& down = kinds[(turn + 5) % kinds.size()];
+    if (kinds[turn].reordered || down.reordered) continue;
+    SCOPED_TRACE(kinds[turn].name() + ", " + down.name());
+    FusedCase(kinds[turn], down, 5, 384, 256)
+        .check_random(turn % 2 == 0 ? DType::BFloat16 : DType::Float16,
+                      static_cast<i64>(turn % 4 + 1), 3, 5);
+  }
+}
+
+/// Small whole numbers make exact logits, with few values or with many.
+void check_ties(i64 count, int top_k, const Routing& routing, i64 hidden, i64 tokens) {
+  FusedCase own(test::kNvfp4, test::kNvfp4, count, hidden, 16);
+  const auto whole_numbers = [&](i64 rows, i64 columns, double unit) {
+    test::Values values(rows * hidden);
+    for (i64 i = 0; i < rows * columns; ++i)
+      values[i / columns * hidden + hidden - 1 - i % columns] =
+          unit * static_cast<double>(own.random.integer(-2, 2));
+    return test::make_array(DType::BFloat16, {rows, hidden}, values, kGpu);
+  };
+  const Array x = whole_numbers(tokens, hidden, 1);
+  for (const i64 columns : {i64{1}, i64{4}, hidden}) {
+    SCOPED_TRACE(concat(count, " experts, and logits of ", columns, " terms"));
+    const MoE layer(Router(whole_numbers(count, columns, 1.0 / 64), top_k, routing), own.experts);
+    const Array ids(DType::Int32, {tokens, top_k}, kGpu);
+    const Array weights(DType::Float32, {tokens, top_k}, kGpu);
+    const test::Workspace workspace(layer.workspace_bytes(tokens), kGpu);
+    layer.route(x, ids, weights, workspace.context());
+    EXPECT_TRUE(test::matches_moe(own.run(detail::whole_layer(layer), x, {}, {}, 3),
+                                  test::reference_experts(x, own.first, own.down, ids, weights)));
+  }
+}
+
+TEST(GpuFused, SmallChoosesAsTheRouterDoes) {
+  TURNOUT_SKIP_WITHOUT_GPU();
+  check_ties(300, 10, {.renormalize = false}, 80, 5);
+}
+
+TEST(GpuFused, ChoosesAsTheRouterDoes) {
+  TURNOUT_SKIP_WITHOUT_GPU();
+  check_ties(37, 5, {}, 4624, 1);
+  check_ties(512, 15, {}, 48, 16);
+  check_ties(130, 32, {.renormalize = false}, 112, 7);
+  check_ties(256, 8, {Routing::Kind::SigmoidGroups, true, 8, 4}, 64, 3);
+  check_ties(160, 6, {Routing::Kind::SigmoidGroups, false, 8, 3}, 64, 9);
+}
+
+}  // namespace
+}  // namespace turnout::gpu
