@@ -18,6 +18,7 @@
 #include "backend/cuda/projection.hpp"
 #include "backend/cuda/reorder.hpp"
 #include "comm/collectives.hpp"
+#include "comm/messages/rings.hpp"
 #include "comm/tokens/token_exchange.hpp"
 #include "quant/formats.hpp"
 
@@ -198,6 +199,7 @@ std::vector<cuda::KernelSource> covering_kernels(const cuda::Capabilities& devic
       SortKernel{backend::kMaxExperts, backend::RowSource::Received}.source(),
       CombineKernel{DType::BFloat16, 8, true}.source()};
   for (const cuda::KernelSource& source : comm::token_sources()) sources.push_back(source);
+  sources.push_back(comm::message_source());
   sources.push_back(comm::collective_sources(false).at(1));
   sources.push_back(comm::collective_sources(true).at(2));
   sources.push_back(comm::collective_sources(false).at(6));

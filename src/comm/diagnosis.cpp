@@ -5,6 +5,7 @@
 #include <set>
 
 #include "base/fail.hpp"
+#include "comm/messages/envelope.hpp"
 #include "comm/signatures.hpp"
 
 namespace turnout::comm {
@@ -23,6 +24,7 @@ constexpr auto kPhaseNames = std::to_array<PhaseName>({{"in a barrier", "barrier
                                                        {"for a packet", ""},
                                                        {"on a channel", "channel"},
                                                        {"for tokens", ""},
+                                                       {"for a message", ""},
                                                        {"in a collective", ""},
                                                        {"for a counter", "counter"},
                                                        {"for room in the proxy's queue", ""},
@@ -44,8 +46,10 @@ std::string misuse_text(const FailureReport& report) {
     return concat(who, " used rank ", peer, ", to which its connection type \"",
                   kConnectionNames.at(limit % kConnectionNames.size()), "\" gives no endpoint");
   }
-  if (cause == Cause::Overlap)
-    return who + " ran two collectives at once; order the streams or graphs that hold them";
+  if (cause == Cause::Overlap) {
+    return concat(who, " ran two ", phase == Phase::Message ? "batches of messages" : "collectives",
+                  " at once; order the streams or graphs that hold them");
+  }
   if (phase == Phase::Dispatch)
     return concat(who, " received ", given, " rows, but has room for ", limit);
   if (phase == Phase::Window)
@@ -81,6 +85,14 @@ Diagnosis diagnose_mismatch(const std::vector<const FailureReport*>& mismatches)
   return {odd,
           concat("rank ", odd, " called ", call_text(by_odd ? own : theirs), ", but rank ",
                  by_odd ? peer : report.reporter, " called ", call_text(by_odd ? theirs : own))};
+}
+
+Diagnosis diagnose_message(const FailureReport& report) {
+  const auto& [cause, phase, peer, expected, sent] = report.failure;
+  return {peer,
+          concat("rank ", peer, " sent ", envelope_text(sent, expected), ", but rank ",
+                 report.reporter, " expected ", envelope_text(expected, sent)),
+          true};
 }
 
 Diagnosis diagnose_wait(const FailureReport& origin, const std::map<int, FailureReport>& reports,
@@ -130,6 +142,8 @@ Diagnosis diagnose(const std::map<int, FailureReport>& reports,
     if (cause == Cause::HostError) return {report.failure.peer, report.text, true};
     if (cause == Cause::NotConnected || cause == Cause::OutOfRange || cause == Cause::Overlap)
       return {reporter, misuse_text(report), true};
+    if (cause == Cause::Mismatch && report.failure.phase == Phase::Message)
+      return diagnose_message(report);
     if (cause == Cause::Mismatch) mismatches.push_back(&report);
     if (cause < origin->failure.cause) origin = &report;
   }

@@ -65,6 +65,11 @@ void Health::collect() {
     add({rank_, watchdog_.status->failure});
 }
 
+bool Health::is_dead(int peer) {
+  const std::scoped_lock lock(mutex_);
+  return peer_states_[peer] == PeerState::Dead;
+}
+
 void Health::check(std::string_view operation) {
   if (!has_failed() && detail::load_acquire(&watchdog_.status->recorded) == 0) return;
   std::unique_lock lock(mutex_);

@@ -31,6 +31,8 @@ class Health {
   [[nodiscard]] bool is_gone(int peer) const {
     return detail::load_acquire(&watchdog_.status->gone[peer]) != 0;
   }
+  /// Gone without having closed.
+  [[nodiscard]] bool is_dead(int peer);
 
   /// Throws the CommError, if there is one. The first time, it may wait a moment for the reports of
   /// the other ranks.

@@ -47,7 +47,7 @@ LaunchOrder::LaunchOrder(detail::CommState& state)
 }
 
 void LaunchOrder::enqueue(std::string_view operation, Stream stream,
-                          const std::function<void(Stream)>& launch) {
+                          const std::function<void(Stream)>& launch, Among among) {
   if (cuda::is_capturing(device_, stream)) return launch(stream);
   if (cuda::is_default(stream)) stream = nullptr;
   // The ranks' kernels would wait behind each other on the default stream, so there the host waits
@@ -57,7 +57,8 @@ void LaunchOrder::enqueue(std::string_view operation, Stream stream,
   if (blocks) {
     cuda::synchronize(device_, nullptr);
     stream = own_stream_->get();
-    state_.control.all_gather("a collective on the default stream", "", nullptr, sharers_);
+    if (among == Among::AllRanks)
+      state_.control.all_gather("a collective on the default stream", "", nullptr, sharers_);
   }
   const bool other_thread =
       std::exchange(last_thread_, std::this_thread::get_id()) != std::this_thread::get_id();

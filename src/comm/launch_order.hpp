@@ -17,8 +17,11 @@ class LaunchOrder {
   /// Throws, alike on every rank, if the ranks that share a GPU could not all run at once.
   explicit LaunchOrder(detail::CommState& state);
 
-  void enqueue(std::string_view operation, Stream stream,
-               const std::function<void(Stream)>& launch);
+  /// Who launches a kernel for the call.
+  enum class Among : u8 { AllRanks, SomeRanks };
+
+  void enqueue(std::string_view operation, Stream stream, const std::function<void(Stream)>& launch,
+               Among among = Among::AllRanks);
   /// Waits for all that was queued outside graphs.
   void finish() const;
 

@@ -83,7 +83,7 @@ class Program:
 
     def messages(self):
         after, before = (rank + 1) % size, (rank - 1) % size
-        for count in (0, 1, 500001):
+        for count in (0, 1, 2500001):
             x, out = self.random(count), self.random(count)
             ops = [
                 dist.P2POp(dist.isend, x, after, **self.on),
@@ -100,6 +100,14 @@ class Program:
         elif rank == size - 1:
             assert dist.recv(x, 0, tag=7, **self.on) == 0
         yield x
+        if rank == 1:
+            by_sender = self.random(size, 9)
+            for _ in range(size - 1):
+                sender = dist.recv(x, tag=3, **self.on)
+                by_sender[sender] = x
+            yield by_sender
+        else:
+            dist.send(x, 1, tag=3, **self.on)
 
     def objects(self):
         everyones, one = [None] * size, [{"rank": rank}, "text" * rank]
@@ -166,6 +174,25 @@ table = torch.ones(2, size, device=ours.device)
 dist.all_gather_into_tensor(table.T, table.new_tensor([rank, -rank]))
 dist.all_reduce(table[:, 1])
 assert table[:, :2].tolist() == [[0, size], [0, -size]]
+
+if rank == 0:
+    dist.send(table[1], 1)
+elif rank == 1:
+    dist.recv((columns := table.new_zeros(size, 2))[:, 1], 0)
+    assert columns.T.tolist() == [[0] * size, table[1].tolist()]
+
+if ours.device != "cpu":
+    x, everyones = ours.random(70001), ours.random(size)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        dist.all_reduce(total := x * 2)
+        dist.all_gather_into_tensor(everyones, x[:1], async_op=True).wait()
+    for replay in range(3):
+        x.fill_(replay + rank)
+        graph.replay()
+        assert everyones.tolist() == [replay + peer for peer in range(size)]
+        assert (total == 2 * everyones.sum()).all()
+        dist.all_reduce(x)  # Eager calls may come between replays.
+        assert (x == everyones.sum()).all()
 
 ends = dist.new_group([0, size - 1])
 if rank in (0, size - 1):

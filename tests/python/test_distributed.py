@@ -1,9 +1,11 @@
 """The torch.distributed back end, and the library's calls that it stands on."""
 
+import os
 import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -22,6 +24,13 @@ def test_it_agrees_with_gloo(device):
 def test_it_agrees_with_gloo_across_nodes():
     ucx = str(wheels_library())
     launch("torchrun", 3, "distributed_against_gloo.py", "cpu", "2", TURNOUT_UCX=ucx, **LOOPBACK)
+
+
+def test_mixed_calls_stay_right_and_take_no_more_memory(tmp_path):
+    calls = os.environ.get("TURNOUT_SOAK_CALLS", "2000")
+    script = Path(__file__).with_name("distributed_soak.py")
+    words = [sys.executable, script, calls, tmp_path / "store"]
+    subprocess.run(words, check=True, timeout=300 + int(calls) / 100)
 
 
 FAILURES = """
@@ -51,7 +60,9 @@ splits = [1, 2, 3] if odd else [2, 2, 2]
 fails(lambda g: dist.all_to_all_single(x + 0, x, None, splits, g), "rank 1 sends 1 elements")
 message = lambda g: dist.send(x, 2, g) if odd else dist.recv(x[:5], 1, g)
 fails(message, "rank 0 of this group is global rank 1", ranks=(1, 2))
-fails(lambda g: dist.recv(x, group=g), "give recv its src")
+if device != "cpu":
+    mixed = lambda g: dist.send(x.cpu(), 2, g) if odd else dist.recv(x, 1, g)
+    fails(mixed, "float32 on the CPU, but rank 1 expected", ranks=(1, 2))
 
 try:
     dist.all_reduce(x.short())
@@ -61,10 +72,10 @@ assert total.item() == 3
 
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(6, 1).to(device))
 loss = model(x).sum()
-others = dist.new_group()
+others, anyone = dist.new_group(), dist.new_group()
 if odd:
     os.kill(os.getpid(), signal.SIGKILL)
-for call in (loss.backward, lambda: dist.recv(x, 1, others)):
+for call in (loss.backward, lambda: dist.recv(x, 1, others), lambda: dist.recv(x, None, anyone)):
     try:
         call()
     except RuntimeError as error:
@@ -155,6 +166,23 @@ def test_bad_arguments_leave_the_ranks_in_step():
 
     with pytest.raises(ValueError, match="closed"):
         on_threads(2, work)[0].send(np.ones(1), 1)
+
+
+def test_a_ring_of_messages(device):
+    def work(comm):
+        mailboxes, before = comm.mailboxes(), (comm.rank - 1) % 3
+        x = torch.arange(500_001, device=device) + comm.rank
+        out = torch.empty_like(x)
+        stream = None
+        if x.is_cuda:
+            stream = torch.cuda.Stream()
+            torch.cuda.synchronize()
+        comm.barrier()
+        mailboxes.exchange([(x, (comm.rank + 1) % 3)], [(out, before)], stream=stream)
+        comm.barrier()
+        assert torch.equal(out.cpu(), torch.arange(500_001) + before)
+
+    on_threads(3, work, device)
 
 
 def test_a_message_with_another_tag_is_an_error():

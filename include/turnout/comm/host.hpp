@@ -159,14 +159,31 @@ class Channels {
   std::shared_ptr<detail::ChannelSet> owned_;
 };
 
-/// Messages between two CPU ranks, which arrive in the order of their sends. They take no part in
-/// the order of collectives, and each peer and direction may have a thread of its own.
+/// One end of a message: the contiguous tensor that is sent to `peer`, or received from it.
+struct Message {
+  Tensor tensor;
+  int peer = 0;
+  int tag = 0;
+};
+
+/// Messages between two ranks, which arrive in the order of their sends. The receiver must give the
+/// sender's tag, dtype and number of elements.
+///
+/// On a GPU a call is queued on its stream, after the communicator's earlier calls. A send may end
+/// before it is received. On the CPU a call returns once its messages have been received. There,
+/// messages take no part in the order of collectives, each peer and direction may have a thread of
+/// its own, and a single message may also be of GPU tensors.
 class Mailboxes {
  public:
-  /// Returns once the peer has received `x`, which is contiguous.
-  void send(const Tensor& x, int peer, int tag = 0) const;
-  /// The peer's next message must have this tag, and `out`'s dtype and number of elements.
-  void receive(const Tensor& out, int peer, int tag = 0) const;
+  void send(const Tensor& x, int peer, int tag = 0, const Context& context = {}) const;
+  void receive(const Tensor& out, int peer, int tag = 0, const Context& context = {}) const;
+  /// On the CPU. Receives from a rank whose next message has this tag, and returns that rank.
+  [[nodiscard]] int receive_from_any(const Tensor& out, int tag = 0,
+                                     const Context& context = {}) const;
+  /// All at once, so that none waits for another, as a ring or an all-to-all needs. What is
+  /// received may overlap no other message.
+  void exchange(std::span<const Message> sends, std::span<const Message> receives,
+                const Context& context = {}) const;
 
  private:
   friend struct detail::Access;
@@ -216,7 +233,7 @@ class Communicator {
   [[nodiscard]] Channels connect(void* data, size_t bytes);
   /// Collective.
   [[nodiscard]] DeviceCommunicator device_communicator(const Needs& needs = {});
-  /// Collective, on the CPU.
+  /// Collective.
   [[nodiscard]] Mailboxes mailboxes();
 
   // The collectives take contiguous tensors. `x` has one shape on all the ranks, and `out` any with

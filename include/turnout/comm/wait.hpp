@@ -24,6 +24,7 @@ enum class Phase : unsigned char {
   Packet,
   Channel,
   Dispatch,
+  Message,
   Collective,
   // Waits for this rank's proxy, which itself detects peers that are gone.
   Counter,

@@ -12,7 +12,7 @@ namespace {
 
 using comm::Completion, comm::MessageHeader;
 
-struct Message {
+struct InFlight {
   MessageHeader header;
   std::string bytes;
 };
@@ -20,7 +20,7 @@ struct Message {
 struct Switchboard {
   std::mutex mutex;
   int addresses = 0;
-  std::map<std::string, std::vector<Message>> mail;
+  std::map<std::string, std::vector<InFlight>> mail;
 };
 
 class ShuffledTransport final : public comm::Transport {
@@ -46,8 +46,8 @@ class ShuffledTransport final : public comm::Transport {
   void send(int peer, const MessageHeader& header, const void* payload, std::size_t bytes,
             Completion done) override {
     chores_.emplace_back([this, peer, header, payload, bytes, done] {
-      Message message = {header,
-                         bytes == 0 ? "" : std::string(static_cast<const char*>(payload), bytes)};
+      InFlight message = {header,
+                          bytes == 0 ? "" : std::string(static_cast<const char*>(payload), bytes)};
       if (tamper_) tamper_(message.header);
       const std::scoped_lock lock(board_->mutex);
       const auto box = peers_.contains(peer) ? board_->mail.find(peers_[peer]) : board_->mail.end();
@@ -58,7 +58,7 @@ class ShuffledTransport final : public comm::Transport {
 
   bool progress() override {
     std::unique_lock lock(board_->mutex);
-    for (Message& message : std::exchange(board_->mail[address_], {})) {
+    for (InFlight& message : std::exchange(board_->mail[address_], {})) {
       chores_.emplace_back([this, message = std::move(message)] {
         listener_.arrived(message.header, message.bytes.size(),
                           std::make_unique<LatePayload>(*this, message.bytes));

@@ -5,6 +5,7 @@
 
 #include "comm/capabilities.hpp"
 #include "comm/collectives.hpp"
+#include "comm/messages/rings.hpp"
 #include "comm/network/ucx_api.hpp"
 #include "comm/ranks.hpp"
 #include "runtime/compiler.hpp"
@@ -24,7 +25,8 @@ TEST(Ptx, EveryOrderedAccessHasSystemScope) {
   if (const std::string problem = system_report().compiler.problem; !problem.empty())
     GTEST_SKIP() << problem;
   for (const cuda::KernelSource& source :
-       {comm::collective_sources(true)[0], program_source("Ring", Grouping::Warp)}) {
+       {comm::collective_sources(true)[0], comm::message_source(),
+        program_source("Ring", Grouping::Warp)}) {
     // For a GPU newer than the compiler, the result is PTX.
     std::istringstream ptx(cuda::compile(source, {99, 0}).image);
     std::map<std::string, int> seen;
@@ -37,8 +39,10 @@ TEST(Ptx, EveryOrderedAccessHasSystemScope) {
       EXPECT_NE(word.find(".sys"), std::string::npos) << word;
       ++seen[word];
     }
-    for (const char* due : {"st.release.sys.u64", "ld.acquire.sys.u64", "st.relaxed.sys.v2.u64",
-                            "ld.relaxed.sys.v2.u64"})
+    for (const char* due : {"st.release.sys.u64", "ld.acquire.sys.u64"})
+      EXPECT_GT(seen[due], 0) << due;
+    if (source.name == comm::message_source().name) continue;  // It sends no packets.
+    for (const char* due : {"st.relaxed.sys.v2.u64", "ld.relaxed.sys.v2.u64"})
       EXPECT_GT(seen[due], 0) << due;
   }
 }

@@ -3,8 +3,7 @@
 # The stubs have overloads that PyTorch's trampoline never calls.
 # mypy: disable-error-code="override"
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from turnout._core import Communicator
-from turnout.integrations.distributed._ranks import Collective, Ranks, plain
+from turnout.integrations.distributed._ranks import Collective, Ranks, plain, writing
 from turnout.integrations.distributed._work import Work
 
 NAME = "turnout"
@@ -39,19 +38,9 @@ def _spread(joined: Tensor, parts: Sequence[Tensor]) -> None:
         part.copy_(values.view(part.shape))
 
 
-@contextmanager
-def _writing(tensor: Tensor) -> Iterator[Tensor]:
-    """Its memory, or a contiguous copy that is written back."""
-    out = plain(tensor)
-    contiguous = out.contiguous()
-    yield contiguous
-    if contiguous is not out:
-        out.copy_(contiguous)
-
-
 def _all_gather(comm: Communicator, x: Tensor, output: Tensor) -> None:
     """The output may be the parts stacked or concatenated."""
-    with _writing(output) as out:
+    with writing(output) as out:
         stack = out.view(comm.world_size, *plain(x).shape)
         comm.all_gather(plain(x)[None], out=stack)
 
@@ -204,7 +193,7 @@ class ProcessGroup(dist.ProcessGroup):
         return self._ranks.receive(tensors[0], peer, tag)
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
-        raise ValueError(f"the {NAME} back end cannot receive from any rank; give recv its src")
+        return self._ranks.receive(tensors[0], None, tag)
 
     def abort(self) -> None:
         self._ranks.abort()

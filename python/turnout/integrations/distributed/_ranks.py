@@ -1,8 +1,8 @@
 """A group's communicators, and when and where each call runs on them."""
 
 from collections import defaultdict
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -24,6 +24,16 @@ def plain(tensor: Tensor) -> Tensor:
     if tensor.layout != torch.strided:
         raise TypeError(f"the tensor's layout is {tensor.layout}, but must be dense")
     return torch.view_as_real(tensor.data) if tensor.is_complex() else tensor.data
+
+
+@contextmanager
+def writing(tensor: Tensor) -> Iterator[Tensor]:
+    """Its memory, or a contiguous copy that is written back."""
+    out = plain(tensor)
+    contiguous = out.contiguous()
+    yield contiguous
+    if contiguous is not out:
+        out.copy_(contiguous)
 
 
 def _refusing(call: Collective, comm: Communicator) -> None:
@@ -53,7 +63,7 @@ class Ranks:
         self._mailboxes = self._host.mailboxes()
         self._gpu: Communicator | None = None
         self._collectives = Lane()
-        self._messages: defaultdict[tuple[str, int], Lane] = defaultdict(Lane)
+        self._messages: defaultdict[tuple[str, int | None], Lane] = defaultdict(Lane)
         self._streams: dict[tuple[Lane, torch.device], torch.cuda.Stream] = {}
 
     def collective(
@@ -62,26 +72,25 @@ class Ranks:
         on_gpu, call = device.type == "cuda", partial(_refusing, call)
         run = partial(self._on_gpu, device, call) if on_gpu else partial(call, self._host)
         if is_async and not (on_gpu and torch.cuda.is_current_stream_capturing()):
-            return self._start(self._collectives, device, results, run)
+            return self._start(self._collectives, device, Work(results), run)
         return self._collectives.run(Work(results), partial(self._naming_ranks, run))
 
     def send(self, tensor: Tensor, peer: int, tag: int) -> Work:
         def run() -> None:
-            self._mailboxes.send(plain(tensor).cpu().contiguous(), peer, tag)
+            self._mailboxes.send(plain(tensor).contiguous(), peer, tag)
 
-        return self._start(self._messages["send", peer], tensor.device, [tensor], run)
+        return self._start(self._messages["send", peer], tensor.device, Work([tensor]), run)
 
-    def receive(self, tensor: Tensor, peer: int, tag: int) -> Work:
+    def receive(self, tensor: Tensor, peer: int | None, tag: int) -> Work:
+        work = Work([tensor])
+
         def run() -> None:
-            out = plain(tensor)
-            if out.is_cpu and out.is_contiguous():
-                self._mailboxes.receive(out, peer, tag)
-            else:
-                message = torch.empty(out.shape, dtype=out.dtype, device="cpu")
-                self._mailboxes.receive(message, peer, tag)
-                out.copy_(message)
+            with writing(tensor) as out:
+                work.sender = self._mailboxes.receive(out, peer, tag)
+            if tensor.is_cuda:
+                torch.cuda.current_stream(tensor.device).synchronize()
 
-        return self._start(self._messages["receive", peer], tensor.device, [tensor], run)
+        return self._start(self._messages["receive", peer], tensor.device, work, run)
 
     def abort(self) -> None:
         for comm in filter(None, (self._gpu, self._host)):
@@ -116,7 +125,7 @@ class Ranks:
         return [bytes(row) for row in rows.tolist()]
 
     def _start(
-        self, lane: Lane, device: torch.device, results: list[Tensor], call: Callable[[], object]
+        self, lane: Lane, device: torch.device, work: Work, call: Callable[[], object]
     ) -> Work:
         """On a GPU it takes the lane's stream, after what the caller has queued."""
         stream = None
@@ -130,7 +139,7 @@ class Ranks:
             with nullcontext() if stream is None else stream:
                 self._naming_ranks(call)
 
-        return lane.start(Work(results), run)
+        return lane.start(work, run)
 
     def _naming_ranks(self, call: Callable[[], object]) -> None:
         try:

@@ -15,6 +15,7 @@ class Work(dist.Work):
 
     def __init__(self, results: list[Tensor]) -> None:
         super().__init__()
+        self.sender: int | None = None
         self._results = results
         self._error: BaseException | None = None
         self._completed = False
@@ -49,6 +50,14 @@ class Work(dist.Work):
 
     def exception(self) -> BaseException | None:
         return self._error
+
+    def source_rank(self) -> int:
+        self.wait()
+        if self.sender is None:
+            raise ValueError("only a receive has a source rank")
+        return self.sender
+
+    _source_rank = source_rank
 
     def result(self) -> list[Tensor]:
         self.wait()
