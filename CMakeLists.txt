@@ -45,6 +45,7 @@ target_link_libraries(turnout_comm PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 
 file(GLOB_RECURSE turnout_sources CONFIGURE_DEPENDS src/*.cpp)
 list(REMOVE_ITEM turnout_sources ${cuda_sources} ${comm_sources})
+list(FILTER turnout_sources EXCLUDE REGEX "/src/nccl/[^/]*$")
 add_library(turnout STATIC ${turnout_sources} ${lower_objects})
 add_library(turnout::turnout ALIAS turnout)
 target_link_libraries(turnout PRIVATE $<BUILD_INTERFACE:turnout_json> Threads::Threads ${CMAKE_DL_LIBS})
@@ -70,6 +71,8 @@ foreach(target turnout turnout_comm turnout_comm_layer turnout_cuda_layer)
   target_include_directories(${target} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE src)
   turnout_join_folders(${target})
 endforeach()
+
+include(cmake/shared_libraries.cmake)
 
 if(TURNOUT_BUILD_PYTHON)
   add_subdirectory(python)

@@ -8,8 +8,8 @@ export PATH := $(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 
 # The files under these folders, less what builds leave there.
-files = $(shell find $(1) -type f -not -path '*/__pycache__/*' -not -name '*.so' -not -name _core.pyi)
-CXX_FILES := $(filter %.cpp %.hpp %.cuh %.cu,$(call files,include src python tests bench tools examples))
+files = $(shell find $(1) -type f -not -path '*/__pycache__/*' -not -name '*.so' -not -name '*.so.2' -not -name _core.pyi)
+CXX_FILES := $(filter %.c %.cpp %.h %.hpp %.cuh %.cu,$(call files,include src python tests bench tools examples))
 PACKAGE_FILES := CMakeLists.txt pyproject.toml $(call files,cmake include src python)
 
 .PHONY: demo test packages sanitize races emulate emulate-quick kernels vllm vllm-quick lint format clean
@@ -39,7 +39,7 @@ sanitize: build-sanitize
 
 # The ranks that are threads, without UCX, whose own threads the sanitizer cannot follow. Some
 # kernels spread mappings more widely than it allows, unless that is turned off.
-RACES := *Shuffled:Cpu/Collectives*:Cpu/DeviceApi*:Cpu/Dispatch*:Cpu/Failure*:Cpu/LifeCycle*:Cpu/Parallel*:Proxy*:-Gpu*:*Processes*:*Cycles*:*Dies*:*Ucx*
+RACES := *Shuffled:Cpu/Collectives*:Cpu/DeviceApi*:Cpu/Dispatch*:Cpu/Failure*:Cpu/LifeCycle*:Cpu/Messages*:Cpu/Parallel*:Proxy*:-Gpu*:*Processes*:*Cycles*:*Dies*:*Ucx*
 FIXED_LAYOUT = $(shell setarch -R true 2>/dev/null && echo setarch -R)
 races: build-races
 	TSAN_OPTIONS=halt_on_error=1 $(FIXED_LAYOUT) build/races/tests/cpp/test_comm --gtest_brief=1 --gtest_filter='$(RACES)'

@@ -9,10 +9,11 @@ file(GLOB python_sources CONFIGURE_DEPENDS src/*.cpp)
 nanobind_add_module(turnout_python NB_SUPPRESS_WARNINGS ${python_sources})
 target_compile_options(turnout_python PRIVATE -Wall -Wextra)
 target_include_directories(turnout_python PRIVATE ${PROJECT_SOURCE_DIR}/src)
-target_link_libraries(turnout_python PRIVATE turnout turnout_dlpack)
-# The library's symbols stay inside the module, so another copy in the process cannot replace them.
+target_link_libraries(turnout_python PRIVATE turnout_shared turnout_dlpack)
+add_dependencies(turnout_python turnout_nccl)
 target_link_options(turnout_python PRIVATE LINKER:--exclude-libs,ALL)
-set_target_properties(turnout_python PROPERTIES OUTPUT_NAME _core)
+set_target_properties(turnout_python PROPERTIES
+  OUTPUT_NAME _core INSTALL_RPATH $ORIGIN/lib BUILD_WITH_INSTALL_RPATH ON)
 turnout_join_folders(turnout_python)
 
 if(SKBUILD)
@@ -24,6 +25,9 @@ else()
   set(module_folder ${CMAKE_CURRENT_SOURCE_DIR}/turnout)
   set_target_properties(turnout_python PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${module_folder})
 endif()
+# As in a wheel, so that the package's folder is whole wherever it is copied.
+set_target_properties(turnout_shared PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${module_folder}/lib)
+set_target_properties(turnout_nccl PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${module_folder}/lib/turnout)
 
 # Each link writes the stub. That imports the module, so the build fails if this machine cannot
 # load it, as when cross-compiling.

@@ -19,6 +19,7 @@ FOUNDATIONS = {
     "weight": ["backend"],
     "ops": ["weight"],
     "comm": ["runtime"],
+    "nccl": ["comm"],
     "moe": ["ops", "comm"],
     "checkpoint": ["moe"],
 }
@@ -37,6 +38,7 @@ PUBLIC_HEADERS = {
     "projections.hpp": "ops",
     "comm": "comm",
     "comm.hpp": "comm",
+    "nccl": "nccl",
     "moe.hpp": "moe",
     "parallel.hpp": "moe",
     "checkpoint.hpp": "checkpoint",

@@ -31,6 +31,9 @@ foreach(area base quant runtime cpu plan ops checkpoint comm)
 endforeach()
 
 turnout_embed(test_comm test include/turnout/comm.hpp tests/cpp/comm/*.cuh)
+target_link_libraries(test_comm PRIVATE turnout::nccl)
+# So that no NCCL in LD_LIBRARY_PATH comes before it.
+target_link_options(test_comm PRIVATE LINKER:--disable-new-dtags)
 target_link_libraries(test_comm PRIVATE turnout_cuda)  # For a stand-in driver.
 target_compile_definitions(test_comm PRIVATE TURNOUT_OLDEST_CUDA=${turnout_oldest_cuda_number})
 target_link_libraries(test_runtime PRIVATE turnout_cuda)

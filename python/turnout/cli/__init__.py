@@ -20,6 +20,7 @@ _COMMANDS = {
     "quantize": "write a checkpoint as a compressed-tensors one, in NVFP4, W8 or W4",
     "bench": "time linear and MoE layers against the hardware's floor and other libraries",
     "doctor": "report the devices, compiler and cache found, and how to get what is missing",
+    "paths": "print where the C++ headers, the libraries and the CMake package are",
 }
 
 _FAILED = 1
