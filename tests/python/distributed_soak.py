@@ -2,7 +2,7 @@
 
 import os
 import random
-import resource
+import re
 import sys
 from pathlib import Path
 
@@ -78,7 +78,9 @@ def resident_bytes_after(count):
         result, parts = call(torch.full((part * size,), base + rank), base)
         expected = [value for value in parts for _ in range(len(result) // len(parts))]
         assert result.tolist() == expected, (base, call.__name__)
-    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+    # Not the pages of files, whose eviction would hide growth.
+    sizes = re.findall(r"Rss(?:Anon|Shmem):\s*(\d+) kB", Path("/proc/self/status").read_text())
+    return (int(sizes[0]) + int(sizes[1])) << 10
 
 
 warm = resident_bytes_after(WARM_UP)
