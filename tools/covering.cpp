@@ -191,7 +191,7 @@ void add_fused_layers(const plan::Hardware& hardware, std::vector<cuda::KernelSo
     const backend::ExpertsOp op = {experts, 1, false, turn < 4 ? &router : nullptr, count};
     const DType dtype = odd ? DType::Float16 : DType::BFloat16;
     if (const auto plan = plan::plan_fused(op, 1 + turn % 4 * 2, {}, hardware))
-      const FusedExperts unloaded(op, dtype, dtype, *plan, listing(sources));
+      const FusedExperts unloaded(op, dtype, *plan, {dtype, 1 << turn % 3}, listing(sources));
   }
 }
 

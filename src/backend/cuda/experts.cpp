@@ -79,6 +79,8 @@ class ExpertKernels::Run {
         gemm_scratch_(call.scratch) {}
 
   void logits(const backend::LogitWeights& weights) const {
+    if (const auto& few = kernels_.few_logits_)
+      return launch(*kernels_.logits_.kernel, *few, {&weights, x_, scratch_.logits}, stream_);
     gemm(kernels_.logits_, {x_, weights.weight, scratch_.logits, floats_at(weights.bias)});
   }
 
@@ -304,12 +306,19 @@ ExpertKernels::ExpertKernels(const KernelStore& store, const ExpertsOp& op, cons
     shared_first_ = dense(first, experts.shared->first);
     shared_down_ = dense(down, experts.shared->down);
   }
+  if (op.logits() != nullptr)
+    few_logits_ = logits_kernel(store, *op.logits(), batch.dtype, batch.tokens);
   if (const auto fused = plan::plan_fused(op, batch.tokens, store.numerics(), hardware_)) {
-    fused_.emplace(op, batch.dtype, batch.out_dtype, *fused, kernel_of);
+    fused_.emplace(op, batch.out_dtype, *fused, few_logits_.value_or(LogitsKernel{batch.dtype}),
+                   kernel_of);
     return;
   }
 
-  if (op.logits() != nullptr) logits_ = dense(logits_kind(batch.dtype), op.logits()->weight);
+  if (few_logits_) {
+    logits_.kernel = kernel_of(few_logits_->source());
+  } else if (op.logits() != nullptr) {
+    logits_ = dense(logits_kind(batch.dtype), op.logits()->weight);
+  }
   first.row_map = RowMap::Gathered;
   first.experts = {experts.first_bias != nullptr, experts.weights_on_input, experts.folds_shared()};
   down.row_map = RowMap::Grouped;

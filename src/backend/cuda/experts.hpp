@@ -66,8 +66,9 @@ class ExpertKernels {
                 const KernelOf& kernel_of);
 
   plan::Hardware hardware_;
-  plan::Hardware gemm_hardware_;       ///< What sizes the GEMMs' grids.
-  std::optional<FusedExperts> fused_;  ///< With it, only the shared GEMMs are left.
+  plan::Hardware gemm_hardware_;            ///< What sizes the GEMMs' grids.
+  std::optional<FusedExperts> fused_;       ///< With it, only the shared GEMMs are left.
+  std::optional<LogitsKernel> few_logits_;  ///< If that is the kernel of `logits_`.
   Gemm logits_;
   Gemm first_;
   Gemm down_;

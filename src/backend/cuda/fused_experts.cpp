@@ -10,7 +10,7 @@
 namespace turnout::gpu {
 namespace {
 
-/// What the blocks exchange, which is one range of memory, and then the logits.
+/// What the blocks exchange, which is one range of memory to clear. The logits follow it.
 struct FusedScratch {
   FusedScratch(Arena& arena, const backend::ExpertsOp& op, i64 tokens, int blocks)
       : group_tokens(std::min<i64>(tokens, kernels::kFragmentTokens)) {
@@ -53,10 +53,6 @@ std::size_t largest_scratch(const backend::ExpertsOp& op, i64 tokens, const Nume
   return 0;
 }
 
-const float* row_scales_of(const quant::PackedWeight& weight) {
-  return reinterpret_cast<const float*>(weight.data + weight.layout.row_scale_offset(0, 0));
-}
-
 kernels::Divisor divisor(i64 value) { return kernels::Divisor(static_cast<u32>(value)); }
 
 kernels::FusedProduct with_weights(kernels::FusedProduct product, const quant::PackedWeight& routed,
@@ -68,16 +64,6 @@ kernels::FusedProduct with_weights(kernels::FusedProduct product, const quant::P
           bias,
           product.heads,
           product.tails};
-}
-
-// The two kernels' blocks share an SM's registers. A bound on the threads of a block is the only
-// way to ask for a count of them.
-constexpr int kBoundFor72Registers = 896;
-
-cuda::KernelSource fused_logits_source(DType dtype, int pairs) {
-  return kernel_source("turnout_logits", "fused/logits.cuh", kBoundFor72Registers, "LogitsParams",
-                       concat("logits_and_clear<", half_name(dtype), ", ", pairs, '>'),
-                       kernels::kLogitSharedBytes, 1);
 }
 
 cuda::KernelSource fused_layer_source(const backend::ExpertsOp& op, DType dtype, DType out_dtype,
@@ -103,39 +89,9 @@ cuda::KernelSource fused_layer_source(const backend::ExpertsOp& op, DType dtype,
       ";\n  static constexpr bool kSharesActivation = ", plan.shares_activation,
       ";\n  static constexpr int kStageWeights = ", plan.stage_weights,
       ";\n  static constexpr int kPoolBytes = ", plan.pool_bytes, ";\n};\n");
-  return kernel_source("turnout_layer", "fused/layer.cuh", kBoundFor72Registers, "FusedParams",
+  return kernel_source("turnout_layer", "fused/layer.cuh", kernels::kFusedBound, "FusedParams",
                        "FusedLayer<Spec>::run", plan.pool_bytes + kernels::kFusedTableBytes, 1,
                        spec);
-}
-
-void launch_logits(const cuda::Kernel& kernel, const backend::LogitWeights* weights, const Rows& x,
-                   const FusedScratch& scratch, const plan::FusedPlan& plan, Stream stream) {
-  constexpr std::size_t kBytesABlock = 16 << 10;
-  kernels::LogitsParams params;
-  if (weights != nullptr) {
-    const quant::Layout& layout = weights->weight.layout;
-    const i64 row_blocks = ceil_div(layout.rows, kernels::kLogitRows);
-    params = {
-        .weight = weights->weight.data,
-        .row_scales = row_scales_of(weights->weight),
-        .bias = weights->bias,
-        .chunks = static_cast<u32>(layout.chunks()),
-        .rows = static_cast<u32>(layout.rows),
-        .logit_blocks = static_cast<u32>(row_blocks * ceil_div(x.count, 2 * plan.logit_pairs)),
-        .row_blocks = divisor(row_blocks),
-        .borrowed_weight = weights->weight.borrowed,
-        .x = static_cast<const u8*>(x.data),
-        .x_stride_bytes = static_cast<u32>(x.stride * 2),
-        .hidden = static_cast<u32>(x.width),
-        .tokens = static_cast<u32>(x.count),
-        .logits = static_cast<float*>(scratch.logits.data),
-        .logits_stride = static_cast<u32>(scratch.logits.stride)};
-  }
-  params.cleared = scratch.claims;
-  params.cleared_pieces = static_cast<u32>(scratch.exchanged_bytes / 16);
-  const i64 clearers =
-      std::min<i64>(static_cast<i64>(ceil_div(scratch.exchanged_bytes, kBytesABlock)), plan.blocks);
-  launch_with_pdl(kernel, params.logit_blocks + clearers, kernels::kLogitThreads, &params, stream);
 }
 
 }  // namespace
@@ -148,18 +104,21 @@ std::size_t fused_scratch_bytes(const backend::ExpertsOp& op, i64 tokens,
                   largest_scratch({op.experts, op.top_k}, tokens, numerics));
 }
 
-FusedExperts::FusedExperts(const backend::ExpertsOp& op, DType dtype, DType out_dtype,
-                           const plan::FusedPlan& plan, const KernelOf& kernel_of)
+FusedExperts::FusedExperts(const backend::ExpertsOp& op, DType out_dtype,
+                           const plan::FusedPlan& plan, const LogitsKernel& logits,
+                           const KernelOf& kernel_of)
     : plan_(plan),
-      logits_(kernel_of(fused_logits_source(dtype, plan.logit_pairs))),
-      layer_(kernel_of(fused_layer_source(op, dtype, out_dtype, plan))) {}
+      logits_config_(logits),
+      logits_(kernel_of(logits.source())),
+      layer_(kernel_of(fused_layer_source(op, logits.dtype, out_dtype, plan))) {}
 
 void FusedExperts::run(const backend::ExpertsOp& op, const backend::ExpertsOperands& operands,
                        const Rows& shared_results, backend::Call call) const {
   const backend::PackedExperts& experts = op.experts;
   const Rows& x = operands.x;
   const FusedScratch scratch(call.scratch, op, x.count, plan_.blocks);
-  launch_logits(*logits_, op.logits(), x, scratch, plan_, call.stream);
+  const std::span cleared(reinterpret_cast<std::byte*>(scratch.claims), scratch.exchanged_bytes);
+  launch(*logits_, logits_config_, {op.logits(), x, scratch.logits, cleared}, call.stream);
 
   const i64 fours = ceil_div(experts.hidden(), 4);
   const kernels::SortParams given = {.ids = operands.ids.data,

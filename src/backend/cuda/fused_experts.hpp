@@ -2,10 +2,9 @@
 #pragma once
 
 #include <cstddef>
-#include <string>
 
 #include "backend/common/backend.hpp"
-#include "backend/cuda/gemm.hpp"
+#include "backend/cuda/logits.hpp"
 #include "backend/cuda/plan/fused.hpp"
 
 namespace turnout::gpu {
@@ -16,8 +15,8 @@ namespace turnout::gpu {
 
 class FusedExperts {
  public:
-  FusedExperts(const backend::ExpertsOp& op, DType dtype, DType out_dtype,
-               const plan::FusedPlan& plan, const KernelOf& kernel_of);
+  FusedExperts(const backend::ExpertsOp& op, DType out_dtype, const plan::FusedPlan& plan,
+               const LogitsKernel& logits, const KernelOf& kernel_of);
 
   /// `shared_results` are those of a shared expert that is unlike the others.
   void run(const backend::ExpertsOp& op, const backend::ExpertsOperands& operands,
@@ -25,6 +24,7 @@ class FusedExperts {
 
  private:
   plan::FusedPlan plan_;
+  LogitsKernel logits_config_;
   const cuda::Kernel* logits_;
   const cuda::Kernel* layer_;
 };

@@ -1,5 +1,6 @@
 #include "backend/cuda/router.hpp"
 
+#include "backend/cuda/logits.hpp"
 #include "backend/cuda/moe_kernels.hpp"
 
 namespace turnout::gpu {
@@ -41,17 +42,24 @@ kernels::GivenSortParams routing_params(const backend::ExpertsOp& op,
 std::vector<cuda::KernelSource> router_sources(const KernelStore& store,
                                                const backend::PackedRouter& router, DType dtype,
                                                i64 tokens) {
+  const cuda::KernelSource select = SelectKernel{router.experts, router.gating.scoring}.source();
+  if (const auto few = logits_kernel(store, router.logits, dtype, tokens))
+    return {select, few->source()};
   const quant::Layout& weight = router.logits.weight.layout;
   const GemmKind kind = logits_kind(dtype);
-  return {SelectKernel{router.experts, router.gating.scoring}.source(),
-          gemm_source(kind, weight.encoding, store.plan_for(kind, weight, tokens).tiling)};
+  return {select, gemm_source(kind, weight.encoding, store.plan_for(kind, weight, tokens).tiling)};
 }
 
 void route(const KernelStore& store, const Rows& x, const backend::PackedRouter& router,
            const Rows& ids, const Rows& weights, backend::Call call) {
   const Rows logits = take_logits(call.scratch, router.logits, x.count);
-  launch(store.gemm(logits_kind(x.dtype), router.logits.weight.layout, x.count),
-         {x, router.logits.weight, logits, floats_at(router.logits.bias)}, store.hardware(), call);
+  if (const auto few = logits_kernel(store, router.logits, x.dtype, x.count)) {
+    launch(store.kernel(*few), *few, {&router.logits, x, logits}, call.stream);
+  } else {
+    launch(store.gemm(logits_kind(x.dtype), router.logits.weight.layout, x.count),
+           {x, router.logits.weight, logits, floats_at(router.logits.bias)}, store.hardware(),
+           call);
+  }
   launch(store.kernel(SelectKernel{router.experts, router.gating.scoring}),
          select_params(router, logits, ids, weights), call.stream);
 }

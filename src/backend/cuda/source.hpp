@@ -26,6 +26,10 @@ inline std::string encoding_name(const quant::Encoding& encoding) {
          number(encoding.offset) + ")}";
 }
 
+inline const float* row_scales_of(const quant::PackedWeight& weight) {
+  return reinterpret_cast<const float*>(weight.data + weight.layout.row_scale_offset(0, 0));
+}
+
 /// A kernel that passes its `params` to `function`. Both are in `turnout::kernels`. Without
 /// `blocks_per_sm`, ptxas may spill a few registers to make room for another block.
 inline cuda::KernelSource kernel_source(const std::string& name, const std::string& header,

@@ -142,5 +142,23 @@ TEST(GpuFused, ChoosesAsTheRouterDoes) {
   check_ties(160, 6, {Routing::Kind::SigmoidGroups, false, 8, 3}, 64, 9);
 }
 
+TEST(GpuFused, SmallLayerHasTheBitsOfItsTwoSteps) {
+  TURNOUT_SKIP_WITHOUT_GPU();
+  FusedCase own(test::kNvfp4, test::kNvfp4, 20, 1168, 80);
+  const MoE layer(Router(own.random.array(DType::Float32, {20, 1168}, kGpu, 0.03), 3), own.experts);
+  for (const i64 tokens : {1, 5}) {
+    const Array x = own.random.array(DType::BFloat16, {tokens, 1168}, kGpu);
+    const Array ids(DType::Int32, {tokens, 3}, kGpu);
+    const Array weights(DType::Float32, {tokens, 3}, kGpu);
+    const Array whole(x.dtype(), x.shape(), kGpu);
+    const Array in_steps(x.dtype(), x.shape(), kGpu);
+    const test::Workspace workspace(layer.workspace_bytes(tokens), kGpu);
+    layer(x, whole, workspace.context());
+    layer.route(x, ids, weights, workspace.context());
+    layer.experts(x, ids, weights, in_steps, workspace.context());
+    EXPECT_TRUE(test::same_bits(whole, in_steps));
+  }
+}
+
 }  // namespace
 }  // namespace turnout::gpu

@@ -38,25 +38,24 @@ i64 activation_bytes(const backend::ExpertsOp& op, i64 tokens, int blocks) {
 }  // namespace
 
 int most_fused_blocks(const backend::ExpertsOp& op, i64 tokens, const Numerics& numerics) {
-  constexpr i64 kMostSelected = 512;  // More logits do not fit a thread's registers.
   constexpr i64 kShortestRun = 4;
+  constexpr i64 kMostChunks = 1 << 21;  // For kernels::Divisor.
   const backend::PackedExperts& experts = op.experts;
-  // Rows are not reordered, and one row cannot take two factors on its input.
-  if (numerics.batch_invariant || !op.local() || tokens > kernels::kMaxFusedTokens ||
+  // A router makes no difference here, so that given ids give the same bits as its own choice.
+  if (numerics.batch_invariant || !op.local() ||
+      !kernels::are_few_tokens(tokens, experts.hidden()) ||
       tokens * op.token_slots() > kernels::kMaxFusedSlots ||
-      (op.router != nullptr ? experts.count() > kMostSelected
-                            : experts.grouped() > kernels::kMaxFusedExperts ||
-                                  (experts.weights_on_input && op.top_k > 1)) ||
-      experts.first.layout.encoding.reordered || experts.down.layout.encoding.reordered ||
-      (op.logits() != nullptr && experts.hidden() % quant::kStepColumns != 0)) {
+      experts.count() > kernels::kMaxFusedExperts ||
+      experts.intermediate() > kernels::kMaxFusedColumns) {
+    return 0;
+  }
+  // Rows are not reordered, and a token that names an expert twice has one row with one factor.
+  if (experts.first.layout.encoding.reordered || experts.down.layout.encoding.reordered ||
+      (experts.weights_on_input && op.top_k > 1)) {
     return 0;
   }
   const i64 chunks = most_groups(op, tokens) * expert_chunks(experts.first);
-  // Within these, kernels::Divisor is exact.
-  constexpr i64 kMostColumns = 1 << 15;
-  constexpr i64 kMostChunks = 1 << 21;
-  if (std::max(experts.hidden(), experts.intermediate()) > kMostColumns || chunks > kMostChunks)
-    return 0;
+  if (chunks > kMostChunks) return 0;
   return static_cast<int>(
       std::min<i64>(ceil_div(chunks, kernels::kWorkers * kShortestRun), kernels::kMaxFusedBlocks));
 }
@@ -66,9 +65,10 @@ std::optional<FusedPlan> plan_fused(const backend::ExpertsOp& op, i64 tokens,
   constexpr int kStageWeights = 9216;
   const int blocks = std::min(most_fused_blocks(op, tokens, numerics), hardware.sms);
   if (blocks == 0 || !hardware.tma) return std::nullopt;
+  // A small SM has smaller stages.
   const auto stage_weights = [&](const quant::PackedWeight& weight) {
     const int chunk = weight.layout.encoding.chunk_bytes();
-    return std::max(1, kStageWeights / chunk) * chunk;
+    return std::max(1, std::min(kStageWeights, hardware.shared_bytes_per_sm / 20) / chunk) * chunk;
   };
   FusedPlan plan = {
       .blocks = blocks,
@@ -87,13 +87,6 @@ std::optional<FusedPlan> plan_fused(const backend::ExpertsOp& op, i64 tokens,
                     most_groups(op, tokens);
   const bool fills = 4 * plan.stage_weights > 3 * kStageWeights;
   plan.stages_in_flight = fills && bytes <= kMostBytesABlockForOne * blocks ? 1 : 2;
-  if (const backend::LogitWeights* logits = op.logits()) {
-    const i64 row_blocks = ceil_div(logits->weight.layout.rows, kernels::kLogitRows);
-    while (plan.logit_pairs < kernels::kMaxLogitPairs && 2 * plan.logit_pairs < tokens &&
-           row_blocks * ceil_div(tokens, 2 * plan.logit_pairs) > hardware.sms) {
-      plan.logit_pairs *= 2;
-    }
-  }
   // The extra exchange takes about as long as one more turn of a block's consumers.
   plan.shares_activation =
       experts.intermediate() * std::min<i64>(tokens, 2) > 4 * i64{kernels::kFusedConsumers};

@@ -15,7 +15,6 @@ struct FusedPlan {
   int stage_weights = 0;  ///< In bytes.
   int stages = 0;
   int stages_in_flight = 0;
-  int logit_pairs = 1;  ///< Of tokens, for a block of logits.
   bool shares_activation = false;
 };
 

@@ -82,11 +82,18 @@ __device__ __forceinline__ void make_groups(Routing& routing, const FusedParams&
   if (warp < given.tokens) routing.choose(params.routing, table, warp, lane);
   __syncwarp();
   if (Routing::kDistinct && given.tokens == 1) {
-    // Each slot is then a group.
-    for_each_choice(params, table, [&](int /*token*/, u16 /*choice*/, u16 slot, u16 expert) {
+    // Each slot is then a group, in the order that the scan would give.
+    for_each_choice(params, table, [&](int /*token*/, int /*choice*/, int /*slot*/, u16 expert) {
+      u16 place = 0;
+#pragma unroll 1
+      for (int first = 0; first < given.token_slots; first += 8) {
+#pragma unroll
+        for (int i = first; i < first + 8; ++i)
+          place += (i < given.token_slots) & (table.ids[i] < expert);
+      }
       table.choosers[expert] = 1;
-      table.starts[expert] = {slot, slot};
-      table.groups[slot] = {expert, slot, 1};
+      table.starts[expert] = {place, place};
+      table.groups[place] = {expert, place, 1};
       table.group_count = table.row_count =
           params.shared_results != nullptr ? given.top_k : given.token_slots;
     });

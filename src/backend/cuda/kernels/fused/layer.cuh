@@ -90,7 +90,7 @@ class FusedLayer {
     place_slots<Spec::kWeightsOnInput>(params, table);
     ptx::finish_copies();
     ptx::sync_first_threads<kFusedConsumers>();
-    // It also lets the producers see the whole table.
+    // Announcing also lets the producers see the whole table.
     if (threadIdx.x == kLooker) shares.announce(*params.claims, seen);
     __syncwarp();
 

@@ -14,12 +14,23 @@ inline constexpr int kFusedConsumers = kWorkers * kGroupThreads;
 inline constexpr int kFusedThreads = kFusedConsumers + kWorkers * kWarpThreads;
 inline constexpr int kMaxFusedTokens = kFusedConsumers / kWarpThreads;
 inline constexpr int kMaxFusedSlots = 256;
-inline constexpr int kMaxFusedExperts = kFusedThreads;
+/// More logits do not fit the registers of a warp.
+inline constexpr int kMaxFusedExperts = 512;
+inline constexpr int kMaxFusedColumns = 1 << 15;
 inline constexpr int kMaxFusedBlocks = 192;
 inline constexpr int kLogitThreads = 256;
 // A block of logits has these rows, by up to so many pairs of tokens.
 inline constexpr int kLogitRows = 4;
 inline constexpr int kMaxLogitPairs = 4;
+
+/// The launch bound that gives a thread 72 registers, so that a block of each kernel fits an SM.
+inline constexpr int kFusedBound = 896;
+
+/// The logits read x in whole steps, and `Divisor` is exact up to that width.
+constexpr bool are_few_tokens(i64 tokens, i64 hidden) {
+  return tokens <= kMaxFusedTokens && hidden % quant::kStepColumns == 0 &&
+         hidden <= kMaxFusedColumns;
+}
 
 /// What memory that blocks exchange holds until it is written. As a float it is a NaN that no
 /// result has.
@@ -76,12 +87,12 @@ struct FusedParams {
   u32 stages_in_flight = 0;
   u32 activated = 0;  ///< Where in `parts` the hidden activations are, if blocks exchange them.
   Divisor blocks;
-  u32 experts = 0;  ///< With a shared one, unless it has `shared_results`.
+  u32 experts = 0;  ///< Those that groups can have.
   /// Those of a shared expert that is unlike the others, and so has had kernels of its own.
   const u16* shared_results = nullptr;
   u32 shared_stride = 0;
   u32 block_outputs = 0;  ///< In fours.
-  Divisor token_outputs;  ///< The same.
+  Divisor token_outputs;  ///< In fours.
   const u8* x = nullptr;
   u32 x_stride_bytes = 0;
   u32 hidden = 0;
@@ -118,7 +129,7 @@ struct alignas(8) Group {
   u16 tokens;
 };
 
-/// A slot's group and its sorted row, or a row's token and its group.
+/// A group, with a sorted row or a token of it.
 struct alignas(4) IndexPair {
   u16 group;
   u16 index;
@@ -127,8 +138,8 @@ struct alignas(4) IndexPair {
 struct GroupTable {
   int ids[kMaxFusedSlots];  ///< Negative if the slot is skipped.
   float weights[kMaxFusedSlots];
-  u32 choosers[kMaxFusedExperts];  ///< A bit for each token.
-  IndexPair starts[kMaxFusedExperts];
+  u32 choosers[kFusedThreads];      ///< A bit for each token.
+  IndexPair starts[kFusedThreads];  ///< Each expert's first group and sorted row.
   Group groups[kMaxFusedSlots];
   IndexPair slot_rows[kMaxFusedSlots];
   IndexPair row_tokens[kMaxFusedSlots];

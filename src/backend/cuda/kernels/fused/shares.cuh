@@ -22,7 +22,7 @@ class Shares {
     looked_.init(1);
     shares_[0] = static_cast<u8>(blockIdx.x);
   }
-  /// The same. A barrier must follow.
+  /// For the claimer. A barrier must follow.
   __device__ void claim_own(Claims& claims) {
     const bool own = claim(claims, blockIdx.x);
     atomicAdd(&claims.last_started, 1U);

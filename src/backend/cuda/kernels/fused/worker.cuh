@@ -37,6 +37,7 @@ class Worker {
       u8* const stage = rings + i * kStageBytes;
       reinterpret_cast<ptx::Barrier*>(stage + kFull)->init(1);
       reinterpret_cast<ptx::Barrier*>(stage + kEmpty)->init(kGroupThreads);
+      ptx::fence_async_proxy();
     }
   }
 
