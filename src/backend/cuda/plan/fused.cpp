@@ -64,7 +64,12 @@ std::optional<FusedPlan> plan_fused(const backend::ExpertsOp& op, i64 tokens,
                                     const Numerics& numerics, const Hardware& hardware) {
   constexpr int kStageWeights = 9216;
   const int blocks = std::min(most_fused_blocks(op, tokens, numerics), hardware.sms);
-  if (blocks == 0 || !hardware.tma) return std::nullopt;
+  const backend::PackedExperts& experts = op.experts;
+  const i64 expert_bytes =
+      (experts.first.layout.bytes() + experts.down.layout.bytes()) / experts.count();
+  // The GEMMs stream larger experts faster, by more than their launches take.
+  constexpr i64 kMostExpertBytes = 128 << 20;
+  if (blocks == 0 || !hardware.tma || expert_bytes > kMostExpertBytes) return std::nullopt;
   // A small SM has smaller stages.
   const auto stage_weights = [&](const quant::PackedWeight& weight) {
     const int chunk = weight.layout.encoding.chunk_bytes();
@@ -82,9 +87,7 @@ std::optional<FusedPlan> plan_fused(const backend::ExpertsOp& op, i64 tokens,
   if (plan.stages < 2) return std::nullopt;
   // A second stage in flight gains a few percent of bandwidth, and costs half a microsecond.
   constexpr i64 kMostBytesABlockForOne = 800 << 10;
-  const backend::PackedExperts& experts = op.experts;
-  const i64 bytes = (experts.first.layout.bytes() + experts.down.layout.bytes()) / experts.count() *
-                    most_groups(op, tokens);
+  const i64 bytes = expert_bytes * most_groups(op, tokens);
   const bool fills = 4 * plan.stage_weights > 3 * kStageWeights;
   plan.stages_in_flight = fills && bytes <= kMostBytesABlockForOne * blocks ? 1 : 2;
   // The extra exchange takes about as long as one more turn of a block's consumers.
