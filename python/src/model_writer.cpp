@@ -41,8 +41,9 @@ std::string write_model(ModelWriter& writer, const checkpoint::Path& out,
 }  // namespace
 
 void bind_model_writer(nb::module_& module) {
-  nb::class_<ModelWriter>(module, "ModelWriter", nb::is_final(),
-                          "Writes a model that is in memory as a compressed-tensors checkpoint.")
+  nb::class_<ModelWriter>(
+      module, "ModelWriter", nb::is_final(),
+      "Writes a model that is in memory in a public layout that holds it exactly.")
       .def(nb::init<std::string>(), "config"_a)
       .def("add_tensor", add_plain_tensor, "name"_a, "dtype"_a, "shape"_a, "nbytes"_a, "read"_a,
            "dtype is as safetensors spells it. read() gives the bytes, as uint8 on the CPU.")

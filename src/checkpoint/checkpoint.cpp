@@ -96,8 +96,14 @@ detail::CheckpointData::CheckpointData(const Path& absolute_folder)
 
 WeightFinder detail::CheckpointData::finder() const {
   if (refuses_adapter) refuse_adapter(folder);
-  return {store, importer_for(config, quantization_text, folder), false,
-          checkpoint::declared_dtype(config)};
+  const WeightFinder plain = {store, importer_for(config, quantization_text, folder), false,
+                              checkpoint::declared_dtype(config)};
+  WeightFinder guessing = plain;
+  guessing.guess_input_sizes =
+      [this, shared = std::make_shared<const WeightFinder>(plain)](const StoredWeight& weight) {
+        return input_sizes.guess(*shared, config, weight);
+      };
+  return guessing;
 }
 
 Checkpoint::Checkpoint(const std::filesystem::path& folder)

@@ -4,6 +4,7 @@
 #include <optional>
 #include <string>
 
+#include "checkpoint/input_sizes.hpp"
 #include "checkpoint/json.hpp"
 #include "checkpoint/quantizing.hpp"
 #include "checkpoint/tensor_store.hpp"
@@ -22,6 +23,7 @@ struct CheckpointData {
   checkpoint::Json config;
   std::optional<std::string> quantization_text;  ///< Of hf_quant_config.json.
   checkpoint::TensorStore store;
+  checkpoint::InputSizes input_sizes;
   bool refuses_adapter = true;
 
   [[nodiscard]] checkpoint::WeightFinder finder() const;

@@ -64,9 +64,10 @@ Weight load_on_cpu(std::span<const StoredMatrix> matrices, const Dims& shape,
     const bool halves = options.half_activations || options.device.is_cuda();
     const Format format =
         options.quantize.value_or(halves ? for_halves(first.format) : first.format);
-    return detail::quantize_parts(format,
-                                  {options.group_size, false, options.bits, options.rounding},
-                                  shape, dense, scaling_of(matrices, format));
+    const QuantizeOptions how = {options.group_size, false, options.bits, options.rounding};
+    detail::Scaling scaling = scaling_of(matrices, format);
+    scaling.input_sizes = input_sizes_of(first, format, how);
+    return detail::quantize_parts(format, how, shape, dense, std::move(scaling));
   });
 }
 

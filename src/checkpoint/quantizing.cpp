@@ -76,6 +76,16 @@ quant::ScaleType scale_type_of(const StoredWeight& weight, Format format) {
   return detail::scaling_for(format, weight.model_dtype.value_or(stored)).type;
 }
 
+std::vector<float> input_sizes_of(const StoredWeight& weight, Format format,
+                                  const QuantizeOptions& options) {
+  const quant::Layout layout = detail::quantized_layout("quantize", format, options, {0, 0});
+  const bool searches =
+      options.rounding == Rounding::Search && layout.group_size > 0 &&
+      quant::gains_by_search(layout.encoding.element, layout.encoding.scale, true);
+  return searches && weight.guess_input_sizes ? weight.guess_input_sizes(weight)
+                                              : std::vector<float>();
+}
+
 detail::Scaling scaling_of(std::span<const StoredMatrix> matrices, Format format) {
   const StoredWeight& first = *matrices[0].weight;
   detail::Scaling scaling = {scale_type_of(first, format)};

@@ -27,6 +27,10 @@ namespace turnout::checkpoint {
 
 [[nodiscard]] quant::ScaleType scale_type_of(const StoredWeight& weight, Format format);
 
+/// For `Scaling`. Empty unless there is a search that they would guide.
+[[nodiscard]] std::vector<float> input_sizes_of(const StoredWeight& weight, Format format,
+                                                const QuantizeOptions& options);
+
 /// For matrices that make one matrix. They share any global scale with each other and with
 /// those in their `fused_with`, as vLLM keeps only one.
 [[nodiscard]] detail::Scaling scaling_of(std::span<const StoredMatrix> matrices, Format format);

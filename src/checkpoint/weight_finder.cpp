@@ -37,6 +37,7 @@ std::vector<const StoredTensor*> WeightFinder::unused(const StoredWeight& weight
 StoredWeight WeightFinder::find(const std::string& module, bool transposed) const {
   StoredWeight weight = importer->describe({store, module, transposed, headers_only});
   weight.model_dtype = model_dtype;
+  weight.guess_input_sizes = guess_input_sizes;
   return weight;
 }
 

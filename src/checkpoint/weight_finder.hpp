@@ -26,6 +26,7 @@ struct WeightFinder {
   std::shared_ptr<const Importer> importer;
   bool headers_only = false;  ///< As in `Module`.
   std::optional<DType> model_dtype = {};
+  decltype(StoredWeight::guess_input_sizes) guess_input_sizes = {};
 
   [[nodiscard]] bool has(const std::string& module) const { return has_weight(store, module); }
   /// Whether it lies within a module that has a weight of its own, as a low-rank residual does.

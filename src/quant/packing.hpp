@@ -479,7 +479,8 @@ TURNOUT_FLATTEN inline int largest_in_tile(const RowSource& dense, i64 tile, Lan
   const i64 steps = ceil_div(dense.scale_rows == 1 ? width : i64{kBlockSize}, kStepColumns);
   const int row_lanes =
       dense.scale_rows == 1 || lanes.count == 1 ? lanes.count : kBlockSize / kStepColumns;
-  int largest = 0;
+  // One for each column of a step, so that a CPU reduces them only once.
+  Step<int> largest = {};
   for (i64 row = first_row + lanes.own / row_lanes;
        row < first_row + dense.scale_rows && row < dense.values.rows;
        row += lanes.count / row_lanes) {
@@ -487,10 +488,14 @@ TURNOUT_FLATTEN inline int largest_in_tile(const RowSource& dense, i64 tile, Lan
     for (i64 step = lanes.own % row_lanes; step < steps; step += row_lanes) {
       const Step<float> numbers = values.numbers(begin + step * kStepColumns);
       TURNOUT_UNROLL_ON_GPU
-      for (const float value : numbers.at) largest = max_magnitude(largest, value);
+      for (int i = 0; i < kStepColumns; ++i)
+        largest.at[i] = max_magnitude(largest.at[i], numbers.at[i]);
     }
   }
-  return largest;
+  int overall = 0;
+  TURNOUT_UNROLL_ON_GPU
+  for (const int one : largest.at) overall = one > overall ? one : overall;
+  return overall;
 }
 
 /// Writes a lane's share of one row of `out`, which has all the weight's values.

@@ -28,6 +28,7 @@ struct RowSource {
   StridedRows offsets = {};              ///< Zero points or biases, as the layout has them.
   ScaleType rounding = ScaleType::None;  ///< What dense rows' scales are chosen as.
   bool searches = false;                 ///< Whether they are searched for the least error.
+  Importance importance = nullptr;       ///< For that search.
 
   PackedWeight packed = {};
   i64 first_column = 0;  ///< Of `packed`.
@@ -38,6 +39,8 @@ class TensorRow {
  public:
   TensorRow(const RowSource& source, const Layout& layout, i64 row)
       : TensorRow(source, layout, row / source.values.rows, row % source.values.rows) {}
+
+  [[nodiscard]] const StridedRow& values() const { return values_; }
 
  protected:
   const RowSource& source_;
@@ -76,8 +79,6 @@ class CodedRow : public TensorRow {
       return {scale, 0, offset};
     return {scale, static_cast<int>(offset)};
   }
-
-  [[nodiscard]] const StridedRow& values() const { return values_; }
 
   /// A step's codes where they lie, or null if they have gaps or are wider than the element.
   [[nodiscard]] const u8* bytes(i64 column) const {
@@ -157,7 +158,7 @@ class DenseRow : public TensorRow {
     if constexpr (kTraits.is_unsigned)
       return round_scale(divide(scales_.number(0), top() * 0.49F), source_.rounding);
     if constexpr (kElement == Element::E2M1) {
-      if (searches()) return largest_binade(lane, lanes);
+      if (searches() && source_.rounding == ScaleType::E4M3) return largest_binade(lane, lanes);
     } else if (searches()) {
       return largest_int4_candidate(source_.rounding, scales_.number(0));
     }
@@ -170,16 +171,22 @@ class DenseRow : public TensorRow {
     const bool given = source_.global_scales.first.data == nullptr;
     return given ? divide(1, divide(1, global_scale_)) : global_scale_;
   }
+  /// The global scale that codes and scales are chosen by.
+  [[nodiscard]] float divisor() const { return global_scale_; }
 
   [[nodiscard]] Group group(i64 column) const {
     if constexpr (!kTraits.is_quantized()) return {1};
     if (layout_.group_size == 0) return symmetric(scales_.number(0));
     if (!knows_largest()) return symmetric(scales_.number(column / kBlockSize));
     if constexpr (kTraits.is_unsigned) return spanning(column);
+    return group_from(layout_.group_of(column) * layout_.group_size);
+  }
+
+  /// For signed codes in groups within the row: the one that starts at `first`.
+  [[nodiscard]] Group group_from(i64 first) const {
     // As integers, the bits of positive floats order as they do, and those of negative ones too.
     int above = 0;
     u32 below = 0x80000000U;
-    const i64 first = layout_.group_of(column) * layout_.group_size;
     for (i64 at = first; at < first + layout_.group_size; at += kStepColumns) {
       const Step<float> step = values_.numbers(at);
       TURNOUT_UNROLL_ON_GPU
@@ -201,9 +208,15 @@ class DenseRow : public TensorRow {
     const Group plain = symmetric(float_from_magnitude(max_magnitude(above, lowest)));
     if constexpr (kTraits.bits == 4) {
       if (!searches() || !search().holds(plain, lowest, highest)) return plain;
-      if constexpr (!kTraits.is_integer)
-        return {best_e4m3_scale(values_.numbers(first), plain.scale, global_scale_)};
-      return best(int4_candidates(source_.rounding, plain.scale, -lowest, highest), first);
+      if constexpr (kTraits.is_integer) {
+        return best(int4_candidates(source_.rounding, plain.scale, -lowest, highest), first);
+      } else if (source_.rounding == ScaleType::E8M0) {
+        // Half the scale clips the largest values. It comes first, as the finer grid.
+        return best(Candidates<2>{{{plain.scale / 2}, plain}}, first);
+      } else {
+        return {best_e4m3_scale(values_.numbers(first), plain.scale, global_scale_,
+                                importance_at(first))};
+      }
     }
     return plain;
   }
@@ -282,7 +295,8 @@ class DenseRow : public TensorRow {
 
   [[nodiscard]] bool searches() const {
     const Element element = kTraits.is_unsigned ? layout_.encoding.element : kElement;
-    return gains_by_search(element, source_.rounding) && source_.searches;
+    return gains_by_search(element, source_.rounding, source_.importance != nullptr) &&
+           source_.searches;
   }
 
   [[nodiscard]] GroupSearch<kElement> search() const {
@@ -292,9 +306,14 @@ class DenseRow : public TensorRow {
   /// For the group that starts at `first`.
   template <int kCount>
   [[nodiscard]] Group best(const Candidates<kCount>& all, i64 first) const {
-    return search().best(all, layout_.group_size / kStepColumns, [own = values_, first](int step) {
-      return own.numbers(first + i64{step} * kStepColumns);
-    });
+    return search().best(
+        all, layout_.group_size / kStepColumns,
+        [own = values_, first](int step) { return own.numbers(first + i64{step} * kStepColumns); },
+        importance_at(first));
+  }
+
+  [[nodiscard]] Importance importance_at(i64 column) const {
+    return source_.importance == nullptr ? nullptr : source_.importance + column;
   }
 
   [[nodiscard]] Group symmetric(float largest) const {

@@ -10,10 +10,11 @@
 
 namespace turnout::quant {
 
-/// Whether a search pays. A power of two has no neighbour near enough to win, and the error of
-/// 8-bit codes is too small to matter.
-constexpr bool gains_by_search(Element element, ScaleType type) {
-  return traits_of(element).bits < 8 && type != ScaleType::None && type != ScaleType::E8M0;
+/// Whether a search pays. The error of 8-bit codes is too small to matter, and a power of two has
+/// no neighbour near enough to win, unless some columns count for more than others.
+constexpr bool gains_by_search(Element element, ScaleType type, bool has_importance) {
+  return traits_of(element).bits < 8 && type != ScaleType::None &&
+         (type != ScaleType::E8M0 || has_importance);
 }
 
 /// The first is plain rounding's, and wins a tie. So what that holds exactly stays exact.
@@ -78,6 +79,10 @@ inline float largest_int4_candidate(ScaleType type, float largest) {
   return is_finite(scale) ? scale : 65504;
 }
 
+/// For each column, how much its error counts: a factor of the distance, in 15 bits, of which each
+/// group has the largest. Null counts all alike. Only the CPU has any, as it quantizes checkpoints.
+using Importance = const short*;
+
 /// Measures candidates against a group's values.
 template <Element kElement>
 class GroupSearch {
@@ -94,9 +99,10 @@ class GroupSearch {
     return unit > 0x1p-100F && plain.bias - lowest <= reach && highest - plain.bias <= reach;
   }
 
-  /// `values(step)` gives each of the group's `steps`.
+  /// `values(step)` gives each of the group's `steps`. `importance` starts at its first column.
   template <int kCount, class Values>
-  [[nodiscard]] Group best(const Candidates<kCount>& all, int steps, const Values& values) const {
+  [[nodiscard]] Group best(const Candidates<kCount>& all, int steps, const Values& values,
+                           Importance importance) const {
     const Group& plain = all.at[0];
     Grid grids[kCount];
     float errors[kCount] = {};
@@ -108,8 +114,10 @@ class GroupSearch {
 #endif
     for (int step = 0; step < steps; ++step) {
       const Step<Fixed> places = places_of(values(step), plain.bias, factor);
+      const Importance own = importance == nullptr ? nullptr : importance + step * kStepColumns;
       TURNOUT_UNROLL
-      for (int i = 0; i < kCount; ++i) errors[i] += static_cast<float>(error_of(places, grids[i]));
+      for (int i = 0; i < kCount; ++i)
+        errors[i] += static_cast<float>(error_of(places, grids[i], own));
     }
     Group chosen = plain;
     float least = errors[0];
@@ -170,16 +178,32 @@ class GroupSearch {
   }
 
   /// The sum of the squared distances to the nearest codes.
-  [[nodiscard]] int error_of(const Step<Fixed>& places, const Grid& grid) const {
+  [[nodiscard]] int error_of(const Step<Fixed>& places, const Grid& grid,
+                             [[maybe_unused]] Importance importance) const {
     int sum = 0;
+#ifndef __CUDACC__
+    if (importance != nullptr) {
+      TURNOUT_UNROLL_ON_GPU
+      for (int i = 0; i < kStepColumns; ++i) {
+        const auto wide = static_cast<Fixed>(distance_of(places.at[i], grid) * 4);
+        const auto weighted = static_cast<Fixed>(wide * importance[i] >> 16);
+        sum += weighted * weighted;
+      }
+      return sum;
+    }
+#endif
     TURNOUT_UNROLL_ON_GPU
     for (const Fixed place : places.at) {
-      auto code = static_cast<Fixed>(place * grid.slope >> 16);
-      if constexpr (kTraits.is_integer) code = static_cast<Fixed>(code + grid.offset);
-      const auto distance = static_cast<Fixed>(code - nearest(code));
+      const Fixed distance = distance_of(place, grid);
       sum += distance * distance;
     }
     return sum;
+  }
+
+  [[nodiscard]] Fixed distance_of(Fixed place, const Grid& grid) const {
+    auto code = static_cast<Fixed>(place * grid.slope >> 16);
+    if constexpr (kTraits.is_integer) code = static_cast<Fixed>(code + grid.offset);
+    return static_cast<Fixed>(code - nearest(code));
   }
 
   [[nodiscard]] Fixed nearest(Fixed code) const {
@@ -205,9 +229,12 @@ class GroupSearch {
 // Inlined, it makes NVRTC lose the kernel's constants, and emit five times the code.
 __attribute__((noinline))
 #endif
-inline float best_e4m3_scale(Step<float> values, float plain, float global_scale) {
+inline float best_e4m3_scale(Step<float> values, float plain, float global_scale,
+                             Importance importance) {
   const GroupSearch<Element::E2M1> search(4, global_scale);
-  return search.best(e4m3_candidates(plain), 1, [&](int /*step*/) { return values; }).scale;
+  return search.best(
+                   e4m3_candidates(plain), 1, [&](int /*step*/) { return values; }, importance)
+      .scale;
 }
 
 }  // namespace turnout::quant

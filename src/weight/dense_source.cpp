@@ -53,6 +53,18 @@ float limit_of(Element element, ScaleType type) {
               : "every value must be finite");
 }
 
+/// No column counts for so little that fixed point would lose its error.
+std::vector<short> importance_of(std::span<const float> sizes, std::size_t group_size) {
+  constexpr float kLeastShare = 1.0F / 16;
+  std::vector<short> importance;
+  for (; !sizes.empty(); sizes = sizes.subspan(group_size)) {
+    const float largest = std::ranges::max(sizes.first(group_size));
+    for (const float size : sizes.first(group_size))
+      importance.push_back(static_cast<short>(std::max(size / largest, kLeastShare) * 0x7fff));
+  }
+  return importance;
+}
+
 }  // namespace
 
 Scaling scaling_for(Format format, DType dtype) {
@@ -78,6 +90,10 @@ DenseSource::DenseSource(std::string_view name, const Tensor& values, const quan
   const quant::FormatInfo& info = quant::info_of(layout.encoding);
   if (values.dtype() == DType::Float64 && layout.encoding.code_bits() == 16) {
     rows_.values.first.type = quant::NumberType::Float64RoundedToOdd;
+  }
+  if (!scaling.input_sizes.empty() && layout.group_size > 0) {
+    importance_ = importance_of(scaling.input_sizes, layout.group_size);
+    rows_.importance = importance_.data();
   }
   const bool blocks = info.has_blocks() && layout.group_size > 0;
   rows_.scale_rows = blocks ? quant::kBlockSize : 1;

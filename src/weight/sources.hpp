@@ -4,6 +4,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "quant/row_sources.hpp"
 #include "turnout/array.hpp"
@@ -50,6 +51,8 @@ struct Scaling {
   quant::ScaleType type = quant::ScaleType::None;  ///< What they are rounded to.
   float global_scale = 0;                          ///< Or 0 for each matrix's own.
   Rounding rounding = Rounding::Search;
+  /// How large each column's input is, in any unit, or none. For values on the CPU.
+  std::vector<float> input_sizes = {};
 };
 
 /// For a model of this dtype: integer codes get scales that survive a cast to it.
@@ -71,6 +74,7 @@ class DenseSource {
  private:
   std::optional<Array> maxima_;
   std::optional<Array> global_scales_;
+  std::vector<short> importance_;
   quant::RowSource rows_;
   float largest_ = 0;
 };

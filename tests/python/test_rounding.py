@@ -4,9 +4,10 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.torch import load_file
 
 import turnout as tn
-from models import save_model
+from models import read_config, save_model, write_model
 from producers import PRODUCERS
 from support import random, values_of
 from turnout import hf
@@ -117,6 +118,66 @@ def test_the_option_reaches_every_way_to_quantize_a_checkpoint(tmp_path, format)
         assert torch.equal(logits, hf.from_pretrained(out, device="cpu")(tokens).logits)
         outputs.append((weight, written.moe(0)(x), logits))
     assert not any(map(torch.equal, *outputs))
+
+
+LOUD = torch.arange(5, 256, 32)
+
+
+def with_loud_channels(folder, sign):
+    """Gives a model one of the two signs of large input channels that trained models have."""
+    tensors = load_file(folder / "model.safetensors")
+    for name, tensor in tensors.items():
+        if sign == "gates" and name.endswith(("gate_proj.weight", "w1.weight", "linear.weight")):
+            if "output_linear" not in name:
+                tensor[..., LOUD] += tensor.std()
+        elif name.endswith("layernorm.weight"):
+            tensor.fill_(1)
+            if sign != "gates" and "post_attention" in name:
+                tensor[LOUD] = 0.05
+            if sign == "norms less one":
+                tensor -= 1 + 0.01 * random(256)
+    return write_model(folder, tensors, read_config(folder))
+
+
+def loud_share(checkpoint, name, format):
+    """The squared error for such inputs, as a share of that of the search that knows of none."""
+    matrix = torch.from_dlpack(checkpoint.tensor(f"{name}.weight")).flatten(0, -2)
+    sizes = torch.ones(256).index_fill(0, LOUD, 8)
+    guided, blind = (
+        ((values_of(weight).flatten(0, -2) - matrix) * sizes).square().sum()
+        for weight in (checkpoint.weight(name, quantize=format), tn.quantize(matrix, format))
+    )
+    return guided / blind
+
+
+@pytest.mark.parametrize(
+    ("family", "gate"),
+    [
+        ("dense", "mlp.up_proj"),
+        ("mixtral", "block_sparse_moe.experts.1.w3"),
+        ("granite", "block_sparse_moe.input_linear"),
+    ],
+)
+@pytest.mark.parametrize(("format", "share"), [("nvfp4", 0.8), ("w4", 0.8), ("mxfp4", 1)])
+def test_a_checkpoint_shows_which_columns_count(tmp_path, family, gate, format, share):
+    folder = with_loud_channels(save_model(tmp_path / "model", family), "gates")
+    for module in (gate, "self_attn.q_proj"):
+        assert loud_share(tn.Checkpoint(folder), f"model.layers.1.{module}", format) < share
+    assert main(["quantize", str(folder), str(tmp_path / "out"), "--format", format]) == 0
+    tokens = torch.tensor([[3, 4, 5]])
+    at_load = hf.from_pretrained(folder, format, "cpu")(tokens).logits
+    assert torch.equal(hf.from_pretrained(tmp_path / "out", device="cpu")(tokens).logits, at_load)
+
+
+@pytest.mark.parametrize("sign", ["norms", "norms less one"])
+def test_norms_guide_attention_if_they_are_stored_as_they_apply(tmp_path, sign):
+    checkpoint = tn.Checkpoint(with_loud_channels(save_model(tmp_path, "dense"), sign))
+    shares = [
+        loud_share(checkpoint, f"model.layers.0.{module}", "w4")
+        for module in ("self_attn.k_proj", "self_attn.o_proj", "mlp.up_proj")
+    ]
+    assert shares[0] < 0.8 if sign == "norms" else shares[0] == 1
+    assert shares[1:] == [1, 1]
 
 
 def test_a_rounding_that_cannot_apply_is_named(tmp_path):

@@ -1,6 +1,7 @@
 """What `save_pretrained` writes, and the formats by part and from FP8 of `turnout quantize`."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -10,8 +11,9 @@ from compressed_tensors.quantization import QuantizationConfig
 from compressed_tensors.utils.match import is_match
 
 import turnout as tn
-from models import FAMILIES, read_config, save_model, write_model
+from models import FAMILIES, by_module, pack_model, read_config, save_model, write_model
 from moe_types import save_shrunk
+from producers import KFirst, Mlx, ModelOpt
 from support import random, values_of
 from test_written_models import (
     MISREAD,
@@ -24,6 +26,7 @@ from test_written_models import (
     save_small,
     tensors_in,
 )
+from turnout._core import Importer
 from turnout.cli import main
 
 # A matrix whose rows are one group is packed in another way when it is loaded, which may change the
@@ -135,6 +138,17 @@ def test_a_mixture_of_every_format(tmp_path, source, device):
         transformers.AutoModelForCausalLM.from_pretrained(saved)
 
 
+def test_mixed_gives_a_deep_model_8_bits_at_both_ends(tmp_path):
+    sizes = SMALL | {"num_hidden_layers": 16, "num_local_experts": 2}
+    folder = save_small(tmp_path / "model", "mixtral", **sizes)
+    written = quantized(folder, tmp_path / "written", "mixed")
+    assert_same_as_at_load(written, folder, "mixed")
+    assert_compressed_tensors_reads(written)
+    name = "model.layers.{}.block_sparse_moe.experts.0.w2"
+    formats = [tn.Checkpoint(written).weight(name.format(layer)).format for layer in range(16)]
+    assert formats == ["w8", *["nvfp4"] * 14, "w8"]
+
+
 def test_a_packed_table_stays_tied(tmp_path, source):
     assert_saves(load(source("dense"), {"embed_tokens": "w8"}), tmp_path)
     assert not any("lm_head" in name for name in tensors_in(tmp_path))
@@ -190,20 +204,96 @@ def test_it_writes_the_model_as_it_now_is(tmp_path, source):
     assert load(tmp_path).generation_config.max_new_tokens == 7
 
 
-def test_what_cannot_be_exact_is_refused_before_anything_is_written(tmp_path, source):
-    model, out = load(source("dense"), "w8"), tmp_path / "out"
+# The reciprocals of floats just above one skip every other float below it.
+NO_RECIPROCAL = 1 - 2**-24
+
+
+class ModelOptWithoutReciprocal(ModelOpt):
+    def pack(self, matrix):
+        stored, values = super().pack(matrix)
+        return stored | {"weight_scale_2": torch.tensor(NO_RECIPROCAL * 2**-14)}, values
+
+
+@pytest.mark.parametrize(
+    "producer",
+    [
+        ModelOptWithoutReciprocal(),
+        KFirst("gptq", group=32, desc_act=True),
+        KFirst("gptq_v2", bits=3, group=64, symmetric=False, desc_act=True),
+        KFirst("gptq", bits=2, symmetric=False),
+        KFirst("gptq_v2", bits=8, group=32, symmetric=False),
+        Mlx(bits=3, group_size=64),
+        Mlx(bits=6, group_size=32),
+    ],
+    ids=lambda one: "-".join(str(value) for value in one.config().values())[:40],
+)
+def test_a_producers_own_tensors_come_back(tmp_path, source, producer):
+    plain, packed = shutil.copytree(source("wide-moe"), tmp_path / "plain"), tmp_path / "packed"
+    pack_model(plain, packed, producer.config(), by_module(producer))
+    out = assert_saves(load(packed), tmp_path / "out")
+    stored, saved = tensors_in(packed), tensors_in(out)
+    assert set(saved) == {name for name in stored if not name.endswith("input_scale")}
+    for name, tensor in saved.items():
+        assert (tensor.dtype, tensor.shape) == (stored[name].dtype, stored[name].shape), name
+        assert torch.equal(*(one.flatten().view(torch.uint8) for one in (tensor, stored[name])))
+    assert_its_config_declares(out)
+
+
+def assert_its_config_declares(out):
+    """An engine allocates by the config alone."""
+    importer, checkpoint = Importer(read_config(out)["quantization_config"]), tn.Checkpoint(out)
+    tensors = tensors_in(out)
+    for module in {name.rpartition(".")[0] for name in tensors if "norm" not in name}:
+        weight = checkpoint.weight(module)
+        kind = "Embedding" if "embed" in module else "Linear"
+        scheme = importer.scheme(module, module_class=kind)
+        assert (scheme or {"format": "bf16"})["format"] == weight.format, module
+        wanted = importer.tensors(module, weight.shape, module_class=kind) if scheme else {}
+        for suffix, entry in wanted.items():
+            assert suffix == "input_scale" or tensors[f"{module}.{suffix}"].shape == entry["shape"]
+
+
+def with_unwritable_reciprocal():
     codes = tn.quantize(random(256, 256), "nvfp4").to_codes()
-    # The reciprocals of floats just above one skip every other float below it.
-    codes["global_scale"] = torch.tensor(1 - 2**-24)
+    return tn.Weight.from_codes("nvfp4", **codes | {"global_scale": torch.tensor(NO_RECIPROCAL)})
+
+
+def with_column_order():
+    codes = tn.quantize(random(256, 256), "w4").to_codes()
+    order = torch.arange(256).view(32, 8).T.flatten()
+    return tn.Weight.from_codes("w4", **codes, column_order=order)
+
+
+@pytest.mark.parametrize(
+    ("method", "odd_one", "formats"),
+    [
+        ("modelopt", with_unwritable_reciprocal, ["fp8", ("fp8", -1), "mxfp8", "mxfp4"]),
+        ("gptq", with_column_order, [("w8", 64), ("w4", -1), ("w8", -1), "w4"]),
+        (None, None, ["affine5", "mxfp4", "mxfp8", ("affine2", 128)]),
+    ],
+)
+def test_mixtures_in_the_other_layouts(tmp_path, source, device, method, odd_one, formats):
+    parts = dict(zip(("lm_head", "q_proj", "v_proj", "experts"), formats, strict=True))
+    model = load(source("wide-moe"), parts, device)
+    if odd_one:
+        model.model.layers[0].self_attn.o_proj = tn.torch.Linear(odd_one().to(device))
+    model.save_pretrained(tmp_path)
+    assert read_config(tmp_path)["quantization_config"].get("quant_method") == method
+    tokens = TOKENS.to(device)
+    assert torch.equal(load(tmp_path, device=device)(tokens).logits, model(tokens).logits)
+    assert_its_config_declares(tmp_path)
+
+
+def test_what_cannot_be_exact_is_refused_before_anything_is_written(tmp_path, source):
+    model, out = load(source("dense"), {"mlp": "mxfp4", "*": "w8"}), tmp_path / "out"
     parts = [tn.quantize(random(128, 256) * factor, "nvfp4") for factor in (1, 3)]
     rows = tn.Weight.from_codes("fp8", torch.zeros(256, 256).byte(), random(256, 2).abs())
-    plain = tn.quantize(random(256, 256), "w4").to_codes()
     for weight, cause in (
-        (tn.quantize(random(256, 256), "affine3"), "cannot write affine"),
-        (tn.Weight.from_codes("nvfp4", **codes), "reciprocal of no float"),
+        (tn.quantize(random(256, 256), "affine3"), "is affine.*For MLX, .* is w8"),
+        (with_unwritable_reciprocal(), "reciprocal of no float.*For ModelOpt, .* is w8"),
         (tn.Weight.concat(parts), "different global scales"),
         (rows, "128x128 blocks"),
-        (tn.Weight.from_codes("w4", **plain, column_order=torch.arange(256).flip(0)), "desc_act"),
+        (with_column_order(), "desc_act.*For GPTQ, .* is mxfp4"),
     ):
         model.model.layers[1].self_attn.o_proj = tn.torch.Linear(weight)
         with pytest.raises(ValueError, match=rf"layers\.1\.self_attn\.o_proj.*{cause}"):

@@ -81,6 +81,7 @@ def main(args: argparse.Namespace) -> int:
         raise ValueError("--zero-points is given, but only w4 has zero points")
     needs = (*_hub.TOKENIZER_FILES, "tokenizer.json", "additional_chat_templates/*")
     checkpoint = _core.Checkpoint(_hub.model_folder(args.model, needs))
+    formats.fit_to(checkpoint)
     console = Console(stderr=True)
     with (
         _signals_interrupting(),

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -41,6 +42,7 @@ struct StoredWeight {
   // These decide its scales if it is quantized at load. See quantizing.hpp.
   std::optional<DType> model_dtype;
   std::vector<StoredWeight> fused_with;
+  std::function<std::vector<float>(const StoredWeight&)> guess_input_sizes;
 
   [[nodiscard]] bool is_stack() const noexcept { return shape.size() == 3; }
   [[nodiscard]] bool is_quantized() const noexcept { return scales != nullptr; }

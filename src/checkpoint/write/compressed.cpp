@@ -3,9 +3,12 @@
 #include <algorithm>
 #include <array>
 
+#include "backend/cpu/row_quantizer.hpp"
 #include "base/parallel.hpp"
 #include "checkpoint/load.hpp"
+#include "checkpoint/write/packed_matrix.hpp"
 #include "quant/formats.hpp"
+#include "weight/assemble.hpp"
 #include "weight/public_rows.hpp"
 
 namespace turnout::checkpoint {
@@ -25,13 +28,6 @@ bool in_words(const Layout& layout) { return traits_of(layout.encoding.element).
 i64 rows_per_scale(const Layout& layout) {
   const bool blocks = quant::info_of(layout.encoding).has_blocks() && layout.group_size > 0;
   return blocks ? quant::kBlockSize : 1;
-}
-
-const char* dtype_name_of(quant::ScaleType type) {
-  using enum quant::ScaleType;
-  if (bytes_of(type) == 1) return type == E4M3 ? "F8_E4M3" : "U8";
-  if (bytes_of(type) == 2) return type == Float16 ? "F16" : "BF16";
-  return "F32";
 }
 
 void write_third(const Layout& layout, float divisor, std::span<const TensorSink> sinks) {
@@ -146,8 +142,11 @@ SquaredNorms write_compressed(std::string_view name, const Tensor& dense, const 
     Block block(layout, scaling.type, end - begin);
     std::vector<float> values(round_up(layout.columns, quant::kStepColumns));
     std::vector<float> rounded(values.size());
+    cpu::RowQuantizer quantizer(source.rows(), layout);
+    const bool ahead = quantizer.applies();
+    const quant::RowSource rows = ahead ? quantizer.quantize(begin, end - begin) : source.rows();
     for (i64 row = begin; row < end; ++row) {
-      block.set(row - begin, source.rows(), row, rounded.data());
+      block.set(row - begin, rows, ahead ? row - begin : row, rounded.data());
       const quant::StridedRow own = source.rows().values.row(0, row);
       for (i64 column = 0; column < layout.columns; column += quant::kStepColumns) {
         std::ranges::copy(own.numbers(column).at, &values[column]);
@@ -164,14 +163,21 @@ SquaredNorms write_compressed(std::string_view name, const Tensor& dense, const 
   return total;
 }
 
-void write_compressed(const quant::RowSource& packed, i64 first, const Layout& layout,
-                      quant::ScaleType type, float divisor, std::span<const TensorSink> sinks) {
-  for_each_block(layout.rows, quant::kPanelRows, [&](i64 begin, i64 end) {
-    Block block(layout, type, end - begin);
-    for (i64 row = begin; row < end; ++row) block.set(row - begin, packed, first + row, nullptr);
-    block.write(begin, sinks);
-  });
-  write_third(layout, divisor, sinks);
+Job compressed_job(const PackedMatrix& matrix, std::optional<float> stored_global_scale) {
+  Job job = {compressed_tensors(matrix.module, matrix.layout, matrix.scale_type), 0,
+             [matrix, stored_global_scale](std::span<const TensorSink> sinks) {
+               const Weight weight = matrix.rows.read();
+               const quant::RowSource packed = detail::rows_of(weight);
+               for_each_block(matrix.layout.rows, quant::kPanelRows, [&](i64 begin, i64 end) {
+                 Block block(matrix.layout, matrix.scale_type, end - begin);
+                 for (i64 row = begin; row < end; ++row)
+                   block.set(row - begin, packed, matrix.rows.first + row, nullptr);
+                 block.write(begin, sinks);
+               });
+               if (stored_global_scale) write_third(matrix.layout, *stored_global_scale, sinks);
+             }};
+  job.source_bytes = bytes_of(job);
+  return job;
 }
 
 void check_writable(std::string_view name, Format format) {

@@ -1,11 +1,13 @@
 // The compressed-tensors form of one matrix.
 #pragma once
 
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "checkpoint/write/packed_matrix.hpp"
 #include "checkpoint/write/shards.hpp"
 #include "quant/layout.hpp"
 #include "turnout/format.hpp"
@@ -33,9 +35,9 @@ SquaredNorms write_compressed(std::string_view name, const Tensor& dense,
                               const quant::Layout& layout, const detail::Scaling& scaling,
                               std::span<const TensorSink> sinks);
 
-/// The same for rows that are packed already, from the source's row `first` on. `divisor` is the
-/// reciprocal of any global scale.
-void write_compressed(const quant::RowSource& packed, i64 first, const quant::Layout& layout,
-                      quant::ScaleType type, float divisor, std::span<const TensorSink> sinks);
+/// The same tensors for a matrix that is packed already. Without `stored_global_scale`, it fills
+/// only the first two, which are the codes and the scales.
+[[nodiscard]] Job compressed_job(const PackedMatrix& matrix,
+                                 std::optional<float> stored_global_scale);
 
 }  // namespace turnout::checkpoint

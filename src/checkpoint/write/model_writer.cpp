@@ -63,14 +63,21 @@ Weight ModelWriter::on_host(const Weight& weight) {
 }
 
 void ModelWriter::add_rows(const std::string& module, const Weight& weight, i64 first, i64 rows) {
-  jobs_.push_back(packed_job(module, {[this, weight] { return on_host(weight); }, first, rows},
-                             declared_dtype(config_), modules_));
+  PackedMatrix matrix(module, {[this, weight] { return on_host(weight); }, first, rows},
+                      declared_dtype(config_));
+  if (matrix.is_quantized()) {
+    modules_.quantized.push_back({module, matrix.layout});
+    quantized_.push_back(std::move(matrix));
+  } else {
+    modules_.add_plain(module + ".weight", {rows, matrix.layout.columns});
+    jobs_.push_back(matrix.unquantized_job());
+  }
 }
 
 void ModelWriter::add_matrix(const std::string& module, const Weight& weight) {
   if (weight.shape().size() != 2) {
     fail(ErrorCode::InvalidArgument, '\'', without_controls(module), "': is a stack ",
-         weight.shape(), ", but compressed-tensors holds only matrices");
+         weight.shape(), ", but the layouts hold only matrices");
   }
   add_rows(module, weight, 0, weight.shape()[0]);
 }
@@ -140,16 +147,27 @@ void ModelWriter::add_layer(const std::string& decoder_layer, const MoE& layer) 
 std::string ModelWriter::write(const Path& out, const std::map<std::string, std::string>& files,
                                i64 shard_bytes, const Progress& progress) {
   modules_.add_tied_head();
-  std::string fault = transformers_fault(config_, modules_.plain, modules_.quantized);
+  const OutputLayout& layout = layout_for_all(quantized_);
+  std::vector<Job> jobs = jobs_;
+  for (const PackedMatrix& matrix : quantized_) jobs.push_back(layout.job(matrix));
+  std::string config = without_quantization(config_text_);
+  if (!quantized_.empty()) {
+    const std::string settings = layout.settings(modules_, config_);
+    config = with_member(config, "quantization_config", settings);
+    if (!layout.second_key.empty()) config = with_member(config, layout.second_key, settings);
+  }
+
   i64 bytes = 0;
-  for (const Job& job : jobs_) bytes += bytes_of(job);
+  for (const Job& job : jobs) bytes += bytes_of(job);
   DraftFolder draft(out, Replace::Tensors, {}, Permissions::all);
   draft.require_space(bytes);
   for (const auto& [name, text] : files) draft.write(name, text, Permissions::all);
-  write_shards(draft, jobs_, shard_bytes, Permissions::all, progress);
-  draft.write(kConfigFile, with_quantization(config_text_, modules_, fault), Permissions::all);
+  write_shards(draft, jobs, shard_bytes, Permissions::all, progress);
+  draft.write(kConfigFile, config, Permissions::all);
   draft.publish();
-  return fault;
+  return &layout == &kCompressedOutput
+             ? transformers_fault(config_, modules_.plain, modules_.quantized)
+             : "";
 }
 
 }  // namespace turnout::checkpoint

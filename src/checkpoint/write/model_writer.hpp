@@ -1,4 +1,4 @@
-// Writes a model that is in memory as a compressed-tensors checkpoint.
+// Writes a model that is in memory in a public layout that holds it exactly.
 #pragma once
 
 #include <map>
@@ -6,13 +6,13 @@
 #include <string>
 #include <vector>
 
-#include "checkpoint/write/packed_job.hpp"
+#include "checkpoint/write/output_layout.hpp"
 #include "turnout/moe.hpp"
 
 namespace turnout::checkpoint {
 
-/// Each part is checked as it is added, so a model that cannot be written is refused before
-/// anything is. Weights may be on any device; the host holds one of them at a time.
+/// A model that cannot be written is refused before anything is. Weights may be on any device; the
+/// host holds one of them at a time.
 class ModelWriter {
  public:
   /// The text of config.json.
@@ -29,7 +29,7 @@ class ModelWriter {
   void add_layer(const std::string& decoder_layer, const MoE& layer);
 
   /// Replaces the config and the tensors in `out`, and adds `files`, all or none. Other files stay.
-  /// Returns why transformers alone will refuse the folder, or "".
+  /// Returns why transformers alone will refuse a compressed-tensors folder, or "".
   std::string write(const Path& out, const std::map<std::string, std::string>& files,
                     i64 shard_bytes, const Progress& progress);
 
@@ -43,7 +43,9 @@ class ModelWriter {
   std::string config_text_;
   Json config_;
   WrittenModules modules_;
-  std::vector<Job> jobs_;
+  std::vector<Job>
+      jobs_;  ///< Of all but the quantized matrices, whose layout they decide together.
+  std::vector<PackedMatrix> quantized_;
   std::optional<std::pair<Weight, Weight>> last_copy_;  ///< A weight, and its copy on the CPU.
 };
 

@@ -12,16 +12,6 @@
 namespace turnout::checkpoint {
 namespace {
 
-std::string as_pattern(std::string_view text) {
-  std::string pattern;
-  for (const char letter : text) {
-    if (std::string_view(R"(\.^$*+?()[]{}|)").find(letter) != std::string_view::npos)
-      pattern += '\\';
-    pattern += letter;
-  }
-  return pattern;
-}
-
 /// Parts of a module's name that identify it under any prefix, shortest first. For
 /// "model.layers.3.mlp.gate": "mlp", "gate", "layers.3", "layers.3.mlp" and "layers.3.mlp.gate".
 std::vector<std::string> marks_of(std::string_view module) {
@@ -39,6 +29,16 @@ std::vector<std::string> marks_of(std::string_view module) {
 }
 
 }  // namespace
+
+std::string as_pattern(std::string_view text) {
+  std::string pattern;
+  for (const char letter : text) {
+    if (std::string_view(R"(\.^$*+?()[]{}|)").find(letter) != std::string_view::npos)
+      pattern += '\\';
+    pattern += letter;
+  }
+  return pattern;
+}
 
 bool is_expert(std::string_view module) {
   const std::vector<std::string_view> words = words_of(module);

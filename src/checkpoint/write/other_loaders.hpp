@@ -17,6 +17,9 @@ struct QuantizedModule {
   quant::Layout layout;
 };
 
+/// A regular expression that matches the text.
+[[nodiscard]] std::string as_pattern(std::string_view text);
+
 /// Whether it is one of a numbered, routed expert's matrices.
 [[nodiscard]] bool is_expert(std::string_view module);
 

@@ -78,15 +78,9 @@ std::vector<ConfigGroup> groups_of(std::vector<QuantizedModule> modules) {
   return groups;
 }
 
-template <class Texts>
-std::string json_items(const Texts& texts, std::string_view separator) {
-  std::string items;
-  for (const std::string& text : texts)
-    items.append(items.empty() ? "" : separator).append(json_string(text));
-  return items;
-}
+}  // namespace
 
-std::string quantization_config(const WrittenModules& modules, std::string_view fault) {
+std::string compressed_settings(const WrittenModules& modules, std::string_view fault) {
   const std::vector<ConfigGroup> groups = groups_of(modules.quantized);
   std::string storage = groups[0].storage;
   std::string members;
@@ -108,8 +102,6 @@ std::string quantization_config(const WrittenModules& modules, std::string_view 
                 fault.empty() ? "" : ",\n    " + refusal_for_transformers(fault), "\n  }");
 }
 
-}  // namespace
-
 void WrittenModules::add_plain(const std::string& tensor, const Dims& shape) {
   const bool is_weight = tensor.ends_with(".weight");
   const std::string module = is_weight ? tensor.substr(0, tensor.rfind('.')) : tensor;
@@ -125,14 +117,29 @@ void WrittenModules::add_tied_head() {
   if (!has_head) ignored.emplace_back("lm_head");
 }
 
-std::string with_quantization(const std::string& config, const WrittenModules& modules,
-                              std::string_view fault) {
-  std::string rest =
-      without_members(without_members(config, "quantization_config"), "compression_config");
-  if (modules.quantized.empty()) return rest;
-  const std::size_t end = rest.find_last_not_of(" \t\r\n", rest.rfind('}') - 1) + 1;
-  return rest.substr(0, end) + (rest[end - 1] == '{' ? "" : ",") +
-         "\n  \"quantization_config\": " + quantization_config(modules, fault) + "\n}\n";
+const QuantizedModule& WrittenModules::usual() const {
+  auto found = std::ranges::find_if(quantized, is_expert, &QuantizedModule::name);
+  if (found == quantized.end())
+    found = std::ranges::find_if(quantized, is_in_a_layer, &QuantizedModule::name);
+  return found == quantized.end() ? quantized.front() : *found;
+}
+
+std::string without_quantization(const std::string& config) {
+  return without_members(without_members(config, "quantization_config"), "compression_config");
+}
+
+std::string with_member(const std::string& config, std::string_view key, const std::string& value) {
+  const std::size_t end = config.find_last_not_of(" \t\r\n", config.rfind('}') - 1) + 1;
+  return concat(config.substr(0, end), config[end - 1] == '{' ? "" : ",", "\n  ", json_string(key),
+                ": ", value, "\n}\n");
+}
+
+std::string json_object(const std::vector<std::string>& members, int depth) {
+  const std::string line = "\n" + std::string(2 * static_cast<std::size_t>(depth), ' ');
+  std::string text = "{";
+  for (const std::string& member : members)
+    text += concat(text.size() == 1 ? "" : ",", line, "  ", member);
+  return text + line + "}";
 }
 
 }  // namespace turnout::checkpoint

@@ -16,7 +16,7 @@
 #include "checkpoint/stored_layer.hpp"
 #include "checkpoint/write/compressed.hpp"
 #include "checkpoint/write/other_loaders.hpp"
-#include "checkpoint/write/packed_job.hpp"
+#include "checkpoint/write/output_layout.hpp"
 #include "quant/formats.hpp"
 #include "weight/parts.hpp"
 #include "weight/tensor_rows.hpp"
@@ -106,7 +106,8 @@ class Plan {
   [[nodiscard]] i64 bytes() const { return report_.bytes; }
 
   [[nodiscard]] std::string config() const {
-    return with_quantization(source_.config_text, modules_, report_.transformers_fault);
+    return with_member(without_quantization(source_.config_text), "quantization_config",
+                       compressed_settings(modules_, report_.transformers_fault));
   }
 
   /// Once the jobs are done.
@@ -253,9 +254,12 @@ class Plan {
   }
 
   void keep(const std::string& module, const StoredMatrix& matrix) {
-    jobs_.push_back(packed_job(module,
-                               {[matrix] { return packed_rows(matrix); }, 0, matrix.rows.count},
-                               finder_.model_dtype, modules_));
+    const PackedMatrix packed(module,
+                              {[matrix] { return packed_rows(matrix); }, 0, matrix.rows.count},
+                              finder_.model_dtype);
+    require_fit(kCompressedOutput, packed);
+    modules_.quantized.push_back({module, packed.layout});
+    jobs_.push_back(kCompressedOutput.job(packed));
   }
 
   void quantize(const std::string& module, const StoredMatrix& matrix, const PartFormat& chosen,
@@ -265,14 +269,16 @@ class Plan {
     const quant::ScaleType type = scale_type_of(*matrix.weight, format);
     SquaredNorms& norms = norms_[layer_number(module)];
     modules_.quantized.push_back({module, layout});
-    const auto fill = [matrix, layout, format, type, rounding = chosen.quantize.rounding, &set,
+    const auto fill = [matrix, layout, format, type, how = chosen.quantize, &set,
                        &norms](std::span<const TensorSink> sinks) {
       const bool has_global_scale = quant::info_of(format).has_global_scale();
       if (has_global_scale && !set.global_scale)
         set.global_scale = scaling_of(set.matrices, format).global_scale;
       const SquaredNorms own =
           write_compressed(matrix.name_of(*matrix.weight->codes), dense_values(matrix), layout,
-                           {type, set.global_scale.value_or(1), rounding}, sinks);
+                           {type, set.global_scale.value_or(1), how.rounding,
+                            input_sizes_of(*matrix.weight, format, how)},
+                           sinks);
       norms = {norms.error + own.error, norms.values + own.values};
     };
     jobs_.push_back({compressed_tensors(module, layout, type), bytes_of(matrix), fill});

@@ -59,6 +59,7 @@ def open_source(
 def _open(folder: Path, layer: int | None, formats: Formats) -> Source:
     chosen, _ = _core.layer_files(folder, layer)
     checkpoint = _core.Checkpoint(folder)
+    formats.fit_to(checkpoint)
     block = re.compile(rf"(.*\.)?layers\.{chosen}\.({'|'.join(_core.block_names())})\.")
     prefixes = (found[0] for name in checkpoint.tensor_names() if (found := block.match(name)))
     experts = next(prefixes, f"layers.{chosen}.") + "experts"

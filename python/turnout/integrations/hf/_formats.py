@@ -1,5 +1,6 @@
 """Which format each module is quantized to."""
 
+import math
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
@@ -13,6 +14,9 @@ PRESETS: dict[str, dict[str, str]] = {
     # Feed-forward layers are most of the weights, and attention loses the most for each of its own.
     "mixed": {"experts": "nvfp4", "mlp": "nvfp4", "feed_forward": "nvfp4", "*": "w8"}
 }
+# From this depth on, a preset gives the first and the last layer its format for "*". They lose
+# several times what any other does, and are then at most an eighth of the model.
+_DEEP = 16
 ROUNDINGS = ("search", "plain")
 
 
@@ -34,6 +38,7 @@ class Formats:
     ) -> None:
         if rounding not in ROUNDINGS:
             raise ValueError(f"rounding is {rounding!r}, but must be one of {ROUNDINGS}")
+        self._is_preset = isinstance(quantize, str) and quantize in PRESETS
         self.is_mapping = isinstance(quantize, Mapping)
         table: Any = {} if quantize is None else quantize
         if isinstance(quantize, str):
@@ -51,6 +56,15 @@ class Formats:
         if rounding == "plain" and not self.formats:
             raise ValueError("plain rounding needs a format to quantize to")
         self._used: set[str] = set()
+
+    def fit_to(self, checkpoint: _core.Checkpoint) -> None:
+        """Tells a preset which layer is the last. Call it before `choose`."""
+        config = checkpoint.config
+        text = config.get("text_config")
+        layers = (text if isinstance(text, dict) else config).get("num_hidden_layers")
+        if self._is_preset and isinstance(layers, int | float) and _DEEP <= layers < math.inf:
+            ends = ("layers.0", f"layers.{int(layers) - 1}")
+            self._rules = dict.fromkeys(ends, self._rules["*"]) | self._rules
 
     def choose(self, name: str, by_name_only: bool = False) -> Format | None:
         """A pattern is a glob that matches whole words of the name, between its dots."""

@@ -86,8 +86,8 @@ def from_pretrained(
         revision, token, cache_dir, local_files_only, trust_remote_code: As in transformers.
 
     Returns:
-        transformers' own model class, in eval mode. Its `save_pretrained` writes a
-        compressed-tensors checkpoint.
+        transformers' own model class, in eval mode. Its `save_pretrained` writes a checkpoint
+        that loads again to the same bits.
 
     Raises:
         turnout.CheckpointError: The experts compute something that Turnout does not, or a tensor

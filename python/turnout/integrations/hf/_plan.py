@@ -27,6 +27,7 @@ class ModulePlan:
 
     def __init__(self, checkpoint: _core.Checkpoint, formats: Formats, model: Any) -> None:
         self._checkpoint, self._formats, self._model = checkpoint, formats, model
+        formats.fit_to(checkpoint)
         self._built: dict[str, Any] = dict(model.named_modules())
         self._names = Names(checkpoint, model)
         by_format = {one: _core.model_contents(checkpoint, *one[:2]) for one in formats.formats}

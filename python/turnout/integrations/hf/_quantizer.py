@@ -27,15 +27,16 @@ class TurnoutConfig(QuantizationConfigMixin):
     Args:
         quantize: For the experts and the decoder layers' projections that are stored unquantized:
             a format such as "nvfp4" or "w8"; "mixed", which is NVFP4 for experts and dense MLPs and
-            "w8" for the rest; or a mapping from patterns to formats. By default nothing is
-            quantized.
+            "w8" for the rest, and in a model of 16 layers or more for all of the first and the last
+            layer; or a mapping from patterns to formats. By default nothing is quantized.
 
             A pattern is a glob for whole words of a module's name, such as "experts" or
             "layers.0.*.o_proj". A module takes the first that matches, and its value is a format,
             (format, group_size) or None. An embedding or the head is quantized only by a pattern
             that ends with its name. A pattern that decides no module is an error.
         group_size: How many weights share a scale, as in `turnout.quantize`.
-        rounding: "search" or "plain", as in `turnout.quantize`.
+        rounding: "search" or "plain", as in `turnout.quantize`. Here the search also counts for
+            more the columns whose inputs the checkpoint shows to be large.
         activation_bits, batch_invariant: As for `turnout.linear`, in all of Turnout's modules.
         cpu_experts: Keeps the MoE blocks in host memory, and runs them on the CPU, so that a model
             larger than the GPU still runs.

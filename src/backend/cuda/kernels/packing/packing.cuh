@@ -27,6 +27,7 @@ __device__ __forceinline__ PackParams with_constants(PackParams params) {
   source.offsets.first.type = kKnown.offsets;
   source.offsets.first.in_pieces = false;
   source.rounding = kKnown.rounding;
+  source.importance = nullptr;
   if (!kKnown.has_offsets) source.offsets.first.data = nullptr;
   params.run.regular = source.values.first.whole_steps = kKnown.regular;
   if (kKnown.regular) {
