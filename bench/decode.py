@@ -2,12 +2,14 @@
 
 The weights are random. FOLDER gets an NVFP4 checkpoint of 18 GB, and bf16 needs 62 GB on the GPU.
 usage: python bench/decode.py FOLDER [--layers N] [--device D] [--modes MODE...] [--only MODEL]
+                              [--cpu-experts] [--activation-bits 8]
 """
 
 import argparse
 import gc
 import json
 import time
+import timeit
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -16,7 +18,9 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
+import turnout as tn
 from turnout import hf
+from turnout.torch import MoE
 
 SIZES = {
     "vocab_size": 151936,
@@ -75,7 +79,8 @@ def write_checkpoint(folder: Path, config: Any, device: str) -> None:
         stored = random_stored(name, tensor.shape, device)
         save_file(stored, folder / f"{number}.safetensors")
         files |= dict.fromkeys(stored, f"{number}.safetensors")
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    index = {"metadata": {}, "weight_map": files}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
     quantization = {"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}}
     (folder / "config.json").write_text(json.dumps(config.to_dict() | quantization))
 
@@ -89,7 +94,8 @@ def stepper(model: Any, mode: str) -> Callable[[], object]:
 
     def forward() -> None:
         logits = model(token, position_ids=position, past_key_values=cache).logits
-        token.copy_(logits.argmax(-1))
+        # Random weights soon repeat a token, whose experts would then stay in a cache.
+        token.copy_((logits.argmax(-1) + position) % logits.shape[-1])
         position.add_(1)
 
     step = torch.compile(forward, fullgraph=True) if mode == "compile" else forward
@@ -124,18 +130,41 @@ def report(label: str, model: Any, modes: list[str]) -> None:
         torch.compiler.reset()
 
 
-def report_nvfp4(config: Any, folder: Path, device: str, modes: list[str]) -> None:
-    if not (folder / "config.json").exists():
-        write_checkpoint(folder, config, device)
-    on_gpu = device != "cpu"
+def host_bandwidth() -> float:
+    """Bytes a second, as Turnout's bf16 linear reads 1 GB."""
+    layout = tn.WeightLayout("bf16", (65536, 8192))
+    weight = layout.view(torch.ones(layout.nbytes, dtype=torch.uint8))
+    x = torch.ones(1, 8192, dtype=torch.bfloat16)
+    return layout.nbytes / min(timeit.repeat(lambda: tn.linear(x, weight), number=1, repeat=5))
+
+
+def report_bound(model: Any) -> None:
+    blocks = [one for one in model.modules() if isinstance(one, MoE)]
+    share = model.config.num_experts_per_tok / model.config.num_experts
+    read = share * sum(buffer.nbytes for block in blocks for buffer in block.buffers())
+    bandwidth = host_bandwidth()
+    print(f"the host reads {bandwidth / 1e9:.0f} GB/s: at most {bandwidth / read:.1f} tokens/s")
+
+
+def report_nvfp4(config: Any, args: argparse.Namespace) -> None:
+    if not (args.folder / "config.json").exists():
+        write_checkpoint(args.folder, config, args.device)
+    on_gpu = args.device != "cpu"
     if on_gpu:
         torch.cuda.reset_peak_memory_stats()
-    model: Any = hf.from_pretrained(folder, device=device)
+    method = hf.TurnoutConfig(cpu_experts=args.cpu_experts, activation_bits=args.activation_bits)
+    start = time.perf_counter()
+    model: Any = transformers.AutoModelForCausalLM.from_pretrained(
+        args.folder, quantization_config=method, device_map=args.device, dtype=torch.bfloat16
+    )
+    seconds = time.perf_counter() - start
     if model.config.num_hidden_layers != config.num_hidden_layers:
-        raise SystemExit(f"{folder} has {model.config.num_hidden_layers} layers")
+        raise SystemExit(f"{args.folder} has {model.config.num_hidden_layers} layers")
     peak = f", {torch.cuda.max_memory_allocated() / 1e9:.2f} GB while loading" if on_gpu else ""
-    print(f"nvfp4: {model.get_memory_footprint() / 1e9:.2f} GB{peak}")
-    report("nvfp4", model, modes)
+    print(f"nvfp4: {model.get_memory_footprint() / 1e9:.2f} GB in {seconds:.2f} s{peak}")
+    report("nvfp4", model, ["eager"] if args.cpu_experts else args.modes)
+    if args.cpu_experts:
+        report_bound(model)
 
 
 def report_bf16(config: Any, device: str, modes: list[str]) -> None:
@@ -156,10 +185,12 @@ def main() -> None:
     modes = ["eager", "graph", "compile"]
     parser.add_argument("--modes", nargs="+", choices=modes, default=modes)
     parser.add_argument("--only", choices=["nvfp4", "bf16"])
+    parser.add_argument("--cpu-experts", action="store_true", help="for nvfp4, which is then eager")
+    parser.add_argument("--activation-bits", type=int, choices=[8, 16], default=16)
     args = parser.parse_args()
     config = transformers.AutoConfig.for_model("qwen3_moe", num_hidden_layers=args.layers, **SIZES)
     if args.only != "bf16":
-        report_nvfp4(config, args.folder, args.device, args.modes)
+        report_nvfp4(config, args)
         gc.collect()
     if args.only != "nvfp4":
         report_bf16(config, args.device, args.modes)
