@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "base/fail.hpp"
+#include "base/parallel.hpp"
 #include "quant/formats.hpp"
 #include "turnout/weight.hpp"
 #include "weight/assemble.hpp"
@@ -113,6 +114,38 @@ Weight resize_halves(const Weight& gate_up, i64 rows) {
   return join({&gate_up, 1}, runs, shape);
 }
 
+/// Makes experts in order. Small ones are made a thread each, several at a time, since much of
+/// one's work, such as reading it, is serial.
+class ExpertsAhead {
+ public:
+  ExpertsAhead(i64 count, const std::function<Weight(i64)>& make) : count_(count), make_(make) {}
+
+  Weight next() {
+    if (taken_ == ready_.size()) {
+      ready_.assign(std::min(batch_, count_ - made_), std::nullopt);
+      parallel_for(std::ssize(ready_),
+                   [&](i64 at, int /*thread*/) { ready_[at] = make_(made_ + at); });
+      made_ += std::ssize(ready_);
+      taken_ = 0;
+    }
+    const Weight matrix = std::exchange(ready_[taken_++], std::nullopt).value();
+    const i64 values = matrix.shape()[0] * matrix.shape()[1];
+    if (!matrix.device().is_cuda() && values * thread_count() <= kMostValues)
+      batch_ = thread_count();
+    return matrix;
+  }
+
+ private:
+  static constexpr i64 kMostValues = i64{1} << 27;
+
+  i64 count_;
+  const std::function<Weight(i64)>& make_;
+  i64 batch_ = 1;
+  i64 made_ = 0;
+  std::size_t taken_ = 0;
+  std::vector<std::optional<Weight>> ready_;
+};
+
 }  // namespace
 
 // A packed expert is one run each of chunks, row scales, any shifts and any order, so its bytes
@@ -120,8 +153,9 @@ Weight resize_halves(const Weight& gate_up, i64 rows) {
 std::optional<Weight> detail::stack_alike(i64 count, Device device,
                                           const std::function<Weight(i64)>& expert) {
   std::optional<WeightData> data;
+  ExpertsAhead experts(count, expert);
   for (i64 index = 0; index < count; ++index) {
-    const Weight matrix = expert(index);
+    const Weight matrix = experts.next();
     const auto [source, one, borrowed] = WeightData::of(matrix).packed();
     if (!data)
       data = WeightData::allocate({one.encoding, one.group_size, count, one.rows, one.columns},

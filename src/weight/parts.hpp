@@ -40,8 +40,9 @@ struct DensePart {
                                     const Dims& shape, std::span<const DensePart> parts,
                                     Scaling scaling, Stream stream = nullptr);
 
-/// The stack of `expert(index)`, for at least one matrix of one shape, which it holds one at a
-/// time. Empty if their scales turn out to be stored in different ways.
+/// The stack of `expert(index)`, for at least one matrix of one shape, of which it holds a few at
+/// a time. It may call `expert` from several threads. Empty if their scales turn out to be stored
+/// in different ways.
 [[nodiscard]] std::optional<Weight> stack_alike(i64 count, Device device,
                                                 const std::function<Weight(i64)>& expert);
 

@@ -145,6 +145,8 @@ def test_mixed_gives_a_deep_model_8_bits_at_both_ends(tmp_path):
     assert_same_as_at_load(written, folder, "mixed")
     assert_compressed_tensors_reads(written)
     name = "model.layers.{}.block_sparse_moe.experts.0.w2"
+    groups = read_config(written)["quantization_config"]["config_groups"].values()
+    assert ["Linear" in group["targets"] for group in groups] == [False, True]
     formats = [tn.Checkpoint(written).weight(name.format(layer)).format for layer in range(16)]
     assert formats == ["w8", *["nvfp4"] * 14, "w8"]
 

@@ -34,6 +34,28 @@ def test_an_engine_fills_its_parameter_shard_by_shard(format, device):
     assert torch.equal(values_of(layout.view(memory).slice(2, 128, 256)), expected[..., 128:])
 
 
+@pytest.mark.parametrize(
+    ("format", "options"),
+    [
+        *((format, {}) for format in ("nvfp4", "mxfp4", "mxfp8", "w4", "w8", "fp8")),
+        ("w4", {"group_size": 128, "zero_points": True}),
+        ("w8", {"group_size": -1}),
+    ],
+)
+def test_codes_with_gaps_pack_to_the_same_bytes(format, options):
+    """The CPU has a faster way for rows without gaps."""
+    torch.manual_seed(0)
+    dense = torch.randn(2, 131, 384) * torch.randn(2, 131, 1).exp()
+    dense[0, 5, 32:64] = 0
+    weight = tn.quantize(dense, format, **options)
+    codes = codes_of(weight, "cpu")
+    spread = codes["codes"].view(torch.uint8).repeat_interleave(2, -1).view(codes["codes"].dtype)
+    fast, slow = torch.zeros(2, weight.nbytes + -weight.nbytes % 64, dtype=torch.uint8)
+    weight.layout.pack(fast[: weight.nbytes], **codes)
+    weight.layout.pack(slow[: weight.nbytes], **codes | {"codes": spread[..., ::2]})
+    assert torch.equal(fast, slow)
+
+
 def test_a_view_keeps_its_memory(device):
     weight = tn.quantize(torch.randn(512, 512, device=device), "w8")
     memory = torch.empty(weight.nbytes, dtype=torch.uint8, device=device)

@@ -75,6 +75,9 @@ std::vector<ConfigGroup> groups_of(std::vector<QuantizedModule> modules) {
     groups[group_of[i]].targets.insert(*std::find_if(
         patterns.begin(), patterns.end() - 1, [&](auto& one) { return matched[one].size() == 1; }));
   }
+  // compressed-tensors warns of each pattern that comes after a class which matches too.
+  const auto by_class = groups.begin() + static_cast<std::ptrdiff_t>(usual);
+  std::rotate(by_class, by_class + 1, groups.end());
   return groups;
 }
 

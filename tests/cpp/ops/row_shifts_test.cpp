@@ -66,7 +66,7 @@ TEST_P(RowShifts, FollowTheirRows) {
   const Weight stack = Weight::stack(std::array{ragged, coded(70), coded(70)});
   EXPECT_TRUE(fills_the_range(stack));
   EXPECT_TRUE(fills_the_range(detail::pad_halves(stack)));
-  EXPECT_TRUE(fills_the_range(*detail::stack_alike(3, device(), [&](i64) { return coded(70); })));
+  EXPECT_TRUE(fills_the_range(*detail::stack_alike(3, device(), [&](i64) { return ragged; })));
   EXPECT_TRUE(fills_the_range(stack.slice(0, 1, 3)));
   EXPECT_TRUE(fills_the_range(stack.slice(1, 3, 68)));
   EXPECT_TRUE(fills_the_range(stack.slice(2, 16, 48)));

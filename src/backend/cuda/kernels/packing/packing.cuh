@@ -60,7 +60,7 @@ __device__ __forceinline__ void pack(const PackParams& given) {
   // Threads that took turns would each search the same group, so they take whole groups instead.
   constexpr int kGroupSteps = kKnown.group_size == 0 ? 1 : kKnown.group_size / quant::kStepColumns;
   const bool by_groups = kGroupSteps > 1 && params.run.source.searches &&
-                         quant::gains_by_search(kKnown.encoding.element, kKnown.rounding);
+                         quant::gains_by_search(kKnown.encoding.element, kKnown.rounding, false);
   for (i64 task = blockIdx.x; task < tasks; task += gridDim.x) {
     const i64 first = task % spans * kSpanSteps;
     const i64 last = min(first + kSpanSteps, steps);
