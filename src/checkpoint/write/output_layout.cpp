@@ -43,7 +43,7 @@ std::string named_misfit(const OutputLayout& layout, const PackedMatrix& matrix)
 const OutputLayout kCompressedOutput = {
     "compressed-tensors", compressed_misfit,
     [](const PackedMatrix& matrix) {
-      return compressed_job(matrix, divisor_for(matrix.global_scale).value());
+      return compressed_job(matrix, divisor_for(matrix.global_scale));
     },
     [](const WrittenModules& modules, const Json& config) {
       return compressed_settings(modules,
