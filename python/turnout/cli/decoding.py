@@ -4,6 +4,7 @@ import argparse
 import math
 import resource
 import time
+from contextlib import nullcontext
 from itertools import pairwise
 from typing import Any
 
@@ -89,7 +90,8 @@ def respond(model: Any, tokenizer: Any, prompt: Any, args: argparse.Namespace) -
         options["pad_token_id"] = tokenizer.eos_token_id
     printer = transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
     streamer = _Streamer(None if args.json else printer)
-    tokens = model.generate(**options, streamer=streamer)[0, prompt.shape[1] :]
+    with nullcontext() if args.compile else _without_cudnn_attention():
+        tokens = model.generate(**options, streamer=streamer)[0, prompt.shape[1] :]
 
     return {
         "text": tokenizer.decode(tokens, skip_special_tokens=True),
@@ -98,6 +100,15 @@ def respond(model: Any, tokenizer: Any, prompt: Any, args: argparse.Namespace) -
         **_speed(streamer.times),
         **_memory(model),
     }
+
+
+def _without_cudnn_attention() -> Any:
+    """cuDNN builds a plan for each new length, and a growing cache has one for every token."""
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+
+    return sdpa_kernel(
+        [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    )
 
 
 def _generation_options(args: argparse.Namespace) -> dict[str, Any]:
