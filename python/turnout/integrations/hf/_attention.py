@@ -32,7 +32,7 @@ class AttentionLinear(Linear):
 
 def _is_as_loaded(part: torch.nn.Module) -> bool:
     """False if the user has wrapped it, hooked it or given it a bias."""
-    return isinstance(part, AttentionLinear) and part.bias is None and not _is_hooked(part)
+    return isinstance(part, AttentionLinear) and part._bias() is None and not _is_hooked(part)
 
 
 def _is_hooked(module: torch.nn.Module, own_hooks: int = 0) -> bool:
@@ -49,11 +49,11 @@ def _is_hooked(module: torch.nn.Module, own_hooks: int = 0) -> bool:
 
 def _project(attention: torch.nn.Module, args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
     x = args[0] if args else keywords["hidden_states"]
-    parts = [getattr(attention, name) for name in _NAMES]
+    parts: list[Any] = [attention._modules.get(name) for name in _NAMES]  # `getattr` is slow.
     if _global_forward_pre_hooks or _is_hooked(attention, 1) or not all(map(_is_as_loaded, parts)):
         return
     numerics = parts[0]._numerics()
-    if any(part._numerics() != numerics for part in parts[1:]):
+    if parts[1]._numerics() != numerics or parts[2]._numerics() != numerics:
         return
     if _operators.needs_dispatch(x):
         packed = [part._packed()[0] for part in parts]
@@ -61,7 +61,7 @@ def _project(attention: torch.nn.Module, args: tuple[Any, ...], keywords: dict[s
             x, packed, *(part._descriptor for part in parts), **numerics
         )
     else:
-        results = _core.linear_three(x, *(part._borrowed() for part in parts), **numerics)
+        results = _core.linear_three(x, *[part._borrowed() for part in parts], **numerics)
     for part, result in zip(parts, results, strict=True):
         part.slot.input_and_result = (x, result)
 

@@ -50,7 +50,7 @@ class Linear(WeightModule, torch.nn.Linear):  # type: ignore[misc]
 
         x is bfloat16 or float16, or on the CPU float32.
         """
-        bias, numerics = self.bias, self._numerics()
+        bias, numerics = self._bias(), self._numerics()
         if _operators.needs_dispatch(x, bias):
             result: Tensor = _operators.linear(
                 x, self._packed(), self._descriptor, bias, **numerics
@@ -64,6 +64,12 @@ class Linear(WeightModule, torch.nn.Linear):  # type: ignore[misc]
             f"in_features={self.in_features}, out_features={self.out_features}, "
             f"bias={self.bias is not None}, format={self._settings}"
         )
+
+    def _bias(self) -> Tensor | None:
+        """It avoids `getattr`, which is slow on a module, unless the bias was parametrized."""
+        if "bias" in self._parameters:
+            return self._parameters["bias"]
+        return self.bias
 
     def _shape(self) -> tuple[int, ...]:
         return self.out_features, self.in_features
