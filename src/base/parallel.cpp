@@ -12,16 +12,20 @@
 #include <charconv>
 #include <chrono>
 #include <exception>
+#include <limits>
 #include <mutex>
 #include <new>
+#include <span>
 #include <string>
 #include <system_error>
 #include <thread>
 #include <utility>
+#include <vector>
 
 #include "base/cores.hpp"
 #include "base/fail.hpp"
 #include "base/interruption.hpp"
+#include "base/openmp.hpp"
 
 namespace turnout {
 namespace {
@@ -41,6 +45,15 @@ int configured_threads() {
          "\"; expected a number from 1 to ", kMaxThreads);
   }
   return count;
+}
+
+/// The size of the caller's OpenMP team if that is to do the work, and otherwise 0. PyTorch takes
+/// one thread for each physical core, which is enough unless the user has asked for more.
+int shared_team() {
+  static const int fewest =
+      environment("TURNOUT_NUM_THREADS").empty() ? ceil_div(thread_count(), 2) : thread_count();
+  const int team = openmp_threads();
+  return team >= std::max(fewest, 2) ? team : 0;
 }
 
 void relax() {
@@ -99,11 +112,35 @@ struct Job {
   const void* task;
   i64 end;
   const Interruptible* interruptible;
+  bool in_runs;
 
   void run_task(i64 index, int thread) const {
     if (thread == 0 && interruptible != nullptr) interruptible->throw_if_cancelled();
     run(task, index, thread);
   }
+};
+
+/// Neighbouring tasks, of which their owner takes the first and other threads the last.
+class alignas(2 * kCacheLine) Run {
+ public:
+  static constexpr i64 kNone = std::numeric_limits<u32>::max();
+
+  void reset(i64 begin, i64 end) {
+    ends_.store(static_cast<u64>(end) << 32 | static_cast<u64>(begin), std::memory_order_relaxed);
+  }
+
+  i64 take(bool first) {
+    u64 ends = ends_.load(std::memory_order_relaxed);
+    while (static_cast<u32>(ends) < ends >> 32) {
+      const u64 rest = first ? ends + 1 : ends - (u64{1} << 32);
+      if (ends_.compare_exchange_weak(ends, rest, std::memory_order_relaxed))
+        return first ? static_cast<u32>(ends) : static_cast<u32>(rest >> 32);
+    }
+    return kNone;
+  }
+
+ private:
+  std::atomic<u64> ends_{0};
 };
 
 /// Runs one job at a time, on the caller's thread and on whichever workers arrive while it is open.
@@ -115,14 +152,23 @@ class Pool {
     if (taken_.load(std::memory_order_relaxed) || taken_.exchange(true)) return false;
     job_ = job;
     next_.store(begin, std::memory_order_relaxed);
-    attendance_.store(kOpen);
-    const int wanted = static_cast<int>(std::min<i64>(job.end - begin, thread_count())) - 1;
-    opened_.raise(wanted);
-    start_workers(wanted);
-    work(0);
-
-    const u32 seen = drained_.value();
-    if (attendance_.fetch_sub(kOpen) != kOpen) drained_.wait_for_change(seen);
+    const i64 count = job.end - begin;
+    const int team = job.in_runs ? shared_team() : 0;
+    const int threads =
+        static_cast<int>(std::min<i64>({count, thread_count(), team > 0 ? team : count}));
+    run_count_ = job.in_runs ? threads : 0;
+    for (int i = 0; i < run_count_; ++i)
+      runs_[i].reset(begin + i * count / run_count_, begin + (i + 1) * count / run_count_);
+    if (team > 0) {
+      run_on_openmp(
+          [](void* erased, int thread) {
+            auto* self = static_cast<Pool*>(erased);
+            if (thread < self->run_count_) self->work(thread);
+          },
+          this);
+    } else {
+      run_on_workers(threads - 1);
+    }
     const std::exception_ptr error = std::exchange(error_, nullptr);
     taken_.store(false, std::memory_order_release);
     if (error) std::rethrow_exception(error);
@@ -131,6 +177,16 @@ class Pool {
 
  private:
   static constexpr u32 kOpen = 1U << 31;
+
+  void run_on_workers(int wanted) {
+    attendance_.fetch_add(kOpen);
+    opened_.raise(wanted);
+    start_workers(wanted);
+    work(0);
+    u32 seen = drained_.value();
+    attendance_.fetch_sub(kOpen);
+    while (attendance_.load() != 0) seen = drained_.wait_for_change(seen);
+  }
 
   void start_workers(int wanted) noexcept {
     try {
@@ -143,29 +199,24 @@ class Pool {
   void serve(int thread) {
     pthread_setname_np(pthread_self(), "turnout");
     for (u32 seen = opened_.value();; seen = opened_.wait_for_change(seen)) {
-      if (!enter()) continue;
-      work(thread);
+      if ((attendance_.load() & kOpen) == 0) continue;
+      // A compare-and-swap would retry for each other worker. One that is late leaves at once.
+      if ((attendance_.fetch_add(1) & kOpen) != 0) work(thread);
       if (attendance_.fetch_sub(1) == 1) drained_.raise(1);
     }
   }
 
-  bool enter() {
-    u32 attendance = attendance_.load();
-    while ((attendance & kOpen) != 0) {
-      if (attendance_.compare_exchange_weak(attendance, attendance + 1)) return true;
-    }
-    return false;
-  }
-
   void work(int thread) noexcept {
     const Job job = job_;
-    i64 index = claim();
+    int visited = 0;
+    i64 index = claim(thread, visited);
     try {
-      for (; index < job.end; index = claim()) job.run_task(index, thread);
+      for (; index < job.end; index = claim(thread, visited)) job.run_task(index, thread);
     } catch (...) {
+      for (Run& run : std::span(runs_.data(), run_count_)) run.reset(0, 0);
       next_.store(job.end, std::memory_order_relaxed);
-      // The lowest task's error is kept. Every earlier task has been claimed and will finish, so it
-      // is the same on every run.
+      // The lowest task's error is kept. Outside runs, every earlier task has been claimed and
+      // will finish, so it is the same each time.
       const std::scoped_lock lock(error_mutex_);
       if (error_ && error_index_ < index) return;
       error_ = std::current_exception();
@@ -173,13 +224,23 @@ class Pool {
     }
   }
 
-  i64 claim() { return next_.fetch_add(1, std::memory_order_relaxed); }
+  /// `visited` counts the runs that this thread has found empty.
+  i64 claim(int thread, int& visited) {
+    if (run_count_ == 0) return next_.fetch_add(1, std::memory_order_relaxed);
+    for (; visited < run_count_; ++visited) {
+      const i64 index = runs_[(thread + visited) % run_count_].take(visited == 0);
+      if (index != Run::kNone) return index;
+    }
+    return Run::kNone;
+  }
 
   Signal opened_;
   Signal drained_;  ///< Raised by the last worker to leave a closed job.
   alignas(kCacheLine) std::atomic<i64> next_{0};
   alignas(kCacheLine) std::atomic<u32> attendance_{0};  ///< `kOpen` plus the workers inside.
-  Job job_{};
+  alignas(kCacheLine) Job job_{};
+  int run_count_ = 0;
+  std::vector<Run> runs_ = std::vector<Run>(thread_count());
   alignas(kCacheLine) std::atomic<bool> taken_{false};
   int workers_ = 0;
   std::mutex error_mutex_;
@@ -206,8 +267,8 @@ int thread_count() {
 }
 
 void detail::run_tasks(i64 count, void (*run)(const void* task, i64 index, int thread),
-                       const void* task) {
-  const Job job = {run, task, count, Interruptible::current()};
+                       const void* task, bool in_runs) {
+  const Job job = {run, task, count, Interruptible::current(), in_runs && count < Run::kNone};
   // While another call has the pool, this one makes progress alone.
   for (i64 index = 0; index < count; ++index) {
     if (count - index > 1 && thread_count() > 1 && pool().try_run(job, index)) return;

@@ -60,6 +60,20 @@ TEST(Parallel, RunsEachTaskOnce) {
   EXPECT_EQ(runs, std::vector<int>(runs.size(), 1));
 }
 
+TEST(Parallel, InRunsTakesEachTaskOnceAndRethrows) {
+  for (const std::size_t count : {0, 1, 2, 3, 17, 10000}) {
+    const auto fail_last = [&](i64 index) {
+      if (static_cast<std::size_t>(index) == count) throw std::out_of_range("last");
+    };
+    EXPECT_THROW(parallel_for_in_runs(static_cast<i64>(count) + 1, fail_last), std::out_of_range);
+    for (int round = 0; round < 50; ++round) {
+      std::vector<int> runs(count);
+      parallel_for_in_runs(std::ssize(runs), [&](i64 index) { ++runs.at(index); });
+      ASSERT_EQ(runs, std::vector<int>(count, 1));
+    }
+  }
+}
+
 TEST(Parallel, NestsAndServesManyCallers) {
   std::vector<std::jthread> callers(4);
   for (std::jthread& caller : callers) {
