@@ -40,7 +40,7 @@ set_tests_properties(ops comm PROPERTIES COST 100)  # The longest start first.
 # `ops` took the fastest path.
 set(TURNOUT_PATH_TESTS "Cpu/*:-*_1000:*_3000:Cpu/Repeats.*_300"
     CACHE STRING "The operator tests to run on each other CPU path")
-foreach(isa avx512 avx2 portable)
+foreach(isa avx512bf16 avx512 avx2 portable)
   add_test(NAME ops_${isa} COMMAND test_ops --gtest_brief=1 --gtest_filter=${TURNOUT_PATH_TESTS})
   set_tests_properties(ops_${isa} PROPERTIES SKIP_RETURN_CODE 77
                        ENVIRONMENT "TURNOUT_CPU_ISA=${isa};TURNOUT_TEST_ONLY_OTHER_PATHS=1")

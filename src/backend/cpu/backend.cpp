@@ -1,5 +1,11 @@
 #include "backend/cpu/backend.hpp"
 
+#include <sys/syscall.h>
+#include <unistd.h>
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
 #include <string>
 #include <vector>
 
@@ -105,11 +111,36 @@ Kernel bytes_or_exact(const quant::Encoding& encoding, DType activations) {
   return kernel.multiply != nullptr ? kernel : kExact(encoding, activations);
 }
 
+template <KernelSource kSource>
+Kernel invariant(const quant::Encoding& encoding, DType activations) {
+  Kernel kernel = kSource(encoding, activations);
+  kernel.multiply_expanded = nullptr;
+  kernel.block_rows = kBlockRows;
+  return kernel;
+}
+
+#ifdef __x86_64__
+/// Linux gives a process the registers only once it has asked for them.
+bool enable_amx() {
+  constexpr unsigned kBf16TilesAndInt8 = 1U << 22 | 1U << 24 | 1U << 25;
+  constexpr int kRequestPermission = 0x1023;
+  constexpr int kTileData = 18;
+  unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+  return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) != 0 &&
+         (edx & kBf16TilesAndInt8) == kBf16TilesAndInt8 &&
+         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+}
+#endif
+
 template <KernelSource kExact, KernelSource kBytes = kExact>
 Path path(std::string_view name) {
-  static const CpuBackend exact(kExact);
-  static const CpuBackend eight_bit(bytes_or_exact<kBytes, kExact>);
-  return {name, &exact, &eight_bit};
+  static const CpuBackend backends[2][2] = {
+      {CpuBackend(kExact), CpuBackend(bytes_or_exact<kBytes, kExact>)},
+      {CpuBackend(invariant<kExact>), CpuBackend(invariant<bytes_or_exact<kBytes, kExact>>)}};
+  return {
+      name, [](const Numerics& numerics) -> const backend::Backend& {
+        return backends[numerics.batch_invariant ? 1 : 0][numerics.activation_bits == 8 ? 1 : 0];
+      }};
 }
 
 std::vector<Path> detect_paths() {
@@ -125,8 +156,9 @@ std::vector<Path> detect_paths() {
   const auto add_avx512 = [&]<KernelSource kExact>(std::string_view name) {
     paths.push_back(vnni ? path<kExact, avx512vnni_byte_kernel>(name) : path<kExact>(name));
   };
-  if (avx512 && __builtin_cpu_supports("avx512bf16"))
-    add_avx512.operator()<avx512bf16_kernel>("avx512bf16");
+  const bool bf16 = avx512 && __builtin_cpu_supports("avx512bf16");
+  if (bf16 && vnni && enable_amx()) paths.push_back(path<amx_kernel, amx_byte_kernel>("amx"));
+  if (bf16) add_avx512.operator()<avx512bf16_kernel>("avx512bf16");
   if (avx512) add_avx512.operator()<avx512_kernel>("avx512");
   if (avx2) paths.push_back(path<avx2_kernel, avx2_byte_kernel>("avx2"));
 #endif
@@ -159,7 +191,7 @@ const Path& chosen_path() {
 }
 
 const backend::Backend& backend(const Numerics& numerics) {
-  return numerics.activation_bits == 8 ? *chosen_path().eight_bit_backend : *chosen_path().backend;
+  return chosen_path().backend(numerics);
 }
 
 }  // namespace turnout::cpu

@@ -7,11 +7,10 @@
 
 namespace turnout::cpu {
 
-/// The back end for one instruction set.
+/// The back ends for one instruction set.
 struct Path {
   std::string_view name;
-  const backend::Backend* backend;
-  const backend::Backend* eight_bit_backend;
+  const backend::Backend& (*backend)(const Numerics& numerics);
 };
 
 /// The paths that this processor can run, the fastest first.

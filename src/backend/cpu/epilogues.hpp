@@ -11,6 +11,7 @@
 #include "backend/common/epilogues.hpp"
 #include "backend/cpu/convert.hpp"
 #include "backend/cpu/staged.hpp"
+#include "backend/cpu/vectorized.hpp"
 #include "base/float_bits.hpp"
 #include "base/rows.hpp"
 #include "quant/layout.hpp"
@@ -68,11 +69,13 @@ inline void add_row(const Rows& rows, i64 row, i64 panel,
 /// Leaves the results in the first part.
 template <backend::Epilogue kEpilogue, std::size_t kParts>
 void finish(std::array<PanelFloats, kParts>& parts, const backend::Clamp& clamp = {}) {
-  for (int i = 0; i < quant::kPanelRows; ++i) {
-    float sums[kParts];
-    for (std::size_t part = 0; part < kParts; ++part) sums[part] = parts[part][i];
-    parts[0][i] = backend::finish<kEpilogue, ExactMath>(sums, clamp);
-  }
+  vectorized([&parts, clamp] {
+    for (int i = 0; i < quant::kPanelRows; ++i) {
+      float sums[kParts];
+      for (std::size_t part = 0; part < kParts; ++part) sums[part] = parts[part][i];
+      parts[0][i] = backend::finish<kEpilogue, ExactMath>(sums, clamp);
+    }
+  });
 }
 
 /// Calls `work` with `epilogue` as its template argument.

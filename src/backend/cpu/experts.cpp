@@ -10,6 +10,7 @@
 #include "backend/cpu/convert.hpp"
 #include "backend/cpu/epilogues.hpp"
 #include "backend/cpu/gemm.hpp"
+#include "backend/cpu/logits.hpp"
 #include "backend/cpu/routing.hpp"
 #include "backend/cpu/row_maps.hpp"
 #include "backend/cpu/tasks.hpp"
@@ -47,44 +48,12 @@ bool is_reordered(const quant::PackedWeight& weight) { return weight.layout.enco
 /// Stages a row for each of `rows`, in the column order of its expert.
 void fill_in_order(const Staged& staged, const Rows& x, const GroupedRows& rows,
                    const quant::PackedWeight& weight) {
-  parallel_for(rows.blocks(), [&](i64 index, int /*thread*/) {
+  share_out(rows.blocks(), x.count * x.width * i64{sizeof(float)}, [&](i64 index) {
     const Block block = rows.block(index);
     for (i64 row = block.first; row < block.first + block.count; ++row)
       staged.fill_row(row, x, rows.input(row), weight.order(block.expert));
   });
 }
-
-/// The scratch for the logits of one batch.
-class LogitsBatch {
- public:
-  LogitsBatch(Arena& arena, const backend::LogitWeights& weights, i64 tokens)
-      : weights_(weights),
-        gemm_(arena, tokens, 1),
-        staged_x_(Staged::take(arena, tokens, weights.weight.layout.columns)),
-        logits_(arena.take<float>(tokens * weights.weight.layout.rows)) {}
-
-  /// Each row starts with its token's logits.
-  Rows operator()(KernelSource kernels, const Rows& x) const {
-    const Staged input = input_of(kernels, weights_.weight, staged_x_, x.dtype);
-    const Rows logits = contiguous(logits_, DType::Float32, x.count, weights_.weight.layout.rows);
-    input.fill(x);
-    gemm_(input, weights_.weight, DenseRows{x.count},
-          Store{logits, bias_rows(weights_.bias, logits.width)});
-    const i64 count = weights_.count;
-    for (float* row = logits_; row < logits_ + x.count * logits.width; row += logits.width) {
-      for (i64 part = count; part < logits.width; part += count) {
-        for (i64 i = 0; i < count; ++i) row[i] += row[part + i];
-      }
-    }
-    return logits;
-  }
-
- private:
-  const backend::LogitWeights& weights_;
-  Gemm gemm_;
-  std::byte* staged_x_;
-  float* logits_;
-};
 
 /// The scratch for the experts of one batch.
 class ExpertsBatch {
@@ -92,7 +61,6 @@ class ExpertsBatch {
   ExpertsBatch(Arena& arena, const ExpertsOp& op, i64 tokens)
       : op_(op),
         experts_(op.experts),
-        gemm_(arena, tokens * op.top_k, backend::kMaxInputs),
         sort_(arena, experts_.count(), tokens * op.top_k),
         staged_x_(Staged::take(arena, tokens * (is_reordered(experts_.first) ? op.top_k : 1),
                                experts_.hidden())),
@@ -133,8 +101,8 @@ class ExpertsBatch {
   void first_gemm(const Staged& input, const quant::PackedWeight& weight, const RowMap& rows,
                   const ActivationArguments& arguments) const {
     if (traits_of(experts_.activation).inputs == 1)
-      return gemm_(input, weight, rows, Activate<1>{arguments});
-    gemm_(input, weight, rows, Activate<2>{arguments});
+      return gemm(input, weight, rows, Activate<1>{arguments});
+    gemm(input, weight, rows, Activate<2>{arguments});
   }
 
   void run_routed(KernelSource kernels, const Rows& x, const Rows& weights) const {
@@ -161,8 +129,8 @@ class ExpertsBatch {
          experts_.weights_on_input ? factors_ : nullptr});
     if (float_hidden_ != nullptr)
       fill_in_order(hidden, made.floats(results.count, width), sort_.from_sorted(), experts_.down);
-    gemm_(hidden, experts_.down, sort_.from_sorted(),
-          Store{results, bias_rows(experts_.down_bias, experts_.down.layout.padded_rows())});
+    gemm(hidden, experts_.down, sort_.from_sorted(),
+         Store{results, bias_rows(experts_.down_bias, experts_.down.layout.padded_rows())});
   }
 
   void run_shared(KernelSource kernels, const Rows& x, const backend::SharedExpert& shared) const {
@@ -176,39 +144,42 @@ class ExpertsBatch {
                {made, experts_.activation, experts_.clamp});
     if (shared_float_hidden_ != nullptr)
       hidden.fill(made.floats(x.count, width), shared.down.order());
-    gemm_(hidden, shared.down, DenseRows{x.count},
-          Store{contiguous(shared_results_, DType::Float32, x.count, experts_.hidden())});
+    gemm(hidden, shared.down, DenseRows{x.count},
+         Store{contiguous(shared_results_, DType::Float32, x.count, experts_.hidden())});
   }
 
   void combine(const Rows& weights, const Rows& logits, const Rows& out) const {
-    constexpr i64 kColumns = 1024;
+    // Other cores wrote the results, so even one token's take long to read.
+    constexpr i64 kColumns = 256;
     const int top_k = op_.top_k;
     const bool gated = op_.with_shared && experts_.shared->gate;
-    for_each_row(out.count, out.width * top_k, [&](i64 token) {
-      float shares[backend::kMaxTopK];
-      read_floats(weights, token, 0, shares);
-      if (experts_.weights_on_input) std::ranges::fill(shares, 1.0F);
-      const float gate =
-          gated ? sigmoid(any_floats(logits)[token * logits.stride + op_.logits()->count - 1]) : 1;
-      for (i64 column = 0; column < out.width; column += kColumns) {
-        const i64 count = std::min(kColumns, out.width - column);
-        float sums[kColumns] = {};
-        for (int rank = 0; rank < top_k; ++rank) {
-          const int row = sort_.row_of(token * top_k + rank);
-          if (row == ExpertSort::kSkipped) continue;
-          const float* result = results_ + row * out.width + column;
-          for (i64 i = 0; i < count; ++i) sums[i] += shares[rank] * result[i];
-        }
-        for (i64 i = 0; op_.with_shared && i < count; ++i)
-          sums[i] += gate * shared_results_[token * out.width + column + i];
-        write_floats(out, token, column, sums);
-      }
-    });
+    const i64 strips = ceil_div(out.width, kColumns);
+    share_out(
+        out.count * strips, out.count * top_k * out.width * i64{sizeof(float)}, [&](i64 task) {
+          const i64 token = task / strips;
+          const i64 column = task % strips * kColumns;
+          float shares[backend::kMaxTopK];
+          read_floats(weights, token, 0, shares);
+          if (experts_.weights_on_input) std::ranges::fill(shares, 1.0F);
+          const float gate =
+              gated ? sigmoid(any_floats(logits)[token * logits.stride + op_.logits()->count - 1])
+                    : 1;
+          const i64 count = std::min(kColumns, out.width - column);
+          float sums[kColumns] = {};
+          const auto add = [&](float share, const float* result) {
+            for (i64 i = 0; i < count; ++i) sums[i] += share * result[column + i];
+          };
+          for (int rank = 0; rank < top_k; ++rank) {
+            const int row = sort_.row_of(token * top_k + rank);
+            if (row != ExpertSort::kSkipped) add(shares[rank], results_ + row * out.width);
+          }
+          if (op_.with_shared) add(gate, shared_results_ + token * out.width);
+          write_floats(out, token, column, sums);
+        });
   }
 
   const ExpertsOp& op_;
   const backend::PackedExperts& experts_;
-  Gemm gemm_;
   ExpertSort sort_;
   std::optional<LogitsBatch> logits_;
   std::byte* staged_x_;

@@ -34,11 +34,9 @@ class SlotSort {
 struct Scratch {
   Scratch(Arena& arena, i64 slots, i64 matrices, i64 packed_columns)
       : sort(arena, slots, matrices),
-        gemm(arena, slots, 1),
         staged_x(Staged::take(arena, std::min(slots, kBatchTokens), packed_columns)) {}
 
   SlotSort sort;
-  Gemm gemm;
   std::byte* staged_x;
 };
 
@@ -145,7 +143,7 @@ void gather_qmm(KernelSource kernels, const Rows& x, const quant::PackedWeight& 
     for_each_row(rows, x.width, [&](i64 row) {
       input.fill_row(row, x, gathering.row_of(static_cast<u32>(sorted.input(first + row))));
     });
-    scratch.gemm(input, weight, StagedBlocks{{left.first(blocks)}}, Scatter{out, sorted});
+    gemm(input, weight, StagedBlocks{{left.first(blocks)}}, Scatter{out, sorted});
     left = left.subspan(blocks);
   }
 }
@@ -159,7 +157,7 @@ void gather_mm(const Kernel& kernel, const StridedProduct& product, const Rows& 
                                  : SlotSort(arena, out.count, gathering.rhs.limit)(gathering);
   const i64 blocks = product.segmented() ? gathering.entries * entry.blocks() : sorted.blocks();
   const i64 panels = ceil_div(out.width, kPanelRows);
-  parallel_for(blocks * panels, [&](i64 task, int /*thread*/) {
+  share_out(blocks * panels, out.count * out.width * product.depth, [&](i64 task) {
     const i64 index = task / panels;
     Block block = product.segmented() ? entry.block(index % entry.blocks()) : sorted.block(index);
     if (product.segmented()) block.first += static_cast<int>(index / entry.blocks() * entry.rows);

@@ -8,8 +8,7 @@
 #include "backend/cpu/kernel.hpp"
 #include "backend/cpu/row_maps.hpp"
 #include "backend/cpu/staged.hpp"
-#include "base/arena.hpp"
-#include "base/parallel.hpp"
+#include "backend/cpu/tasks.hpp"
 #include "quant/layout.hpp"
 
 namespace turnout::cpu {
@@ -20,76 +19,56 @@ struct PanelRange {
   i64 count;
 };
 
-/// No sum is ever split between tasks, so the result does not depend on the threads.
-class Gemm {
+/// A block of rows times a few panels of each part of a weight, in this thread's memory.
+class BlockSums {
  public:
-  /// Takes each thread's sums, for products of up to `max_rows` rows and `max_parts` parts.
-  Gemm(Arena& arena, i64 max_rows, int max_parts)
-      : thread_sums_(std::min<i64>(max_rows, kBlockRows) * max_parts),
-        sums_(arena.take<PanelSums>(thread_sums_ * thread_count())) {}
+  BlockSums(const Kernel& kernel, std::span<const std::byte* const> tokens,
+            const quant::PackedWeight& weight, int expert, PanelRange range, int parts);
 
-  template <class RowMap, class Epilogue>
-  void operator()(const Staged& x, const quant::PackedWeight& weight, const RowMap& rows,
-                  const Epilogue& epilogue) const {
-    (*this)(x, weight, rows, epilogue, {0, weight.layout.panels() / Epilogue::kParts});
-  }
-
-  template <class RowMap, class Epilogue>
-  void operator()(const Staged& x, const quant::PackedWeight& weight, const RowMap& rows,
-                  const Epilogue& epilogue, PanelRange range) const {
-    const i64 panels = range.count;
-    const i64 run = run_length(rows.blocks() * panels);
-    const i64 runs = ceil_div(panels, run);
-    parallel_for(rows.blocks() * runs, [&](i64 task, int thread) {
-      const Block block = rows.block(task / runs);
-      const std::byte* inputs[kBlockRows];
-      for (int i = 0; i < block.count; ++i) inputs[i] = x.row(rows.input(block.first + i));
-      const i64 first = task % runs * run;
-      for (i64 panel = first; panel < std::min(first + run, panels); ++panel) {
-        compute(x.kernel(), weight, block, inputs, range.first + panel,
-                sums_ + thread * thread_sums_, epilogue);
-      }
-    });
-  }
+  /// One row's sums for one panel of each part, times their row scales.
+  void read(int row, i64 panel, std::span<PanelFloats> parts) const;
 
  private:
-  /// The panels of one task. Long runs keep the prefetches useful, and short ones share out evenly.
-  static i64 run_length(i64 total_panels) {
-    constexpr i64 kTasksPerThread = 16;
-    constexpr i64 kLongestRun = 8;
-    return std::clamp<i64>(total_panels / (thread_count() * kTasksPerThread), 1, kLongestRun);
-  }
-
-  template <class Epilogue>
-  static void compute(const Kernel& kernel, const quant::PackedWeight& weight, const Block& block,
-                      const std::byte* const* inputs, i64 panel, PanelSums* sums,
-                      const Epilogue& epilogue) {
-    const quant::Layout& layout = weight.layout;
-    const float* row_scales[Epilogue::kParts];
-    for (int part = 0; part < Epilogue::kParts; ++part) {
-      const i64 source = part * (layout.panels() / Epilogue::kParts) + panel;
-      row_scales[part] = reinterpret_cast<const float*>(
-          weight.data + layout.row_scale_offset(block.expert, source * quant::kPanelRows));
-      for (int i = 0; i < quant::kPanelRows; i += kCacheLineBytes / sizeof(float))
-        __builtin_prefetch(row_scales[part] + i);
-      kernel.multiply({weight.data + layout.chunk_offset(block.expert, source, 0),
-                       layout.chunks(),
-                       {inputs, inputs + block.count},
-                       sums + i64{part} * block.count});
-    }
-    for (int row = 0; row < block.count; ++row) {
-      PartSums<Epilogue::kParts> scaled;
-      for (int part = 0; part < Epilogue::kParts; ++part) {
-        for (int i = 0; i < quant::kPanelRows; ++i) {
-          scaled[part][i] = sums[part * block.count + row][i] * row_scales[part][i];
-        }
-      }
-      epilogue(Place{block.first + row, panel, block.expert}, scaled);
-    }
-  }
-
-  i64 thread_sums_;
-  PanelSums* sums_;
+  BlockMemory& memory_;
+  i64 panels_;
+  const float* row_scales_[kBlockPanels] = {};
 };
+
+/// Into how many tasks to cut the `panels` of each of `blocks`, which have `rows` in all.
+[[nodiscard]] i64 tasks_per_block(const Kernel& kernel, i64 blocks, i64 rows, i64 panels,
+                                  int parts);
+
+/// No sum is ever split between tasks, so the result does not depend on the threads.
+template <class RowMap, class Epilogue>
+void gemm(const Staged& x, const quant::PackedWeight& weight, const RowMap& rows,
+          const Epilogue& epilogue, PanelRange range) {
+  if (rows.blocks() == 0 || range.count == 0) return;
+  const Block last = rows.block(rows.blocks() - 1);
+  const i64 count = last.first + last.count - rows.block(0).first;
+  const i64 cuts = tasks_per_block(x.kernel(), rows.blocks(), count, range.count, Epilogue::kParts);
+  const i64 bytes = weight.layout.chunk_offset(0, range.count * Epilogue::kParts, 0);
+  share_out(rows.blocks() * cuts, count * bytes, [&](i64 task) {
+    const Block block = rows.block(task / cuts);
+    const i64 first = task % cuts * range.count / cuts;
+    const PanelRange own = {range.first + first, (task % cuts + 1) * range.count / cuts - first};
+    const std::byte* inputs[kMaxBlockRows];
+    for (int i = 0; i < block.count; ++i) inputs[i] = x.row(rows.input(block.first + i));
+    const BlockSums sums(x.kernel(), {inputs, inputs + block.count}, weight, block.expert, own,
+                         Epilogue::kParts);
+    for (int row = 0; row < block.count; ++row) {
+      for (i64 panel = 0; panel < own.count; ++panel) {
+        PartSums<Epilogue::kParts> parts;
+        sums.read(row, panel, parts);
+        epilogue(Place{block.first + row, own.first + panel, block.expert}, parts);
+      }
+    }
+  });
+}
+
+template <class RowMap, class Epilogue>
+void gemm(const Staged& x, const quant::PackedWeight& weight, const RowMap& rows,
+          const Epilogue& epilogue) {
+  gemm(x, weight, rows, epilogue, {0, weight.layout.panels() / Epilogue::kParts});
+}
 
 }  // namespace turnout::cpu

@@ -12,7 +12,7 @@ namespace turnout::cpu {
 
 inline constexpr int kCacheLineBytes = 64;
 
-inline constexpr int kMaxStagedChunkBytes = quant::kChunkColumns * sizeof(float) + 48;
+inline constexpr int kMaxStagedChunkBytes = quant::kChunkColumns * sizeof(float) + 16;
 
 /// One token's sums for the rows of one panel.
 using PanelSums = float[quant::kPanelRows];
@@ -23,6 +23,27 @@ struct PanelProduct {
   i64 chunks = 0;
   std::span<const std::byte* const> tokens;  ///< Each token's staged activations.
   PanelSums* sums = nullptr;                 ///< One per token, overwritten.
+};
+
+/// Weights are decoded once for each block of up to this many tokens.
+inline constexpr int kBlockRows = 256;
+/// Or this many, in a dense product whose kernel does not copy them.
+inline constexpr int kMaxBlockRows = 512;
+inline constexpr int kBlockPanels = 8;
+
+/// What a thread needs for one block and up to `kBlockPanels` panels.
+struct alignas(kCacheLineBytes) BlockMemory {
+  PanelSums sums[kBlockPanels][kMaxBlockRows + 1];  ///< The odd count spreads them over cache sets.
+  std::byte activations[kBlockRows * 2048];
+  std::byte weights[64 * 1024];
+};
+
+/// The product of a few panels with many tokens, before row scales. It overwrites `memory->sums`.
+struct BlockProduct {
+  std::span<const u8* const> panels;
+  i64 chunks = 0;
+  std::span<const std::byte* const> tokens;
+  BlockMemory* memory = nullptr;
 };
 
 inline constexpr int kFloatDepth = 64;
@@ -46,17 +67,27 @@ struct PairDecoding {
   bool bfloat16 = false;
 };
 
-/// The vector code for one encoding and one activation type. A token's sums do not depend on the
-/// other tokens of a product.
+/// The vector code for one encoding and one activation type.
 struct Kernel {
   int staged_chunk_bytes = 0;
   /// Puts one chunk of activations in the order and the precision in which `multiply` reads them.
   void (*stage)(const float* values, std::byte* staged) = nullptr;
+  /// The same for whole chunks of bfloat16. It is null unless that is quicker.
+  void (*stage_bfloat16)(const u16* values, i64 chunks, std::byte* staged) = nullptr;
+  /// A token's sums do not depend on the other tokens of a product.
   void (*multiply)(const PanelProduct& product) = nullptr;
   /// Every kernel for float32 activations has it.
   void (*multiply_floats)(const FloatProduct& product) = nullptr;
   /// Those for float32 activations have it, if their codes are quantized and signed.
   void (*decode)(const PairDecoding& decoding) = nullptr;
+  /// It is faster from `expanded_tokens` on, and rounds otherwise. It may be null.
+  void (*multiply_expanded)(const BlockProduct& product) = nullptr;
+  int expanded_tokens = 0;
+  int block_rows = kBlockRows;
+
+  [[nodiscard]] bool expands(i64 tokens) const {
+    return multiply_expanded != nullptr && tokens >= expanded_tokens;
+  }
 };
 
 using KernelSource = Kernel (*)(const quant::Encoding& encoding, DType activations);
@@ -66,9 +97,11 @@ Kernel portable_kernel(const quant::Encoding& encoding, DType activations);
 Kernel avx2_kernel(const quant::Encoding& encoding, DType activations);
 Kernel avx512_kernel(const quant::Encoding& encoding, DType activations);
 Kernel avx512bf16_kernel(const quant::Encoding& encoding, DType activations);
+Kernel amx_kernel(const quant::Encoding& encoding, DType activations);
 // These round activations to 8 bits. A kernel is empty if they cannot multiply its codes as bytes.
 Kernel avx2_byte_kernel(const quant::Encoding& encoding, DType activations);
 Kernel avx512vnni_byte_kernel(const quant::Encoding& encoding, DType activations);
+Kernel amx_byte_kernel(const quant::Encoding& encoding, DType activations);
 #endif
 
 }  // namespace turnout::cpu

@@ -17,8 +17,7 @@ using backend::Target;
 class DenseProduct {
  public:
   DenseProduct(Arena& arena, i64 columns, i64 tokens)
-      : gemm_(arena, tokens, backend::kMaxInputs),
-        staged_x_(Staged::take(arena, std::min(tokens, kBatchTokens), columns)) {}
+      : staged_x_(Staged::take(arena, std::min(tokens, kBatchTokens), columns)) {}
 
   /// `epilogue_for(out)` gives the epilogue for one batch of the target's output.
   template <class EpilogueFor>
@@ -28,13 +27,12 @@ class DenseProduct {
     for (i64 first = 0; first < x.count; first += kBatchTokens) {
       const Rows batch = batch_of(x, first);
       input.fill(batch, target.weight.order());
-      gemm_(input, target.weight, DenseRows{batch.count}, epilogue_for(batch_of(target.out, first)),
-            {target.first_panel(), target.panels()});
+      gemm(input, target.weight, DenseRows{batch.count, input.kernel().block_rows},
+           epilogue_for(batch_of(target.out, first)), {target.first_panel(), target.panels()});
     }
   }
 
  private:
-  Gemm gemm_;
   std::byte* staged_x_;
 };
 

@@ -4,14 +4,12 @@
 #include <algorithm>
 #include <span>
 
+#include "backend/cpu/kernel.hpp"
 #include "base/arena.hpp"
 #include "base/integers.hpp"
 #include "base/rows.hpp"
 
 namespace turnout::cpu {
-
-/// Weights are decoded once for each block, whose activations stay in the caches as they pass by.
-inline constexpr int kBlockRows = 192;
 
 /// Consecutive rows that use the same expert.
 struct Block {
@@ -23,8 +21,9 @@ struct Block {
 /// Every row uses the one matrix.
 struct DenseRows {
   i64 rows = 0;
+  int block_rows = kBlockRows;
 
-  [[nodiscard]] i64 blocks() const { return ceil_div(rows, kBlockRows); }
+  [[nodiscard]] i64 blocks() const { return ceil_div(rows, block_rows); }
   [[nodiscard]] Block block(i64 index) const {
     const i64 first = index * rows / blocks();
     return {0, static_cast<int>(first), static_cast<int>((index + 1) * rows / blocks() - first)};

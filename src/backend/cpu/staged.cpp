@@ -39,7 +39,13 @@ void Staged::fill(const Rows& x, const u32* order) const {
 }
 
 void Staged::fill_row(i64 row, const Rows& x, i64 x_row, const u32* order) const {
-  for (i64 chunk = 0; chunk * quant::kChunkColumns < x.width; ++chunk) {
+  i64 chunk = 0;
+  if (kernel_.stage_bfloat16 != nullptr && x.dtype == DType::BFloat16 && order == nullptr) {
+    chunk = x.width / quant::kChunkColumns;
+    kernel_.stage_bfloat16(static_cast<const u16*>(x.data) + x_row * x.stride, chunk,
+                           memory_ + row * stride_);
+  }
+  for (; chunk * quant::kChunkColumns < x.width; ++chunk) {
     float values[quant::kChunkColumns];
     if (order == nullptr) {
       read_floats(x, x_row, chunk * quant::kChunkColumns, values);

@@ -19,12 +19,21 @@ inline Rows batch_of(const Rows& rows, i64 first) {
           std::min(kBatchTokens, rows.count - first), rows.width, rows.stride};
 }
 
+/// Calls `task(index)` for each index, on this thread alone unless the tasks read enough `bytes` to
+/// pay for waking the others.
+template <class Task>
+void share_out(i64 count, i64 bytes, const Task& task) {
+  constexpr i64 kFewestBytes = 64 * 1024;
+  if (bytes >= kFewestBytes) return parallel_for_in_runs(count, task);
+  for (i64 index = 0; index < count; ++index) task(index);
+}
+
 /// Calls `visit(row)` for every row, in tasks that are large enough to be worth a thread.
 template <class Visit>
 void for_each_row(i64 rows, i64 values_per_row, const Visit& visit) {
-  constexpr i64 kTaskValues = 32 * 1024;
+  constexpr i64 kTaskValues = 4096;
   const i64 task_rows = ceil_div(kTaskValues, std::max<i64>(values_per_row, 1));
-  parallel_for(ceil_div(rows, task_rows), [&](i64 task, int /*thread*/) {
+  share_out(ceil_div(rows, task_rows), rows * values_per_row * i64{sizeof(float)}, [&](i64 task) {
     const i64 end = std::min(rows, (task + 1) * task_rows);
     for (i64 row = task * task_rows; row < end; ++row) visit(row);
   });

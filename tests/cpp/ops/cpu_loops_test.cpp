@@ -11,14 +11,15 @@ namespace {
 
 class CpuLoops : public OnVariant {
  protected:
+  static constexpr std::int64_t kMany = 67;  ///< Tokens enough for any expanded loop.
   static constexpr std::int64_t kRows = 70;
-  static constexpr std::int64_t kColumns = 384;
+  static constexpr std::int64_t kColumns = 640;
 
-  [[nodiscard]] Array product(const Tensor& x, int bits) const {
+  [[nodiscard]] Array product(const Tensor& x, const Numerics& numerics) const {
     const Array out = make_array(dtype(), {x.shape()[0], kRows}, Values(x.shape()[0] * kRows));
-    const Workspace workspace(linear_workspace_bytes(matrix_.packed, x.shape()[0], {bits}));
+    const Workspace workspace(linear_workspace_bytes(matrix_.packed, x.shape()[0], numerics));
     Context context = workspace.context();
-    context.numerics.activation_bits = bits;
+    context.numerics = numerics;
     linear(x, matrix_.packed, std::nullopt, out, context);
     EXPECT_TRUE(workspace.fence_intact());
     return out;
@@ -36,14 +37,14 @@ INSTANTIATE_TEST_SUITE_P(Cpu, CpuLoops,
                                                       {kBFloat16, kFloat32}, {14})),
                          ::testing::PrintToStringParamName());
 
-TEST_P(CpuLoops, BitsDoNotDependOnTheBatch) {
-  const Array x = Random(1).array(dtype(), {tokens(), kColumns});
+TEST_P(CpuLoops, InvariantBitsDoNotDependOnTheBatch) {
+  const Array x = Random(1).array(dtype(), {kMany, kColumns});
   for (const int bits : {16, 8}) {
-    const Array whole = product(x, bits);
+    const Array whole = product(x, {bits, true});
     EXPECT_TRUE(matches_within(whole, expected(x), 0.02));
-    for (std::int64_t first = 1; first < tokens(); ++first) {
-      ASSERT_TRUE(
-          same_bits(product(slice(x, 0, first, tokens()), bits), slice(whole, 0, first, tokens())))
+    for (std::int64_t first = kMany - tokens(); first < kMany; ++first) {
+      ASSERT_TRUE(same_bits(product(slice(x, 0, first, kMany), {bits, true}),
+                            slice(whole, 0, first, kMany)))
           << bits << " bits, from token " << first;
     }
   }
@@ -57,17 +58,69 @@ TEST_P(CpuLoops, EightBitsHoldBytesTimesAPowerOfTwo) {
     for (int i = 0; i < 32; ++i) values.push_back(std::ldexp(random.integer(-127, 127), exponent));
   }
   const Array x = make_array(dtype(), {tokens(), kColumns}, values);
-  EXPECT_TRUE(matches_linear(product(x, 8), expected(x)));
+  EXPECT_TRUE(matches_linear(product(x, {8, true}), expected(x)));
 }
 
 TEST_P(CpuLoops, EightBitsNeverWrapAround) {
   Values values;
-  for (std::int64_t token = 0; token < tokens(); ++token) {
-    const double value = 126.5 + 0.25 * static_cast<double>(token >> 1);
+  for (std::int64_t token = 0; token < kMany; ++token) {
+    const double value = 126.5 + 0.25 * static_cast<double>(token % 14 >> 1);
     values.insert(values.end(), kColumns, token % 2 == 0 ? value : -value);
   }
-  const Array x = make_array(dtype(), {tokens(), kColumns}, values);
-  EXPECT_TRUE(matches_within(product(x, 8), expected(x), 0.01));
+  const Array x = make_array(dtype(), {kMany, kColumns}, values);
+  EXPECT_TRUE(matches_within(product(x, {8, true}), expected(x), 0.01));
+  EXPECT_TRUE(matches_within(product(x, {8}), expected(x), 0.04));
+}
+
+TEST_P(CpuLoops, TilesMayBeCutShort) {
+  for (const std::int64_t count : {16, 32, 35, 49, 65}) {
+    const Array x = Random(count).array(dtype(), {count, kColumns});
+    const Expected exact = expected(x);
+    EXPECT_TRUE(matches_linear(product(x, {16}), exact)) << count;
+    EXPECT_TRUE(matches_within(product(x, {8}), exact, 0.025)) << count;
+  }
+}
+
+TEST_P(CpuLoops, NoTokenAffectsAnother) {
+  Random random(3);
+  Values values;
+  for (std::int64_t i = 0; i < kMany * kColumns; ++i)
+    values.push_back(static_cast<double>(random.integer(-99, 99)) / 64);
+  const Array plain = make_array(dtype(), {kMany, kColumns}, values);
+  values[300] = NAN;
+  values[kColumns + 600] = INFINITY;
+  values[2 * kColumns] = 1e20;
+  std::fill_n(values.begin() + 3 * kColumns, kColumns, 0);
+  const Array odd = make_array(dtype(), {kMany, kColumns}, values);
+  for (const int bits : {16, 8}) {
+    const Array out = product(odd, {bits});
+    EXPECT_TRUE(same_bits(slice(out, 0, 4, kMany), slice(product(plain, {bits}), 0, 4, kMany)));
+    const Values results = read(out);
+    for (std::int64_t row = 0; row < kRows; ++row) {
+      EXPECT_TRUE(std::isnan(results[row]));
+      EXPECT_FALSE(std::isfinite(results[kRows + row]));
+      EXPECT_TRUE(std::isfinite(results[2 * kRows + row]));
+      EXPECT_EQ(results[3 * kRows + row], 0);
+    }
+  }
+}
+
+/// Rows of several slabs, and more panels and tokens than one task takes.
+TEST(CpuBlocks, CoverALargeProduct) {
+  constexpr std::int64_t kTokens = 515;
+  constexpr std::int64_t kRows = 520;
+  constexpr std::int64_t kColumns = 2240;
+  const Matrix matrix(all_weight_kinds().front(), {kRows, kColumns}, Device::cpu());
+  const Array x = Random(4).array(kBFloat16, {kTokens, kColumns});
+  const Expected exact = reference_linear(x, matrix.plain);
+  for (const int bits : {16, 8}) {
+    const Array out = make_array(kBFloat16, {kTokens, kRows}, Values(kTokens * kRows));
+    const Workspace workspace(linear_workspace_bytes(matrix.packed, kTokens, {bits}));
+    Context context = workspace.context();
+    context.numerics.activation_bits = bits;
+    linear(x, matrix.packed, std::nullopt, out, context);
+    EXPECT_TRUE(bits == 8 ? matches_within(out, exact, 0.025) : matches_linear(out, exact));
+  }
 }
 
 }  // namespace

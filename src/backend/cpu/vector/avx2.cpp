@@ -39,12 +39,15 @@ struct Avx2 {
 
   static Floats widen(Halves halves) { return _mm256_cvtph_ps(__m128i(halves)); }
 
-  static void e2m1(Words pairs, Floats* values) {
+  /// A rotation would take three instructions, so each field has a shift of its own.
+  static void e2m1(Words words, int rotation, Floats* values) {
     const Floats table = {0, .5, 1, 1.5, 2, 3, 4, 6};
-    const auto low = Words(_mm256_permutevar8x32_ps(table, __m256i(pairs >> 6)));
-    const auto high = Words(_mm256_permutevar8x32_ps(table, __m256i(pairs >> 22)));
-    values[0] = Floats(low | (pairs << 16 & 0x80000000U));
-    values[1] = Floats(high | (pairs & 0x80000000U));
+    TURNOUT_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const int lowest = 6 + 16 * half + rotation;
+      const auto magnitude = Words(_mm256_permutevar8x32_ps(table, __m256i(words >> lowest)));
+      values[half] = Floats(magnitude | (words << (31 - (lowest + 9) % 32) & 0x80000000U));
+    }
   }
 };
 
@@ -63,10 +66,24 @@ struct Avx2Bytes : Avx2 {
     return sums;
   }
 
-  static Words look_up_nibbles(Words words, const ByteTable& table) {
+  static Words look_up_nibbles(Shorts nibbles, const ByteTable& table) {
     const auto entries = load<__m128i, Avx2>(&table);
-    return Words(
-        _mm256_shuffle_epi8(_mm256_set_m128i(entries, entries), __m256i(words & 0x0f0f0f0fU)));
+    return Words(_mm256_shuffle_epi8(_mm256_set_m128i(entries, entries), __m256i(nibbles)));
+  }
+
+  static Bytes narrow(Ints lanes) {
+    const auto ints = __m256i(lanes);
+    const __m128i shorts =
+        _mm_packs_epi32(_mm256_castsi256_si128(ints), _mm256_extracti128_si256(ints, 1));
+    return Bytes(_mm_cvtsi128_si64(_mm_packs_epi16(shorts, shorts)));
+  }
+
+  static Shorts swap_halves(Shorts a) {
+    return __builtin_shufflevector(a, a, 1, 0, 3, 2, 5, 4, 7, 6, 9, 8, 11, 10, 13, 12, 15, 14);
+  }
+
+  static Shorts multiply_high(Shorts a, u16 b) {
+    return Shorts(_mm256_mulhi_epu16(__m256i(a), __m256i(Shorts{} + b)));
   }
 };
 

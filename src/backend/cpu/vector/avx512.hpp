@@ -49,7 +49,17 @@ struct Avx512 {
     return Words(_mm512_permutexvar_epi16(__m512i(words), load<__m512i, Avx512>(&table)));
   }
 
-  static void e2m1(Words pairs, Floats* values) {
+  static Floats look_up_floats(Words words, const std::array<float, 16>& table) {
+    return _mm512_permutexvar_ps(__m512i(words), load<Floats, Avx512>(&table));
+  }
+
+  static Floats look_up_floats(Words words, const std::array<float, 32>& table) {
+    return _mm512_permutex2var_ps(load<Floats, Avx512>(&table), __m512i(words),
+                                  load<Floats, Avx512>(&table[16]));
+  }
+
+  static void e2m1(Words words, int rotation, Floats* values) {
+    const Words pairs = rotate_right<Avx512>(words, rotation) & quant::kE2M1Bits;
     const Floats table = {0, .5, 1, 1.5, 2, 3, 4, 6, 0, -.5, -1, -1.5, -2, -3, -4, -6};
     // One multiply shifts the magnitude down by 6 bits and the sign by 12, into a table index.
     const __m512i codes = _mm512_mulhi_epu16(__m512i(pairs), _mm512_set1_epi16(1 << 10 | 1 << 4));

@@ -4,6 +4,7 @@
 
 TURNOUT_BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,avx512vbmi")
 
+#include "backend/cpu/vector/amx_tiles.hpp"
 #include "backend/cpu/vector/avx512.hpp"
 
 namespace turnout::cpu {
@@ -20,6 +21,8 @@ struct Avx512Vnni : Avx512 {
   static Ints multiply_add(Floats weights, Floats x, Ints sums) {
     return Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(weights), __m512i(x)));
   }
+
+  static Bytes narrow(Ints lanes) { return __builtin_convertvector(lanes, Bytes); }
 
   static Words pick_bytes(Words words, u32 starts) {
     const u64 both = starts | u64{starts + 0x20202020U} << 32;
@@ -40,7 +43,11 @@ TURNOUT_END_TARGET()
 namespace turnout::cpu {
 
 Kernel avx512vnni_byte_kernel(const quant::Encoding& encoding, DType /*activations*/) {
-  return kernel_for<Avx512Vnni>(encoding);
+  return kernel_for<Avx512Vnni, VectorByteTiles<Avx512Vnni>>(encoding);
+}
+
+Kernel amx_byte_kernel(const quant::Encoding& encoding, DType /*activations*/) {
+  return kernel_for<Avx512Vnni, AmxByteTiles<Avx512Vnni>>(encoding);
 }
 
 }  // namespace turnout::cpu

@@ -71,17 +71,23 @@ struct Quarter {
 template <class Isa>
 struct E2M1Decoder : Quarter<Isa, 4> {
   using Words = typename Isa::Words;
+  using Shorts = typename Isa::Shorts;
   static constexpr int kByteUnit = 2;
   static constexpr int kByteZero = 12;
+  static constexpr int kTopByte = 24;
+  static constexpr bool kScalesExactly = true;  ///< bfloat16 holds a code times any of its scales.
 
   [[gnu::always_inline]] void floats(int step, int reg, typename Isa::Floats* values) const {
     Words word = this->words[step];
-    if (reg == 3) {
-      word = Words(typename Isa::Shorts(word & quant::kLeftoverBits) * u16{quant::kLeftoverSpread});
-    } else if (reg > 0) {
-      word = rotate_right<Isa>(word, 3 * reg);
+    if constexpr (kLanes<Isa> == 16) {
+      if (reg == 3) {
+        for (int half = 0; half < 2; ++half)
+          values[half] = Isa::look_up_floats(word >> 16 * half, kLeftoverFloats);
+        return;
+      }
     }
-    Isa::e2m1(word & quant::kE2M1Bits, values);
+    if (reg == 3) word = Words(Shorts(word & quant::kLeftoverBits) * u16{quant::kLeftoverSpread});
+    Isa::e2m1(word, reg % 3 * 3, values);
   }
 
   [[gnu::always_inline]] Words halves(int step, int reg) const {
@@ -90,17 +96,22 @@ struct E2M1Decoder : Quarter<Isa, 4> {
   }
 
   [[gnu::always_inline]] Words bytes(int step, int row) const {
-    constexpr u32 kLow = 0x00ff00ffU;
-    const Words word = joined(step, row);
-    if constexpr (requires { Isa::pick_bytes(word, 0); }) {
+    if constexpr (requires { Isa::pick_bytes(Words{}, 0); }) {
+      constexpr u32 kLow = 0x00ff00ffU;
+      const Words word = joined(step, row);
       if (row == 0) return Isa::look_up_bytes(Isa::pick_bytes(word, 0x1c160c06U), kBytes<>);
       const Words picked = Isa::pick_bytes(word, 0x10190009U);
       return Isa::look_up_bytes(select<Isa>(0x20202020U, Words{} + ~kLow, picked), kBytes<32>);
     } else {
-      if (row == 0) return Isa::look_up_nibbles(select<Isa>(kLow, word >> 6, word >> 4), kBytes<>);
-      const Words leftover = select<Isa>(0x03000300U, word << 8, word << 7);
-      return select<Isa>(kLow, Isa::look_up_nibbles(word >> 9, kBytes<>),
-                         Isa::look_up_nibbles(leftover, kLeftoverNibbles));
+      // The signs of registers 1 and 2 are the bits 2 and 5 of the other half.
+      const auto own = Shorts(this->words[step]);
+      const Shorts other = Isa::swap_halves(own);
+      if (row == 0) {
+        const Shorts first = Isa::multiply_high(own & 0x81c0, 1 << 10 | 1 << 4) & 15;
+        return Isa::look_up_nibbles(first | (own >> 4 & 0x700) | (other << 6 & 0x800), kBytes<>);
+      }
+      return Isa::look_up_nibbles((own >> 9 & 7) | (other << 1 & 8), kBytes<>) ^
+             Isa::look_up_nibbles((own << 8 & 0x300) | (own << 7 & 0xc00), kLeftoverNibbles);
     }
   }
 
@@ -118,6 +129,8 @@ struct E2M1Decoder : Quarter<Isa, 4> {
     const u32 code = leftover ? quant::e2m1_code(bits, 3, 0) : bits;
     return (code & 8U) == 0 ? kMagnitudes[code & 7U] : -kMagnitudes[code & 7U];
   }
+  static constexpr auto kLeftoverFloats =
+      table_of<std::array<float, 32>>([](u32 index) consteval { return value_at(index, true); });
   template <bool kLeftover>
   static constexpr auto kHalves = table_of<HalfTable>(
       [](u32 index) consteval { return exact_bf16(value_at(index, kLeftover)); });
@@ -125,9 +138,10 @@ struct E2M1Decoder : Quarter<Isa, 4> {
   static constexpr auto kBytes = table_of<ByteTable>([](u32 index) consteval {
     return value_at(index, index >= kFirstLeftover) * kByteUnit + kByteZero;
   });
-  /// For leftover bits without the gap between them.
+  /// For leftover bits without the gap between them. An entry flips the byte of a zero to its own.
   static constexpr auto kLeftoverNibbles = table_of<ByteTable>([](u32 index) consteval {
-    return value_at(index + (index & 12U), true) * kByteUnit + kByteZero;
+    return static_cast<int>(value_at(index + (index & 12U), true) * kByteUnit + kByteZero) ^
+           kByteZero;
   });
 };
 
@@ -138,11 +152,18 @@ struct IntegerDecoder : Quarter<Isa, kBits> {
   using Words = typename Isa::Words;
   static constexpr int kByteUnit = 1;
   static constexpr int kByteZero = kZero;
+  static constexpr int kTopByte = (1 << kBits) - 1;
 
   [[gnu::always_inline]] void floats(int step, int reg, Floats* values) const {
     const Words both = codes(step, reg);
     TURNOUT_UNROLL
     for (int half = 0; half < 2; ++half) {
+      if constexpr (kBits <= 4 && kLanes<Isa> == 16) {
+        static constexpr auto kValues = table_of<std::array<float, 16>>(
+            [](u32 index) consteval { return static_cast<int>(index & kMask) - kZero; });
+        values[half] = Isa::look_up_floats(both >> 16 * half, kValues);
+        continue;
+      }
       // With these bits above it, a code is the float 2^23 plus its value.
       values[half] = Floats((both >> 16 * half & kMask) | 0x4b000000U) - (0x1p23F + kZero);
     }

@@ -11,22 +11,31 @@
 //   shuffle<i, j, k, l>(a, b)        {a[i], a[j], b[k], b[l]} within every four lanes
 //   load_quads(first, near, far)     four lanes each from first + {0, near, far, far + near}
 //   widen(halves)                    fp16 to float
-//   e2m1(pairs, values)              the codes of the low halves, then the high ones
+//   e2m1(words, rotation, values)    the codes under `kE2M1Bits` after that rotation, low then high
 //
 // With a `kPacking` of 2, it also gives:
 //
 //   look_up(words, table)            for each half, the entry at its lowest five bits
+//   round_to_pairs(low, high)        two floats as the bfloat16 halves of each lane
 //
-// With a `kPacking` of 4, it gives the first of these, and the second or the last two:
+// With 16 lanes, it also gives:
+//
+//   look_up_floats(words, table)     for each lane, the entry at its lowest four or five bits
+//
+// With a `kPacking` of 4, it gives the first two of these, and the next two or the last three:
 //
 //   kByteBits                        the widest codes that it can multiply as bytes
-//   look_up_nibbles(words, table)    for each byte, the entry at its lowest four bits
-//   look_up_bytes(words, table)      the same for six bits
+//   narrow(ints)                     lanes that fit signed bytes, as `Bytes`
+//   look_up_bytes(words, table)      for each byte, the entry at its lowest six bits
 //   pick_bytes(words, starts)        byte i of each word starts at the bit in byte i of `starts`
+//   look_up_nibbles(shorts, table)   for each byte, which is below 16, its entry
+//   swap_halves(shorts)              within each lane
+//   multiply_high(shorts, factor)    the high halves of the products
 #pragma once
 
 #include "backend/cpu/vector/decode_loop.hpp"
 #include "backend/cpu/vector/decoders.hpp"
+#include "backend/cpu/vector/expanded_loop.hpp"
 #include "backend/cpu/vector/float_loop.hpp"
 #include "backend/cpu/vector/group_scales.hpp"
 #include "backend/cpu/vector/loops.hpp"
@@ -36,43 +45,76 @@
 namespace turnout::cpu {
 
 template <class Isa, quant::Encoding kEncoding>
+consteval Scaling<Isa> scaling_of() {
+  Scaling<Isa> scaling = {&read_scales<typename Isa::Unpacked, with_plain_element(kEncoding)>,
+                          kEncoding.chunk_code_bytes(), kEncoding.chunk_bytes(),
+                          kEncoding.offset != quant::Offset::None, loop_groups(kEncoding.scale)};
+  if constexpr (Isa::kPacking == 4) {
+    scaling.byte_zero = DecoderFor<Isa, kEncoding.element>::kByteZero;
+    scaling.top_byte = DecoderFor<Isa, kEncoding.element>::kTopByte;
+  }
+  return scaling;
+}
+
+template <class Isa, quant::Encoding kEncoding>
 void multiply_encoded(const PanelProduct& product) {
   multiply_panel<Isa, DecoderFor<Isa, kEncoding.element>, loop_groups(kEncoding.scale)>(
-      {&read_scales<typename Isa::Unpacked, with_plain_element(kEncoding)>,
-       kEncoding.chunk_code_bytes(), kEncoding.chunk_bytes(),
-       kEncoding.offset != quant::Offset::None},
+      scaling_of<Isa, kEncoding>(), product);
+}
+
+template <class Isa, class Tiles, quant::Encoding kEncoding>
+void multiply_expanded(const BlockProduct& product) {
+  run_expanded<Isa, Tiles>(
+      scaling_of<Isa, kEncoding>(),
+      &expand_chunk<Isa, DecoderFor<Isa, kEncoding.element>, loop_groups(kEncoding.scale)>,
       product);
 }
 
-/// It is empty if the operands of `Isa` cannot hold the codes.
-template <class Isa, quant::Encoding kEncoding>
+template <class Isa, class Tiles, quant::Encoding kEncoding>
+consteval void use_tiles(Kernel& kernel) {
+  kernel.multiply_expanded = &multiply_expanded<Isa, Tiles, kEncoding>;
+  kernel.expanded_tokens = Tiles::kFewestTokens;
+  if (std::is_same_v<Tiles, VectorTiles<Isa>>) kernel.block_rows = kMaxBlockRows;
+}
+
+/// It is empty if the operands of `Isa` cannot hold the codes. `Tiles` may be void for bytes.
+template <class Isa, class Tiles, quant::Encoding kEncoding>
 consteval Kernel kernel_of() {
   using Decoder = DecoderFor<Isa, kEncoding.element>;
   constexpr int kGroups = loop_groups(kEncoding.scale);
-  constexpr int kBytes = sizeof(StagedChunk<Isa>);
-  static_assert(kBytes <= kMaxStagedChunkBytes);
-  if constexpr (Isa::kPacking == 1) {
-    return {kBytes, &stage_chunk<Isa, kGroups, 1, 0>, &multiply_encoded<Isa, kEncoding>,
-            &multiply_floats<Isa>, pair_decoder_for<Isa, kEncoding>()};
-  } else if constexpr (Isa::kPacking == 2) {
-    if constexpr (Decoder::kBits <= 8 || kEncoding.element == quant::Element::BFloat16)
-      return {kBytes, &stage_chunk<Isa, kGroups, 1, 0>, &multiply_encoded<Isa, kEncoding>};
-  } else if constexpr (requires(Decoder decoder) { decoder.bytes(0, 0); }) {
-    return {kBytes, &stage_chunk<Isa, kGroups, Decoder::kByteUnit, Decoder::kByteZero>,
-            &multiply_encoded<Isa, kEncoding>};
+  static_assert(sizeof(StagedChunk<Isa>) <= kMaxStagedChunkBytes);
+  Kernel kernel = {sizeof(StagedChunk<Isa>)};
+  if constexpr (Isa::kPacking == 4) {
+    if constexpr (requires(Decoder decoder) { decoder.bytes(0, 0); }) {
+      kernel.stage = &stage_chunk<Isa, kGroups, Decoder::kByteUnit, Decoder::kByteZero>;
+      kernel.multiply = &multiply_encoded<Isa, kEncoding>;
+      if constexpr (requires { requires kGroups >= Tiles::kFewestGroups; })
+        use_tiles<Isa, Tiles, kEncoding>(kernel);
+    }
+  } else if constexpr (Isa::kPacking == 1 || Decoder::kBits <= 8 ||
+                       kEncoding.element == quant::Element::BFloat16) {
+    kernel.stage = &stage_chunk<Isa, kGroups, 1, 0>;
+    if constexpr (Isa::kPacking == 2 && kEncoding.offset == quant::Offset::None)
+      kernel.stage_bfloat16 = &stage_pairs<Isa, kGroups>;
+    kernel.multiply = &multiply_encoded<Isa, kEncoding>;
+    use_tiles<Isa, Tiles, kEncoding>(kernel);
   }
-  return {};
+  if constexpr (Isa::kPacking == 1) {
+    kernel.multiply_floats = &multiply_floats<Isa>;
+    kernel.decode = pair_decoder_for<Isa, kEncoding>();
+  }
+  return kernel;
 }
 
-template <class Isa, std::size_t... kIndices>
+template <class Isa, class Tiles, std::size_t... kIndices>
 consteval std::array<Kernel, sizeof...(kIndices)> all_kernels(std::index_sequence<kIndices...>) {
-  return {kernel_of<Isa, quant::kEncodings[kIndices]>()...};
+  return {kernel_of<Isa, Tiles, quant::kEncodings[kIndices]>()...};
 }
 
-template <class Isa>
+template <class Isa, class Tiles = std::conditional_t<Isa::kPacking == 4, void, VectorTiles<Isa>>>
 Kernel kernel_for(const quant::Encoding& encoding) {
   static constexpr auto kAll =
-      all_kernels<Isa>(std::make_index_sequence<quant::kEncodings.size()>());
+      all_kernels<Isa, Tiles>(std::make_index_sequence<quant::kEncodings.size()>());
   return kAll[quant::index_of(encoding)];
 }
 

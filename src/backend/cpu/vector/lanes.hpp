@@ -40,7 +40,7 @@ template <class Isa, class Words = typename Isa::Words>
 
 template <class Isa, class Words = typename Isa::Words>
 [[gnu::always_inline]] inline Words rotate_right(Words words, int bits) {
-  return words >> bits | words << (32 - bits);
+  return words >> bits | words << (-bits & 31);
 }
 
 /// The low halves of `pairs` and then the high ones, which are fp16 or bfloat16, as floats.

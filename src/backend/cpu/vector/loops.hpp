@@ -20,6 +20,10 @@ struct Scaling {
   int code_bytes;
   int chunk_bytes;
   bool has_biases;
+  int groups;
+  /// For operands that are bytes: the one that stands for zero, and the highest.
+  int byte_zero = 0;
+  int top_byte = 0;
 };
 
 template <class Isa>
@@ -38,19 +42,22 @@ template <class Isa>
 using Partial = std::conditional_t<Isa::kPacking == 4, typename Isa::Ints, typename Isa::Floats>;
 
 template <class Isa>
-[[gnu::always_inline]] inline Partial<Isa> start_of(const StagedGroup& x) {
-  return Isa::kPacking == 4 ? Partial<Isa>(broadcast<Isa>(&x.start)) : Partial<Isa>{};
+[[gnu::always_inline]] inline Partial<Isa> start_of(const StagedGroup<Isa>& x) {
+  if constexpr (Isa::kPacking == 4) return Partial<Isa>(broadcast<Isa>(&x.start));
+  return Partial<Isa>{};
 }
 
 template <class Isa, class Floats = typename Isa::Floats>
 [[gnu::always_inline]] inline Floats add_group(Floats sums, Partial<Isa> partial, Floats scales,
-                                               const StagedGroup& x) {
-  const Floats values = Isa::kPacking == 4 ? Floats(partial) - x.base : Floats(partial);
+                                               const StagedGroup<Isa>& x) {
+  auto values = Floats(partial);
+  if constexpr (Isa::kPacking == 4) values -= x.base;
   return Isa::Unpacked::multiply_add(values, scales, sums);
 }
 
 template <class Isa, class Floats = typename Isa::Floats>
-[[gnu::always_inline]] inline Floats add_biases(Floats sums, Floats biases, const StagedGroup& x) {
+[[gnu::always_inline]] inline Floats add_biases(Floats sums, Floats biases,
+                                                const StagedGroup<Isa>& x) {
   return Isa::Unpacked::multiply_add(biases, broadcast<Isa>(&x.total), sums);
 }
 
@@ -62,6 +69,7 @@ struct FewTokensLoop {
   using GroupSums = Partial<Isa>[kTokens][kGroups][2];
   using Tokens = const StagedChunk<Isa>* [kTokens];
 
+  /// Lines come to the second-level cache first, which can wait for more of them at once.
   static constexpr int kPrefetchBytes = 4096;
   static constexpr int kParts = kSlices<Isa> * kQuarters;
   /// A quarter's share of the lines of a chunk, with up to a bit of scales for each weight.
@@ -98,7 +106,7 @@ struct FewTokensLoop {
       Tokens x;
       for (int token = 0; token < kTokens; ++token)
         x[token] = &staged_chunk<Isa>(product.tokens[token], index);
-      const u8* upcoming = chunk + scaling.chunk_bytes + kPrefetchBytes;
+      const u8* upcoming = chunk + scaling.chunk_bytes;
       TURNOUT_KEEP_ROLLED
       for (int slice = 0; slice < kSlices<Isa>; ++slice) {
         GroupSums sums;
@@ -110,8 +118,10 @@ struct FewTokensLoop {
         TURNOUT_KEEP_ROLLED
         for (int quarter = 0; quarter < kQuarters; ++quarter, upcoming += part_bytes) {
           TURNOUT_UNROLL
-          for (int line = 0; line < kPartLines; ++line)
+          for (int line = 0; line < kPartLines; ++line) {
             __builtin_prefetch(upcoming + line * kCacheLineBytes);
+            __builtin_prefetch(upcoming + line * kCacheLineBytes + kPrefetchBytes, 0, 2);
+          }
           add_quarter(chunk, slice, quarter, x, sums);
         }
         TURNOUT_UNROLL
@@ -120,7 +130,7 @@ struct FewTokensLoop {
           Floats total = vectors_of<Isa>(product.sums)[i / 2][vector];
           TURNOUT_UNROLL
           for (int group = 0; group < kGroups; ++group) {
-            const StagedGroup& own = x[i / 2]->groups[group];
+            const StagedGroup<Isa>& own = x[i / 2]->groups[group];
             total =
                 add_group<Isa>(total, sums[i / 2][group][i % 2], scales[group].scales[vector], own);
             if (scaling.has_biases)
@@ -136,10 +146,11 @@ struct FewTokensLoop {
 template <class Isa>
 using ChunkOperands = PanelVectors<Isa>[kChunkOperands<Isa>];
 
-/// Also prefetches `fetch_bytes` from `fetch` on.
-template <class Isa, class Decoder, int kGroups>
-void decode_chunk(const u8* __restrict chunk, PanelVectors<Isa>* __restrict operands,
-                  const u8* fetch, int fetch_bytes) {
+/// Calls `visit(decoder, slice, quarter, step, row)` all through a chunk, while it prefetches
+/// `fetch_bytes` from `fetch` on.
+template <class Isa, class Decoder, class Visit>
+[[gnu::always_inline]] inline void for_each_step(const u8* chunk, const u8* fetch, int fetch_bytes,
+                                                 const Visit& visit) {
   constexpr int kParts = kSlices<Isa> * kQuarters;
   TURNOUT_KEEP_ROLLED
   for (int part = 0; part < kParts; ++part) {
@@ -152,15 +163,23 @@ void decode_chunk(const u8* __restrict chunk, PanelVectors<Isa>* __restrict oper
     for (int step = 0; step < quant::kChunkSteps; ++step) {
       decoder.load_step(chunk, slice, quarter, step);
       TURNOUT_UNROLL
-      for (int row = 0; row < 2; ++row) {
+      for (int row = 0; row < 2; ++row) visit(decoder, slice, quarter, step, row);
+    }
+  }
+}
+
+template <class Isa, class Decoder, int kGroups>
+void decode_chunk(const u8* __restrict chunk, PanelVectors<Isa>* __restrict operands,
+                  const u8* fetch, int fetch_bytes) {
+  for_each_step<Isa, Decoder>(
+      chunk, fetch, fetch_bytes,
+      [&](const Decoder& decoder, int slice, int quarter, int step, int row) TURNOUT_INLINE {
         typename Isa::Floats weights[kStepOperands<Isa>];
         decode_step<Isa>(decoder, step, row, weights);
         TURNOUT_UNROLL
         for (int i = 0; i < kStepOperands<Isa>; ++i)
           operands[first_operand<Isa, kGroups>(quarter, step) + i][2 * slice + row] = weights[i];
-      }
-    }
-  }
+      });
 }
 
 /// Decodes a span of chunks, which stays in the first-level cache while the tokens pass by.
@@ -289,7 +308,7 @@ class ManyTokensLoop {
     std::atomic_signal_fence(std::memory_order_seq_cst);
     TURNOUT_UNROLL
     for (int token = 0; token < kTokens; ++token) {
-      const StagedGroup staged = x[token]->groups[group];
+      const StagedGroup<Isa> staged = x[token]->groups[group];
       TURNOUT_UNROLL
       for (int v = 0; v < kVectors; ++v) {
         const Floats total =

@@ -49,7 +49,8 @@ struct Portable {
     return Floats(Words(magnitude < 0x0400 ? Ints(subnormal) : normal) | (bits & 0x8000U) << 16);
   }
 
-  static void e2m1(Words pairs, Floats* values) {
+  static void e2m1(Words words, int rotation, Floats* values) {
+    const Words pairs = rotate_right<Portable>(words, rotation);
     // As bfloat16, with the exponent's bias added. The two subnormal codes are 0 and one half.
     const auto magnitude = Shorts(pairs) & 0x01c0;
     const Shorts unsigned_value =

@@ -34,6 +34,7 @@
 #include "quant/formats.hpp"
 
 #define TURNOUT_PRAGMA(text) _Pragma(#text)
+#define TURNOUT_INLINE __attribute__((always_inline))
 #define TURNOUT_KEEP_ROLLED TURNOUT_PRAGMA(GCC unroll 1)
 
 #ifdef __clang__
