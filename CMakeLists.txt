@@ -92,6 +92,10 @@ if(TURNOUT_BUILD_TESTS)
   add_executable(put EXCLUDE_FROM_ALL bench/put.cpp)
   target_link_libraries(put PRIVATE turnout::comm)
 
+  add_executable(cpu_scaling EXCLUDE_FROM_ALL bench/cpu_scaling.cpp)
+  target_include_directories(cpu_scaling PRIVATE src)
+  target_link_libraries(cpu_scaling PRIVATE turnout::turnout)
+
   file(GLOB sweep_sources CONFIGURE_DEPENDS bench/sweep/*.cpp)
   add_executable(sweep EXCLUDE_FROM_ALL ${sweep_sources})
   target_link_libraries(sweep PRIVATE test_support)
