@@ -4,11 +4,11 @@
 #include <pthread.h>
 
 #include <algorithm>
-#include <atomic>
 #include <chrono>
 #include <fstream>
 #include <sstream>
 #include <string>
+#include <utility>
 
 namespace turnout {
 namespace {
@@ -51,22 +51,27 @@ struct OpenMp {
 using Clock = std::chrono::steady_clock;
 
 /// A region ends only when the whole team has come to it. On a machine with more threads than
-/// cores that takes a time slice, so a team that is often late is left alone for a while.
+/// cores that takes a time slice, so a team that is late most of the time is left alone for a
+/// while. A short spell must not count: threads that have just woken often share a core.
 class Punctuality {
  public:
-  static constexpr std::chrono::milliseconds kLate{1};
-
   [[nodiscard]] bool is_trusted() const { return Clock::now() >= trusted_from_; }
 
-  void record(bool late) {
-    constexpr int kPenalty = 4;
-    constexpr int kLimit = 4 * kPenalty;
-    score_ = std::clamp(score_ + (late ? kPenalty : -1), 0, kLimit);
-    if (score_ == kLimit) trusted_from_ = Clock::now() + std::chrono::milliseconds(500);
+  /// For a region in which the caller `waited` for the others.
+  void record(Clock::duration waited) {
+    if (waited < std::chrono::milliseconds(1)) return;
+    constexpr std::chrono::milliseconds kMostDebt{250};
+    constexpr std::chrono::seconds kDistrust{2};
+    const Clock::time_point now = Clock::now();
+    // One long stall, as when the process is stopped, is no sign of a busy machine.
+    debt_ += std::min<Clock::duration>(waited, kMostDebt / 5);
+    debt_ = std::max(debt_ - (now - std::exchange(last_, now)) / 2, Clock::duration::zero());
+    if (debt_ > kMostDebt) trusted_from_ = now + kDistrust;
   }
 
  private:
-  int score_ = 0;
+  Clock::duration debt_{};  ///< The time lost, less half of the time that has passed.
+  Clock::time_point last_;
   Clock::time_point trusted_from_;
 };
 
@@ -86,14 +91,17 @@ int openmp_threads() {
 }
 
 void run_on_openmp(void (*work)(void* data, int thread), void* data) {
-  std::atomic<bool> late = false;
-  auto call = [&late, work, data, deadline = Clock::now() + Punctuality::kLate] {
-    if (Clock::now() > deadline) late.store(true, std::memory_order_relaxed);
-    work(data, openmp().thread());
+  Clock::duration worked{};
+  auto call = [&worked, work, data] {
+    const int thread = openmp().thread();
+    const Clock::time_point start = Clock::now();
+    work(data, thread);
+    if (thread == 0) worked = Clock::now() - start;
   };
+  const Clock::time_point start = Clock::now();
   // Always the whole team: a smaller one would end the other threads.
   openmp().parallel([](void* erased) { (*static_cast<decltype(call)*>(erased))(); }, &call, 0, 0);
-  punctuality.record(late.load(std::memory_order_relaxed));
+  punctuality.record(Clock::now() - start - worked);
 }
 
 }  // namespace turnout
