@@ -21,11 +21,14 @@ def report():
     first = tn.quantize(normal(5, 640, 1024), "w4")
     down = tn.quantize(normal(5, 1024, 320), "nvfp4")
     layer = tn.MoE(normal(5, 1024), first, down, 2)
+    narrow = tn.quantize(normal(70, 1024), "nvfp4")
     before = len(os.listdir("/proc/self/task"))
     digest = hashlib.sha256()
     for tokens in (1, 7, 200):
         for bits in (16, 8):
-            digest.update(np.from_dlpack(layer(normal(tokens, 1024), activation_bits=bits)))
+            x = normal(tokens, 1024)
+            digest.update(np.from_dlpack(layer(x, activation_bits=bits)))
+            digest.update(np.from_dlpack(tn.linear(x, narrow, activation_bits=bits)))
     print(digest.hexdigest(), len(os.listdir("/proc/self/task")) - before, flush=True)
 
 def report_in_a_child():

@@ -48,6 +48,15 @@ void BlockSums::read(int row, i64 panel, std::span<PanelFloats> parts) const {
   }
 }
 
+DenseRows dense_rows(const Kernel& kernel, i64 rows, i64 panels) {
+  // No block gets so small as to take another loop, so the bits do not depend on the threads.
+  constexpr int kFewestRows = 64;
+  const i64 blocks = std::min(rows / std::max(kFewestRows, kernel.expanded_tokens),
+                              thread_count() / std::max<i64>(panels, 1));
+  const i64 block_rows = blocks > 1 ? ceil_div(rows, blocks) : kernel.block_rows;
+  return {rows, static_cast<int>(std::min<i64>(block_rows, kernel.block_rows))};
+}
+
 i64 tasks_per_block(const Kernel& kernel, i64 blocks, i64 rows, i64 panels, int parts) {
   // Small tasks end together. But expanding copies the activations once for each task, so it takes
   // the largest tasks that share out evenly.

@@ -38,6 +38,10 @@ class BlockSums {
 [[nodiscard]] i64 tasks_per_block(const Kernel& kernel, i64 blocks, i64 rows, i64 panels,
                                   int parts);
 
+/// The blocks for `rows` rows of one matrix, which are more if `panels` are too few for the
+/// threads.
+[[nodiscard]] DenseRows dense_rows(const Kernel& kernel, i64 rows, i64 panels);
+
 /// No sum is ever split between tasks, so the result does not depend on the threads.
 template <class RowMap, class Epilogue>
 void gemm(const Staged& x, const quant::PackedWeight& weight, const RowMap& rows,

@@ -27,7 +27,7 @@ class DenseProduct {
     for (i64 first = 0; first < x.count; first += kBatchTokens) {
       const Rows batch = batch_of(x, first);
       input.fill(batch, target.weight.order());
-      gemm(input, target.weight, DenseRows{batch.count, input.kernel().block_rows},
+      gemm(input, target.weight, dense_rows(input.kernel(), batch.count, target.panels()),
            epilogue_for(batch_of(target.out, first)), {target.first_panel(), target.panels()});
     }
   }

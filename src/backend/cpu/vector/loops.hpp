@@ -1,4 +1,4 @@
-// The two main loops, for any decoder and any instruction set.
+// The two main loops that round no weight, for any decoder and any instruction set.
 //
 // Vectors run along the rows, and activations are broadcast. A group's codes are summed first, and
 // its scale multiplies that sum. Both loops add in the same order, and so give the same bits.
