@@ -42,9 +42,11 @@ std::size_t index_of(DType dtype) {
   return std::ranges::find(kSummedTypes, held, &SummedType::dtype) - kSummedTypes.begin();
 }
 
-/// Collectives that only copy can use any variant, so other dtypes take the first.
-std::size_t variant_of(int dtype) {
-  return index_of(static_cast<DType>(dtype)) % kSummedTypes.size();
+/// Collectives that only copy can use any variant, so other dtypes take the first. So does an
+/// all-gather, since the variants for bytes have no lines.
+std::size_t variant_of(const Signature& call) {
+  if (call.collective == Collective::AllGather) return 0;
+  return index_of(static_cast<DType>(call.dtype)) % kSummedTypes.size();
 }
 
 ChannelLayout layout_for(const Topology& topology) {
@@ -56,6 +58,7 @@ ChannelLayout layout_for(const Topology& topology) {
   constexpr u64 kBlockPacketBytes = (kChannelThreads - 32) * sizeof(Packet16::Data);
   // A step fits the nearest cache, but across nodes it must be worth a round trip.
   const u64 step_bytes = one_node ? 256 << 10 : (on_gpu ? 1 : 4) << 20;
+  const bool has_lines = on_gpu && one_node && topology.size() > 1 && topology.size() <= kStepLines;
   return {.channels = channels,
           .nodes = topology.nodes(),
           .size = topology.size(),
@@ -64,7 +67,24 @@ ChannelLayout layout_for(const Topology& topology) {
           .packet_bytes = !one_node ? 0
                           : on_gpu  ? kBlockPacketBytes
                                     : 64,
-          .piece_bytes = round_up(step_bytes / topology.size(), 4096)};
+          .piece_bytes = round_up(step_bytes / topology.size(), 4096),
+          .line_bytes = has_lines ? kChannelThreads / 32 * sizeof(WarpLines) : 0};
+}
+
+bool suits_lines(const CollectiveParams& params) {
+  constexpr u64 kMostLineBytes = u64{kVectorBytes} << 30;  // A channel counts vectors in an int.
+  const Collective collective = params.call.collective;
+  const bool has_parts =
+      collective == Collective::ReduceScatter || collective == Collective::AllGather;
+  const u64 addresses = reinterpret_cast<u64>(params.in) | reinterpret_cast<u64>(params.out) |
+                        (has_parts ? params.span : 0);
+  const Reduction reduction = params.call.reduction;
+  const bool sums =
+      (collective == Collective::AllReduce || collective == Collective::ReduceScatter) &&
+      (reduction == Reduction::Sum || reduction == Reduction::Average) &&
+      size_of(static_cast<DType>(params.call.dtype)) > 1;
+  return params.layout.line_bytes > 0 && (sums || collective == Collective::AllGather) &&
+         addresses % kVectorBytes == 0 && params.span / params.layout.channels < kMostLineBytes;
 }
 
 }  // namespace
@@ -85,7 +105,7 @@ std::vector<cuda::KernelSource> collective_sources(bool across_nodes) {
                 "  run_collective<",
                 type.element, across_nodes ? ", true" : ", false",
                 ">(Block(), params, blockIdx.x);\n}\n"),
-         sources()});
+         sources(), across_nodes ? 0 : kPrefetchedBytes});
   }
   return all;
 }
@@ -196,10 +216,13 @@ void Collectives::launch(CollectiveParams params, Stream stream) {
   const bool sums_on_node = call.collective == Collective::AllReduce && layout.nodes == 1;
   params.by_packets = sums_on_node && call.reduction == Reduction::Sum &&
                       span <= std::min(layout.channels, 8) * layout.packet_bytes;
-  if (sums_on_node && !params.by_packets) {
+  // Up to here, lines take less time than the two barriers of a sum in windows.
+  const bool prefers_lines = suits_lines(params) && span <= 1 << 20;
+  if (sums_on_node && !params.by_packets && !prefers_lines) {
     params.places[1] = place_of(params.out, span);
     params.places[0] = params.places[1] == 0 ? 0 : place_of(params.in, span);
   }
+  if (params.places[0] == 0) params.places[1] = !params.by_packets && suits_lines(params) ? 1 : 0;
   const u64 least = params.by_packets   ? layout.packet_bytes
                     : layout.nodes == 1 ? 8 << 10
                                         : layout.piece_bytes;
@@ -207,7 +230,7 @@ void Collectives::launch(CollectiveParams params, Stream stream) {
 
   const char* const operation = to_string(collective_in(call.bits));
   if (!order_) {
-    const SummedType& type = kSummedTypes.at(variant_of(call.dtype));
+    const SummedType& type = kSummedTypes.at(variant_of(call));
     if ((layout.nodes == 1 ? type.on_one_node : type.across_nodes)({}, params, 0)) return;
     return state_.throw_failure(operation);
   }
@@ -215,7 +238,7 @@ void Collectives::launch(CollectiveParams params, Stream stream) {
       static_cast<unsigned>(std::max<u64>(1, ceil_div(span, params.channel_span)));
   device_comm_->wake_proxy();
   order_->enqueue(operation, stream, [&](Stream chosen) {
-    cuda::launch(*kernels_.at(variant_of(call.dtype)),
+    cuda::launch(*kernels_.at(variant_of(call)),
                  {.blocks = channels, .threads = kChannelThreads, .pdl = true}, &params, chosen);
   });
 }

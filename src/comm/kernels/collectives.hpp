@@ -1,6 +1,7 @@
 // The collectives, for kernels and CPU ranks alike. Freestanding: NVRTC compiles this header too.
 #pragma once
 
+#include "comm/kernels/line_steps.hpp"
 #include "comm/kernels/packet_sum.hpp"
 #include "comm/kernels/pdl.hpp"
 #include "comm/kernels/steps.hpp"
@@ -38,23 +39,45 @@ class CollectiveRun {
     const Group& group = channel_.group;
     const PacketSum<Element, Group> packets(channel_);
     bool ok = detail::is_healthy(comm_.resources.watchdog);
-    bool direct = !kAcrossNodes && params_.places[0] != 0;
+    bool same_places = !kAcrossNodes && params_.places[1] != 0;
     const bool by_packets = !kAcrossNodes && params_.by_packets;
     if (ok) channel_.send_header();
     if (ok && by_packets) packets.send();
     ok = ok && (alone || detail::record(comm_.resources.watchdog, {detail::Cause::Overlap})) &&
-         channel_.read_headers(direct);
+         channel_.read_headers(same_places);
     if (by_packets) {
       ok = ok && packets.receive();
       launch_dependents();
       return group.sync(ok);
     }
     if (!group.sync(ok)) return false;
+    same_places = !kAcrossNodes && group.sync(same_places);
+    const bool direct = same_places && params_.places[0] != 0;
+    u64 rest = channel_.begin;
+#ifdef __CUDA_ARCH__
+    // Each byte of a sum would take a register.
+    if (sizeof(typename Element::Stored) > 1 && same_places && !direct) {
+      if (!group.sync(exchange_lines<Element>(channel_, end_of_lines()))) return false;
+      launch_dependents();
+      if (params_.span % kVectorBytes == 0 || channel_.end < params_.span) return true;
+      rest = end_of_lines();
+    }
+#endif
+    return run_with_barriers(direct, rest);
+  }
+
+  bool run_with_barriers(bool in_windows, u64 begin) {
     // A constant `nodes` of 1 lets the compiler remove the barrier's network path.
     CommHandle node = comm_;
     node.nodes = 1;
-    Barrier<Group> barrier(group, node, node.local, channel_.index);
-    return !kAcrossNodes && group.sync(direct) ? sum_in_windows(barrier) : run_steps(barrier);
+    Barrier<Group> barrier(channel_.group, node, node.local, channel_.index);
+    return in_windows ? sum_in_windows(barrier) : run_steps(barrier, begin);
+  }
+
+  /// Lines are whole vectors. A ragged end takes a step anyway, which may as well have some work.
+  [[nodiscard]] u64 end_of_lines() const {
+    const u64 bytes = channel_.end - channel_.begin;
+    return channel_.end - (bytes % kVectorBytes == 0 ? 0 : bytes % (32 << 10));
   }
 
   /// Each rank sums one part straight from every input into every output.
@@ -80,12 +103,11 @@ class CollectiveRun {
     return {begin, length, length, end};
   }
 
-  bool run_steps(Barrier<Group>& barrier) {
+  bool run_steps(Barrier<Group>& barrier, u64 at) {
     Steps<Element, kAcrossNodes, Group> steps(channel_, barrier);
     const bool has_parts = collective() == Collective::AllGather ||
                            collective() == Collective::ReduceScatter || is_all_to_all();
     const u64 most = channel_.layout.piece_bytes * (has_parts ? 1 : comm_.size);
-    u64 at = channel_.begin;
     // Even without data there is one round, in which the nodes compare their calls.
     do {
       const u64 end = CollectiveChannel<Group>::least(at + most, channel_.end);

@@ -21,6 +21,26 @@ struct alignas(64) ChannelHeader {
   Packet16 words[3];  // The signature, and the places of the input and the output.
 };
 
+/// The lines in a warp's step, and so the most ranks that can exchange lines.
+inline constexpr int kStepLines = 8;
+
+/// The shared memory in which a block's next lines arrive.
+inline constexpr int kPrefetchedBytes = kStepLines * kChannelThreads * kVectorBytes;
+
+/// A warp's memory for `LineSteps`.
+struct WarpLines {
+  /// A vector for each lane. The lowest bit of each 8 bytes, which arrive whole, is a flag, and a
+  /// packet has the bits that those displace.
+  struct alignas(128) Line {
+    Packet16 lanes[32];
+    Packet16 displaced;
+  };
+
+  Line addends[2][kStepLines];      ///< The other ranks write them.
+  Line results[2][kStepLines / 2];  ///< The other ranks read them.
+  u32 phases;                       ///< The flag that each of those four buffers holds.
+};
+
 /// As in NCCL, a channel is one block of a kernel, or a CPU rank's thread. It has its own buffers,
 /// and talks only to the same channel of the other ranks. They are double-buffered by the parity of
 /// the call or the step. No rank can get two ahead of another, so nothing waits for a buffer to be
@@ -33,6 +53,7 @@ struct ChannelLayout {
   int largest_node = 0;  ///< Its number of ranks.
   u64 packet_bytes = 0;  ///< The most data that a channel sends as packets.
   u64 piece_bytes = 0;   ///< The most that it handles for one rank in one step.
+  u64 line_bytes = 0;    ///< Of its warps' lines, if it has them.
 
   // In the window that the node shares.
   [[nodiscard]] constexpr u64 headers(u64 parity) const {
@@ -48,7 +69,8 @@ struct ChannelLayout {
     return packets(2) + parity * (size * piece_bytes + relay_bytes());
   }
   [[nodiscard]] constexpr u64 relay(u64 parity) const { return stage(parity) + size * piece_bytes; }
-  [[nodiscard]] constexpr u64 shared_bytes() const { return round_up(stage(2), 128); }
+  [[nodiscard]] constexpr u64 lines() const { return round_up(stage(2), 128); }
+  [[nodiscard]] constexpr u64 shared_bytes() const { return lines() + line_bytes; }
 
   // In the net buffer, which is host memory so that the proxy needs no CUDA call.
   /// The most ranks of one node whose pieces travel on one rail.
@@ -77,7 +99,9 @@ struct CollectiveParams {
   u64 span = 0;  ///< The bytes of one rank's part, or of the whole where there are no parts.
   u64 channel_span = 0;  ///< How much of that each channel takes.
   bool by_packets = false;
-  /// The windows and offsets of the input and the output, or 0 if the peers cannot reach both.
+  /// The windows and offsets of the input and the output, for a sum in windows. Otherwise the first
+  /// is 0, and the second is whether this rank can exchange lines. The ranks take either method
+  /// only if all have the same words.
   u64 places[2] = {};
   /// With uneven parts, where each rank's part starts in the input and in the output, and where the
   /// last ends. `span` is then the largest part of any rank.

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <deque>
 #include <mutex>
 #include <thread>
@@ -112,6 +113,47 @@ TEST_P(Collectives, RefuseBadArgumentsAndCarryOn) {
     });
     check_collectives(rank, 1, 10);
   });
+}
+
+/// Aligned tensors outside windows, from part of a step to several for each warp. The calls share
+/// their buffers, so each finds the flags that another kind has left.
+void check_lines(Rank& rank, std::initializer_list<i64> parts) {
+  constexpr std::array kTypes = {DType::Float32, DType::BFloat16, DType::Int32, DType::Float16};
+  void* const memory = rank.allocate(CollectiveTrial::room({.part = std::max(parts)}, rank.size));
+  rank.comm.barrier();
+  int seed = 0;
+  for (const i64 part : parts) {
+    for (const Collective collective :
+         {Collective::AllReduce, Collective::ReduceScatter, Collective::AllGather}) {
+      ++seed;
+      const i64 elements = collective == Collective::AllReduce ? part : part / rank.size / 8 * 8;
+      const CollectiveTrial trial(
+          rank, {collective, kTypes.at(seed % 4), elements, seed / 3 % 2 == 0, 0, 0, seed}, memory);
+      trial.start();
+      trial.expect_right();
+    }
+  }
+  std::vector<float> values(20000, static_cast<float>(2 * rank.index));
+  const Tensor floats(memory, DType::Float32, {std::ssize(values)}, rank.device);
+  rank.write(memory, values.data(), values.size() * sizeof(float));
+  rank.comm.all_reduce(floats, floats, {rank.stream()}, comm::Reduction::Average);
+  rank.read(values.data(), memory, values.size() * sizeof(float));
+  EXPECT_EQ(std::ranges::count(values, static_cast<float>(rank.size - 1)), std::ssize(values));
+  rank.comm.barrier();
+}
+
+TEST(GpuCollectives, ExchangeLinesAmongAnyNumberOfRanks) {
+  TURNOUT_SKIP_WITHOUT_GPU();
+  for (const int size : {8, 2, 3, 4, 5}) {
+    run_ranks({Device::cuda(), {size}},
+              [](Rank& rank) { check_lines(rank, {72, 20008, 700003, 100000, 800000}); });
+  }
+}
+
+TEST(GpuCollectives, SmallProcessesExchangeLines) {
+  TURNOUT_SKIP_WITHOUT_GPU();
+  run_ranks({Device::cuda(), {3}, 120, true},
+            [](Rank& rank) { check_lines(rank, {20008, 90001}); });
 }
 
 TEST(GpuCollectives, AreCapturedInGraphs) {
