@@ -45,6 +45,12 @@ struct CausalConvInputs {
   int sequences = 0;
   IntVector offsets;  ///< Without data, the sequences are equally long.
   IntVector slot_of;  ///< Without data, each sequence has the slot of its own number.
+
+  /// Negative if the sequence has no state.
+  [[nodiscard]] i64 slot(int sequence) const {
+    const i64 given = slot_of.values.data == nullptr ? sequence : slot_of[sequence];
+    return given < slots ? given : -1;
+  }
 };
 
 struct GroupedConvInputs {
@@ -65,6 +71,35 @@ struct PostOpParams {
   CausalConvInputs causal;
   GroupedConvInputs grouped;
 };
+
+struct Sequence {
+  int number;  ///< Negative for tokens that belong to none.
+  int begin;
+  int end;
+};
+
+/// Whatever the offsets hold, the result lies within the batch and holds `token`.
+[[nodiscard]] inline Sequence sequence_of(const PostOpParams& params, int token) {
+  const CausalConvInputs& conv = params.causal;
+  const int tokens = params.tokens;
+  if (conv.offsets.values.data == nullptr) {
+    const int length = tokens / conv.sequences;
+    return {token / length, token / length * length, (token / length + 1) * length};
+  }
+  Sequence found = {-1, 0, tokens};
+  for (int above = conv.sequences + 1; found.number + 1 < above;) {
+    const int middle = found.number + (above - found.number) / 2;
+    if (const i64 offset = conv.offsets[middle]; offset <= token) {
+      found.number = middle;
+      found.begin = offset < 0 ? 0 : static_cast<int>(offset);
+    } else {
+      above = middle;
+      found.end = offset < tokens ? static_cast<int>(offset) : tokens;
+    }
+  }
+  if (found.number == conv.sequences) found.number = -1;
+  return found;
+}
 
 template <int kWidth>
 struct Values {
@@ -125,7 +160,7 @@ class CausalConvOp {
   static void apply(const PostOpParams& params, int begin, int end, int column) {
     const CausalConvOp post_op(params, column);
     for (int token = begin; token < end;) {
-      const Sequence sequence = post_op.sequence_of(token);
+      const Sequence sequence = sequence_of(params, token);
       const int stop = smaller(end, sequence.end);
       const int past_state = sequence.begin + smaller(kStateRows, sequence.end - sequence.begin);
       if (sequence.number < 0) {
@@ -141,12 +176,6 @@ class CausalConvOp {
 
  private:
   using Row = typename Strip<Io>::Row;
-
-  struct Sequence {
-    int number;  ///< Negative for tokens that belong to none.
-    int begin;
-    int end;
-  };
 
   struct Window {
     Row rows[kStateRows];
@@ -170,28 +199,6 @@ class CausalConvOp {
     }
   }
 
-  /// Whatever the offsets hold, the result lies within the batch and holds `token`.
-  [[nodiscard]] Sequence sequence_of(int token) const {
-    const int tokens = strip_.params.tokens;
-    if (conv_.offsets.values.data == nullptr) {
-      const int length = tokens / conv_.sequences;
-      return {token / length, token / length * length, (token / length + 1) * length};
-    }
-    Sequence found = {-1, 0, tokens};
-    for (int above = conv_.sequences + 1; found.number + 1 < above;) {
-      const int middle = found.number + (above - found.number) / 2;
-      if (const i64 offset = conv_.offsets[middle]; offset <= token) {
-        found.number = middle;
-        found.begin = offset < 0 ? 0 : static_cast<int>(offset);
-      } else {
-        above = middle;
-        found.end = offset < tokens ? static_cast<int>(offset) : tokens;
-      }
-    }
-    if (found.number == conv_.sequences) found.number = -1;
-    return found;
-  }
-
   /// The three rows before token `end` of a sequence that `state` precedes.
   [[nodiscard]] Window window_before(Window state, int begin, int end) const {
     const auto row = [&](int back) { return strip_.in(larger(end - back, begin)); };
@@ -205,10 +212,9 @@ class CausalConvOp {
 
   /// Returns the old state.
   [[nodiscard]] Window exchange_state(const Sequence& sequence) const {
-    const i64 slot =
-        conv_.slot_of.values.data == nullptr ? sequence.number : conv_.slot_of[sequence.number];
+    const i64 slot = conv_.slot(sequence.number);
     Window old = {};
-    if (slot < 0 || slot >= conv_.slots) return old;
+    if (slot < 0) return old;
     const i64* strides = conv_.state_strides;
     auto* state = static_cast<typename Io::Element*>(conv_.state) + slot * strides[0] +
                   strip_.column * strides[2];

@@ -3,6 +3,7 @@
 #include <functional>
 #include <optional>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "backend/common/backend.hpp"
@@ -46,6 +47,10 @@ struct GemmKind {
 
 [[nodiscard]] plan::GemmProblem problem_of(const GemmKind& kind, const quant::Layout& weight,
                                            i64 rows);
+
+/// The source of `Spec`, the struct that names a kernel's parts.
+[[nodiscard]] std::string spec_text(const GemmKind& kind, const quant::Encoding& encoding,
+                                    const kernels::Tiling& tiling);
 
 [[nodiscard]] cuda::KernelSource gemm_source(const GemmKind& kind, const quant::Encoding& encoding,
                                              const kernels::Tiling& tiling);

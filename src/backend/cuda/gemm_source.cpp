@@ -48,7 +48,8 @@ std::string epilogue_name(const GemmKind& kind) {
   return "ForExperts<kernels::" + name + ">";
 }
 
-/// The struct that names a kernel's parts.
+}  // namespace
+
 std::string spec_text(const GemmKind& kind, const quant::Encoding& encoding,
                       const kernels::Tiling& tiling) {
   std::ostringstream text;
@@ -77,6 +78,8 @@ std::string spec_text(const GemmKind& kind, const quant::Encoding& encoding,
   }
   return text.str() + "};\n";
 }
+
+namespace {
 
 cuda::KernelSource gemv_source(const GemmKind& kind, const quant::Encoding& encoding,
                                const kernels::Tiling& tiling, const std::string& header,

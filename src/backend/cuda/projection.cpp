@@ -8,6 +8,7 @@
 #include <tuple>
 
 #include "backend/cuda/kernels/post_op/params.cuh"
+#include "backend/cuda/projection_gemvs.hpp"
 #include "backend/cuda/source.hpp"
 
 namespace turnout::gpu {
@@ -23,9 +24,10 @@ Epilogue epilogue_of(const backend::ProjectionSteps& steps, std::span<const Targ
   return targets.size() > 1 || targets[0].first_row > 0 ? Epilogue::Split : Epilogue::Store;
 }
 
-/// One launch, for targets of one encoding and output type.
-void multiply(const KernelStore& store, const Rows& x, const backend::ProjectionSteps& steps,
-              std::span<const Target> targets, backend::Call call) {
+/// One launch, for targets of one encoding and output type. Returns its main loop.
+kernels::Loop multiply(const KernelStore& store, const Rows& x,
+                       const backend::ProjectionSteps& steps, std::span<const Target> targets,
+                       backend::Call call) {
   quant::Layout joined = targets[0].weight.layout;
   plan::TargetPanels panels = {};
   std::optional<i64> first_row;
@@ -44,6 +46,7 @@ void multiply(const KernelStore& store, const Rows& x, const backend::Projection
           .first_row = first_row,
           .further = targets.subspan(1)},
          store.hardware(), call);
+  return gemm.plan.tiling.loop;
 }
 
 /// Whether every row that the post-op reads or writes is whole, aligned 16-byte pieces.
@@ -72,7 +75,8 @@ cuda::KernelSource PostOpKernel::source() const {
 }
 
 void run_post_op(const KernelStore& store, PostOp post_op, DType dtype,
-                 const backend::PostOpParams& params, Stream stream, bool follows_product) {
+                 const backend::PostOpParams& params, Stream stream, bool follows_product,
+                 bool launches_early) {
   // A long run reads its coefficients and its first neighbours once, but the card must be full.
   constexpr i64 kLongestRun = 32;
   constexpr i64 kBlocksPerSm = 3;
@@ -80,7 +84,8 @@ void run_post_op(const KernelStore& store, PostOp post_op, DType dtype,
   const i64 run_blocks = ceil_div(i64{params.width}, kernels::kPostOpThreads * columns);
   const i64 run = std::clamp<i64>(
       ceil_div(params.tokens * run_blocks, store.hardware().sms * kBlocksPerSm), 1, kLongestRun);
-  const kernels::PostOpKernelParams launched = {params, static_cast<int>(run), follows_product};
+  const kernels::PostOpKernelParams launched = {params, static_cast<int>(run), follows_product,
+                                                launches_early};
   launch_with_pdl(store.kernel(PostOpKernel{post_op, dtype, params.float32_input, columns}),
                   ceil_div(i64{params.tokens}, run) * run_blocks, kernels::kPostOpThreads,
                   &launched, stream);
@@ -88,19 +93,23 @@ void run_post_op(const KernelStore& store, PostOp post_op, DType dtype,
 
 void project(const KernelStore& store, const Rows& x, const Projection& projection,
              backend::Call call) {
+  if (try_projection_gemv(store, x, projection, call.stream)) return;
   const backend::ProjectionSteps steps(projection, call.scratch);
   const std::span<const Target> targets = steps.targets();
   const auto kind = [](const Target& target) {
     return std::tuple(target.weight.layout.encoding, target.out.dtype, target.weight.order());
   };
+  kernels::Loop loop{};
   if (std::ranges::count(targets, kind(targets[0]), kind) < std::ssize(targets)) {
     // A kernel has one decoder, one output type and one order of its input.
-    for (const Target& target : targets) multiply(store, x, steps, {&target, 1}, call);
+    for (const Target& target : targets) loop = multiply(store, x, steps, {&target, 1}, call);
   } else {
-    multiply(store, x, steps, targets, call);
+    loop = multiply(store, x, steps, targets, call);
   }
-  if (steps.post_op != PostOp::None)
-    run_post_op(store, steps.post_op, x.dtype, steps.step, call.stream, true);
+  if (steps.post_op == PostOp::None) return;
+  // A GEMV that started beside the last one and the post-op would pile its blocks on a few SMs.
+  const bool early = loop == kernels::Loop::Mma;
+  run_post_op(store, steps.post_op, x.dtype, steps.step, call.stream, true, early);
 }
 
 }  // namespace turnout::gpu

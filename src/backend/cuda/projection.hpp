@@ -17,7 +17,8 @@ struct PostOpKernel {
 };
 
 void run_post_op(const KernelStore& store, backend::PostOp post_op, DType dtype,
-                 const backend::PostOpParams& params, Stream stream, bool follows_product = false);
+                 const backend::PostOpParams& params, Stream stream, bool follows_product = false,
+                 bool launches_early = false);
 
 void project(const KernelStore& store, const Rows& x, const backend::Projection& projection,
              backend::Call call);

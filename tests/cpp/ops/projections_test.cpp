@@ -157,22 +157,26 @@ TEST_P(Projections, Pair) {
   });
 }
 
+void check_swiglu(Trial& trial, const Variant& variant, int64_t half) {
+  const Product p(trial, variant, 2 * half);
+  const Expected gate = columns_of(p.expected, p.rows, 0, half);
+  Expected expected = columns_of(p.expected, p.rows, half, p.rows);
+  for (std::size_t i = 0; i < gate.values.size(); ++i) {
+    expected.values[i] *= gate.values[i] / (1 + std::exp(-gate.values[i]));
+    expected.magnitudes[i] *= gate.magnitudes[i];
+  }
+  const Fenced out = trial.output(variant.dtype, {variant.tokens, half});
+  ASSERT_TRUE(trial.run(p.workspace, [&](const Context& context) {
+    linear_swiglu(p.x, p.matrix.packed, out, context);
+  }));
+  EXPECT_TRUE(matches_fused(out, expected));
+}
+
 TEST_P(Projections, SwiGlu) {
   for_each_trial(GetParam(), [&](Trial& trial) {
-    const int64_t half =
-        trial.scatters ? trial.random.choice({1, 77, 464}) : 64 * trial.random.integer(1, 3);
-    const Product p(trial, GetParam(), 2 * half);
-    const Expected gate = columns_of(p.expected, p.rows, 0, half);
-    Expected expected = columns_of(p.expected, p.rows, half, p.rows);
-    for (std::size_t i = 0; i < gate.values.size(); ++i) {
-      expected.values[i] *= gate.values[i] / (1 + std::exp(-gate.values[i]));
-      expected.magnitudes[i] *= gate.magnitudes[i];
-    }
-    const Fenced out = trial.output(dtype(), {tokens(), half});
-    ASSERT_TRUE(trial.run(p.workspace, [&](const Context& context) {
-      linear_swiglu(p.x, p.matrix.packed, out, context);
-    }));
-    EXPECT_TRUE(matches_fused(out, expected));
+    check_swiglu(
+        trial, GetParam(),
+        trial.scatters ? trial.random.choice({1, 77, 464}) : 64 * trial.random.integer(1, 3));
   });
 }
 
@@ -198,65 +202,83 @@ TEST_P(Projections, AttentionInputs) {
   });
 }
 
+void check_causal_conv(Trial& trial, const Variant& variant, int64_t channels) {
+  Random& random = trial.random;
+  const Product p(trial, variant, channels + random.choice({0, 37, 128}));
+  // Sequences are empty, shorter than the state or longer, and padding may lie at either end.
+  Values offsets = {static_cast<double>(std::min(variant.tokens, random.integer(0, 1)))};
+  while (offsets.back() + 1 < static_cast<double>(variant.tokens)) {
+    offsets.push_back(std::min(static_cast<double>(variant.tokens),
+                               offsets.back() + random.choice({0, 1, 1, 2, 3, 4, 9, 70})));
+  }
+  const int64_t sequences = std::ssize(offsets) - 1;
+  Values slots;
+  for (int64_t i = 0; i < sequences; ++i)
+    slots.push_back(random.integer(0, 5) == 0 ? -1 : static_cast<double>(sequences - i));
+  const CausalConv conv = {
+      trial.input(random.choice({variant.dtype, kFloat32}), {channels, 4}, 0.5),
+      trial.input(variant.dtype, {sequences + 2, 3, channels}), trial.integers({sequences}, slots),
+      trial.integers({sequences + 1}, offsets)};
+  Expected state = exactly(*conv.state);
+  const Expected expected = causal_conv(columns_of(p.expected, p.rows, 0, channels),
+                                        read(conv.weights), offsets, slots, state);
+
+  const Fenced qkv = trial.output(variant.dtype, {variant.tokens, channels});
+  const Fenced z = trial.output(variant.dtype, {variant.tokens, p.rows - channels});
+  const auto if_misaligned =
+      static_cast<std::size_t>(conv.state->element_count() * 4 + sequences * 16 + 1024);
+  ASSERT_TRUE(trial.run(p.workspace + if_misaligned, [&](const Context& context) {
+    gdn_input_proj(p.x, p.matrix.packed, conv, qkv, z, context);
+  }));
+  EXPECT_TRUE(matches_fused(qkv, expected));
+  EXPECT_TRUE(matches_linear(z, columns_of(p.expected, p.rows, channels, p.rows)));
+  EXPECT_TRUE(matches_linear(*conv.state, state));
+}
+
 TEST_P(Projections, CausalConvolution) {
   for_each_trial(GetParam(), [&](Trial& trial) {
-    Random& random = trial.random;
-    const int64_t channels = random.choice({1, 64, 131, 320});
-    const Product p(trial, GetParam(), channels + random.choice({0, 37, 128}));
-    // Sequences are empty, shorter than the state or longer, and padding may lie at either end.
-    Values offsets = {static_cast<double>(std::min(tokens(), random.integer(0, 1)))};
-    while (offsets.back() + 1 < static_cast<double>(tokens())) {
-      offsets.push_back(std::min(static_cast<double>(tokens()),
-                                 offsets.back() + random.choice({0, 1, 1, 2, 3, 4, 9, 70})));
-    }
-    const int64_t sequences = std::ssize(offsets) - 1;
-    Values slots;
-    for (int64_t i = 0; i < sequences; ++i)
-      slots.push_back(random.integer(0, 5) == 0 ? -1 : static_cast<double>(sequences - i));
-    const CausalConv conv = {trial.input(random.choice({dtype(), kFloat32}), {channels, 4}, 0.5),
-                             trial.input(dtype(), {sequences + 2, 3, channels}),
-                             trial.integers({sequences}, slots),
-                             trial.integers({sequences + 1}, offsets)};
-    Expected state = exactly(*conv.state);
-    const Expected expected = causal_conv(columns_of(p.expected, p.rows, 0, channels),
-                                          read(conv.weights), offsets, slots, state);
-
-    const Fenced qkv = trial.output(dtype(), {tokens(), channels});
-    const Fenced z = trial.output(dtype(), {tokens(), p.rows - channels});
-    const auto if_misaligned =
-        static_cast<std::size_t>(conv.state->element_count() * 4 + sequences * 16 + 1024);
-    ASSERT_TRUE(trial.run(p.workspace + if_misaligned, [&](const Context& context) {
-      gdn_input_proj(p.x, p.matrix.packed, conv, qkv, z, context);
-    }));
-    EXPECT_TRUE(matches_fused(qkv, expected));
-    EXPECT_TRUE(matches_linear(z, columns_of(p.expected, p.rows, channels, p.rows)));
-    EXPECT_TRUE(matches_linear(*conv.state, state));
+    check_causal_conv(trial, GetParam(), trial.random.choice({1, 64, 131, 320}));
   });
+}
+
+void check_grouped_conv(Trial& trial, const Variant& variant, int64_t width) {
+  const int64_t batch = std::gcd(variant.tokens, trial.random.choice({1, 2, 6}));
+  const int64_t length = variant.tokens / batch;
+  const Product p(trial, variant, width, {batch, length});
+  const Fenced base = trial.input(trial.random.choice({variant.dtype, kFloat32}), {2, width});
+  const Fenced delta =
+      trial.input(trial.random.choice({variant.dtype, kFloat32}), {batch, length, 2, width / 16});
+  const Fenced u = trial.input(variant.dtype, {batch, length, width});
+  const Fenced out = trial.output(variant.dtype, u.shape());
+  ASSERT_TRUE(trial.run(
+      dynamic_grouped_conv_workspace_bytes(width, variant.tokens),
+      [&](const Context& context) { dynamic_grouped_conv(u, base, delta, out, context); }));
+  EXPECT_TRUE(matches_fused(out, grouped_conv(exactly(u), read(base), read(delta), length)));
+
+  const Expected expected =
+      plus(grouped_conv(p.expected, read(base), read(delta), length), read(u));
+  ASSERT_TRUE(trial.run(p.workspace, [&](const Context& context) {
+    linear_dynamic_grouped_conv_add(p.x, p.matrix.packed, base, delta, u, context);
+  }));
+  EXPECT_TRUE(matches_fused(u, expected));
 }
 
 TEST_P(Projections, GroupedConvolution) {
   for_each_trial(GetParam(), [&](Trial& trial) {
-    const int64_t batch = std::gcd(tokens(), trial.random.choice({1, 2, 6}));
-    const int64_t length = tokens() / batch;
-    const int64_t width = 16 * trial.random.integer(1, 20);
-    const Product p(trial, GetParam(), width, {batch, length});
-    const Fenced base = trial.input(trial.random.choice({dtype(), kFloat32}), {2, width});
-    const Fenced delta =
-        trial.input(trial.random.choice({dtype(), kFloat32}), {batch, length, 2, width / 16});
-    const Fenced u = trial.input(dtype(), {batch, length, width});
-    const Fenced out = trial.output(dtype(), u.shape());
-    ASSERT_TRUE(trial.run(
-        dynamic_grouped_conv_workspace_bytes(width, tokens()),
-        [&](const Context& context) { dynamic_grouped_conv(u, base, delta, out, context); }));
-    EXPECT_TRUE(matches_fused(out, grouped_conv(exactly(u), read(base), read(delta), length)));
-
-    const Expected expected =
-        plus(grouped_conv(p.expected, read(base), read(delta), length), read(u));
-    ASSERT_TRUE(trial.run(p.workspace, [&](const Context& context) {
-      linear_dynamic_grouped_conv_add(p.x, p.matrix.packed, base, delta, u, context);
-    }));
-    EXPECT_TRUE(matches_fused(u, expected));
+    check_grouped_conv(trial, GetParam(), 16 * trial.random.integer(1, 20));
   });
+}
+
+// A GEMV's block then has more columns than it fetches at once, or than it multiplies at once.
+TEST(GpuProjection, FewTokensOfWideWeights) {
+  TURNOUT_SKIP_WITHOUT_GPU();
+  for (const Variant& variant : variants(Device::cuda(), {kNvfp4}, {kBFloat16}, {1, 2, 3, 8})) {
+    Trial trial(variant.device, static_cast<std::uint64_t>(variant.tokens * 4));
+    const int64_t width = variant.tokens == 2 ? 35008 : 9984;
+    check_causal_conv(trial, variant, width - 5);
+    check_grouped_conv(trial, variant, width);
+    check_swiglu(trial, variant, 2880);
+  }
 }
 
 TURNOUT_SUITE_ON_BOTH_DEVICES(Projection);
@@ -264,7 +286,7 @@ TURNOUT_SUITE_ON_BOTH_DEVICES(Projection);
 // The weight's rows are one-hot, so the product is exact however its sums are split.
 TEST_P(Projection, OneTokenAtATimeEqualsAllAtOnce) {
   constexpr int64_t kBatch = 3;
-  constexpr int64_t kWidth = 96;
+  constexpr int64_t kWidth = 128;
   Values identity(kWidth * kWidth);
   for (int64_t i = 0; i < kWidth; ++i) identity[i * kWidth + i] = 1;
   const Weight weight =
@@ -278,7 +300,7 @@ TEST_P(Projection, OneTokenAtATimeEqualsAllAtOnce) {
     const auto feed = [&](int64_t step) {
       const Array state = copy_to(device(), start);
       const Fenced qkv(kBFloat16, {kBatch, length, 80}, device());
-      const Fenced z(kBFloat16, {kBatch, length, 16}, device());
+      const Fenced z(kBFloat16, {kBatch, length, kWidth - 80}, device());
       for (int64_t t = 0; t < length; t += step) {
         const auto part = [&](const Tensor& all) {
           return slice(all, 1, t, std::min(length, t + step));
@@ -352,12 +374,14 @@ TEST(GpuProjection, WildOffsetsAndSlotsStayInBounds) {
   const CausalConv conv = {trial.input(kFloat32, {32, 4}), trial.input(kBFloat16, {2, 3, 32}),
                            trial.integers({4}, {1, 2, -7, 1e9}),
                            trial.integers({5}, {-1e9, 7, 2, 1e9, 5})};
-  const Fenced x = trial.input(kBFloat16, {9, 64});
-  const Fenced qkv = trial.output(kBFloat16, {9, 32});
-  const Fenced z = trial.output(kBFloat16, {9, 8});
-  EXPECT_TRUE(trial.run(projection_workspace_bytes(weight, 9), [&](const Context& context) {
-    gdn_input_proj(x, weight, conv, qkv, z, context);
-  }));
+  for (const int64_t tokens : {8, 9}) {
+    const Fenced x = trial.input(kBFloat16, {tokens, 64});
+    const Fenced qkv = trial.output(kBFloat16, {tokens, 32});
+    const Fenced z = trial.output(kBFloat16, {tokens, 8});
+    EXPECT_TRUE(trial.run(projection_workspace_bytes(weight, tokens), [&](const Context& context) {
+      gdn_input_proj(x, weight, conv, qkv, z, context);
+    }));
+  }
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "backend/common/post_ops.hpp"
+#include "backend/cuda/kernels/gemm/params.cuh"
 
 namespace turnout::kernels {
 
@@ -14,6 +15,14 @@ struct PostOpKernelParams {
   int run_tokens = 1;  ///< The tokens of one thread.
   /// Whether the previous kernel is the GEMM, which writes only this kernel's input.
   bool follows_product = false;
+  /// Whether the next kernel may then start, and load its weights, while that GEMM still runs.
+  bool launches_early = false;
+};
+
+/// The GEMM's first target has no columns of its own: they are the step's input.
+struct GemvConvParams {
+  GemmParams gemm;
+  backend::PostOpParams step;
 };
 
 }  // namespace turnout::kernels

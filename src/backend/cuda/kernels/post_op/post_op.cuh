@@ -92,6 +92,7 @@ __device__ __forceinline__ void run_post_op(const PostOpKernelParams& params) {
   const int begin = blockIdx.x / run_blocks * params.run_tokens;
   const int column = (blockIdx.x % run_blocks * kPostOpThreads + threadIdx.x) * kColumns;
   if (params.follows_product) {
+    if (params.launches_early) ptx::launch_dependents();
     __threadfence();  // Earlier kernels have finished, but L1 may hold what they overwrote.
   } else {
     ptx::wait_for_predecessor();

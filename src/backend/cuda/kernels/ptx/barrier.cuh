@@ -51,7 +51,7 @@ class Barrier {
   u64 state_;
 };
 
-/// A barrier among the block's first `kThreads` threads.
+/// A barrier among `kThreads` of the block's threads, such as its first.
 template <int kThreads>
 __device__ __forceinline__ void sync_first_threads() {
   asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
@@ -62,6 +62,14 @@ __device__ __forceinline__ void sync_first_threads() {
 __device__ __forceinline__ void wait_for_predecessor() {
 #if TURNOUT_SM90
   asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+/// PDL: lets the next kernel start before the previous one has ended. It is only for a call's last
+/// kernel, since no call's first relies on that order.
+__device__ __forceinline__ void launch_dependents() {
+#if TURNOUT_SM90
+  asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 

@@ -54,5 +54,6 @@ void sync_first_threads() {
 
 /// Launches never overlap here.
 inline void wait_for_predecessor() {}
+inline void launch_dependents() {}
 
 }  // namespace turnout::ptx
