@@ -62,7 +62,8 @@ endif()
 
 turnout_embed(turnout_comm_layer comm ${turnout_comm_headers})
 turnout_embed(turnout kernels ${turnout_comm_headers} src/quant/*.hpp src/backend/common/*.hpp
-              src/backend/cuda/kernels/*.hpp src/backend/cuda/kernels/*.cuh)
+              src/backend/cuda/kernels/*.hpp src/backend/cuda/kernels/*.cuh
+              src/moe/parallel/window_sort_params.hpp src/moe/parallel/*.cuh)
 
 foreach(target turnout turnout_comm turnout_comm_layer turnout_cuda_layer)
   target_compile_features(${target} PUBLIC cxx_std_20)

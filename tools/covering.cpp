@@ -16,9 +16,11 @@
 #include "backend/cuda/plan/candidates.hpp"
 #include "backend/cuda/plan/gemv.hpp"
 #include "backend/cuda/projection.hpp"
+#include "backend/cuda/projection_gemvs.hpp"
 #include "backend/cuda/reorder.hpp"
 #include "comm/collectives.hpp"
 #include "comm/tokens/token_exchange.hpp"
+#include "moe/parallel/window_sort.hpp"
 #include "quant/formats.hpp"
 
 namespace turnout::gpu {
@@ -181,6 +183,26 @@ void add_gemvs(const plan::Hardware& hardware, std::vector<cuda::KernelSource>& 
   }
 }
 
+/// Each step with the most tokens, and with the most warps.
+void add_projection_gemvs(const plan::Hardware& hardware,
+                          std::vector<cuda::KernelSource>& sources) {
+  const quant::Layout weight = {.encoding = kEncodings[0], .rows = 128, .columns = 128};
+  for (const backend::PostOp step :
+       {backend::PostOp::CausalConv, backend::PostOp::GroupedConv, backend::PostOp::SwiGlu}) {
+    if (step == backend::PostOp::SwiGlu && !hardware.clusters) continue;
+    for (const auto& [dtype, tokens] : {std::pair(DType::BFloat16, 8), {DType::Float16, 1}}) {
+      auto plan = plan::plan_gemv(
+          problem_of({dtype, RowMap::Dense, Epilogue::Store}, weight, tokens), hardware);
+      if (!plan) continue;
+      if (tokens == 1) {
+        plan->tiling.k_groups *= 2;
+        plan->tiling.stages /= 2;
+      }
+      sources.push_back(ProjectionGemv{step, dtype, weight.encoding, plan->tiling}.source());
+    }
+  }
+}
+
 }  // namespace
 
 std::vector<cuda::KernelSource> covering_kernels(const cuda::Capabilities& device) {
@@ -194,7 +216,7 @@ std::vector<cuda::KernelSource> covering_kernels(const cuda::Capabilities& devic
       PermuteKernel::source(),
       reorder_source(),
       copy_source(),
-      SortKernel{16, backend::RowSource::Windows}.source(),
+      ops::WindowSort::source(backend::kMaxExperts),
       SortKernel{backend::kMaxExperts, backend::RowSource::Received}.source(),
       CombineKernel{DType::BFloat16, 8, true}.source()};
   for (const cuda::KernelSource& source : comm::token_sources()) sources.push_back(source);
@@ -219,6 +241,7 @@ std::vector<cuda::KernelSource> covering_kernels(const cuda::Capabilities& devic
     sources.push_back(QuantizeKernel(DType::UInt8, 4096).source());
   }
   add_gemvs(hardware_of(device), sources);
+  add_projection_gemvs(hardware_of(device), sources);
   sources.push_back(MaximaKernel().source());
   for (std::size_t turn = 0; turn < kEncodings.size(); ++turn) {
     const quant::Encoding& encoding = kEncodings.at(turn);

@@ -61,9 +61,6 @@ class Backend {
 
   /// The type of one rank's terms of a layer's sum, which can be far larger than the whole.
   [[nodiscard]] virtual DType partial_dtype() const = 0;
-  /// Whether the sort of so many slots may start early and wait, and still leave half the device to
-  /// the ranks that are late.
-  [[nodiscard]] virtual bool sort_may_wait(i64 slots) const = 0;
 
   /// For any activation type.
   [[nodiscard]] virtual std::size_t linear_scratch_bytes(const quant::Layout& weight,

@@ -1,14 +1,18 @@
 // A router and a set of experts, as the back ends take them.
 #pragma once
 
+#include <functional>
 #include <optional>
 
 #include "backend/common/epilogues.hpp"
 #include "backend/common/gating.hpp"
-#include "backend/common/records.hpp"
 #include "base/integers.hpp"
 #include "base/rows.hpp"
 #include "quant/layout.hpp"
+
+namespace turnout::kernels {
+struct SortParams;
+}
 
 namespace turnout::backend {
 
@@ -108,7 +112,8 @@ struct Arrivals {
   const int* count = nullptr;  ///< On the device. `x` has room for the most that can arrive.
   i64 expected_tokens = 0;     ///< A guess at the tokens of all ranks, for choosing tiles.
   u64* totals = nullptr;       ///< Each expert's rows are added to these.
-  Records records = {};        ///< In windows.
+  /// For rows in windows, which have no `count`: launches the kernel that awaits and sorts them.
+  std::function<void(const kernels::SortParams&)> sort = {};
 };
 
 struct ExpertsOperands {
@@ -116,7 +121,7 @@ struct ExpertsOperands {
   /// Of x's type, or `Backend::partial_dtype`, which rows that are not local must use. In windows,
   /// it starts at the first rank's, and its stride is the unit of the records.
   Rows out;
-  // Without a router or records: int32 or int64 ids, and float32, float16 or bfloat16 weights.
+  // Without a router or windows: int32 or int64 ids, and float32, float16 or bfloat16 weights.
   Rows ids = {};
   Rows weights = {};
   /// Each global id's local index. One outside the local experts adds nothing.

@@ -67,7 +67,6 @@ class CpuBackend final : public backend::Backend {
   }
 
   [[nodiscard]] DType partial_dtype() const override { return DType::Float32; }
-  [[nodiscard]] bool sort_may_wait(i64 /*slots*/) const override { return false; }
 
   [[nodiscard]] std::size_t linear_scratch_bytes(const Layout& weight, i64 tokens) const override {
     return cpu::linear_scratch_bytes(weight, tokens);

@@ -101,11 +101,6 @@ class GpuBackend final : public backend::Backend {
 
   [[nodiscard]] DType partial_dtype() const override { return kIntermediateType; }
 
-  [[nodiscard]] bool sort_may_wait(i64 slots) const override {
-    // One more block is that of the kernel that awaits the tokens.
-    return 2 * (sort_blocks(slots, store_.hardware()) + 1) <= store_.hardware().sms;
-  }
-
   [[nodiscard]] std::size_t linear_scratch_bytes(const Layout& weight, i64 tokens) const override {
     return reorder_scratch_bytes(weight, tokens) +
            gemm_scratch_bytes(store_.numerics(), tokens, weight.columns);

@@ -106,12 +106,13 @@ class ExpertKernels::Run {
 
   void sort(const Rows& ids, const Rows& weights) const {
     kernels::SortParams sort = sort_params(ids, weights);
+    if (op_.source == RowSource::Windows) return operands_.arrivals.sort(sort);
     const auto start = [&](int blocks, const auto& params) {
       launch_with_pdl(*kernels_.sort_, blocks, kernels::kSortThreads, &params, stream_);
     };
     if (const backend::Arrivals& arrivals = operands_.arrivals; !op_.local()) {
       return start(sort_blocks(arrivals.expected_tokens * op_.top_k, kernels_.hardware_),
-                   kernels::ReceivedSortParams{sort, arrivals.count, arrivals.records});
+                   kernels::ReceivedSortParams{sort, arrivals.count});
     }
     const int blocks = share_slots(sort, kernels_.hardware_);
     const SortKernel kernel = sort_kernel(op_);
@@ -362,7 +363,8 @@ ExpertKernels::ExpertKernels(const KernelStore& store, const ExpertsOp& op, cons
       select_ = kernel_of(select.source());
     }
   }
-  if (op.router == nullptr || !selects_in_sort(experts.count(), batch.tokens, hardware_))
+  if (!in_windows &&
+      (op.router == nullptr || !selects_in_sort(experts.count(), batch.tokens, hardware_)))
     sort_ = kernel_of(sort_kernel(op).source());
   if (plans.permutes && !reorders_first) permute_ = kernel_of(PermuteKernel::source());
   if (!in_windows)

@@ -58,10 +58,8 @@ cuda::KernelSource SelectKernel::source() const {
 cuda::KernelSource SortKernel::source() const {
   const int capacity = expert_capacity(experts);
   if (rows != backend::RowSource::Local) {
-    return sorting_source(
-        "turnout_sort_received", "moe/received.cuh", "ReceivedSortParams",
-        concat("sort_received<", capacity, ", ", rows == backend::RowSource::Windows, ">"),
-        capacity);
+    return sorting_source("turnout_sort_received", "moe/received.cuh", "ReceivedSortParams",
+                          concat("sort_received<", capacity, ">"), capacity);
   }
   if (maps_ids || adds_shared_slot) {
     return sorting_source(

@@ -14,7 +14,8 @@ struct SendMemory {
   /// For a token's first slot with each rank. Null for the others.
   char* records[kTokens * kMaxTopK];
   int places[kTokens * kMaxTopK];
-  int counts[kMaxRanks];
+  int counts[kMaxRanks];   ///< Of the earlier batches.
+  u32 members[kMaxRanks];  ///< A bit for each token of this batch that goes to the rank.
 };
 
 template <class Group>
@@ -32,7 +33,7 @@ class TokenSender {
     // After a failure, a peer may not have finished with the last tokens. The answer is needed only
     // before the first store, so its load overlaps the look-up's.
     const bool healthy = detail::is_healthy(params_.comm.resources.watchdog);
-    each(layout_.size, [&](int rank) { memory_.counts[rank] = 0; });
+    each(layout_.size, [&](int rank) { memory_.counts[rank] = memory_.members[rank] = 0; });
     const int share = ceil_div(params_.tokens, layout_.channels);
     const int end =
         (channel_ + 1) * share < params_.tokens ? (channel_ + 1) * share : params_.tokens;
@@ -40,7 +41,12 @@ class TokenSender {
     for (first_ = channel_ * share; first_ < end; first_ += SendMemory::kTokens) {
       tokens_ = end - first_ < SendMemory::kTokens ? end - first_ : SendMemory::kTokens;
       if (!each(tokens_ * top_k_, [&](int slot) { look_up(slot); }, healthy)) return;
-      each(layout_.size, [&](int rank) { place_tokens_for(rank); });
+      each(tokens_ * top_k_, [&](int slot) { place(slot); });
+      TURNOUT_ROLLED
+      for (int rank = group_.rank(); rank < layout_.size; rank += group_.size()) {
+        memory_.counts[rank] += count_bits(memory_.members[rank]);
+        memory_.members[rank] = 0;
+      }
       copy_rows();
       each(tokens_ * top_k_, [&](int slot) { describe(slot); });
     }
@@ -56,30 +62,37 @@ class TokenSender {
     return group_.sync(vote);
   }
 
+#ifdef __CUDA_ARCH__
+  static void set_bit(u32& word, int bit) { atomicOr(&word, 1U << bit); }
+  static int count_bits(u32 word) { return __popc(word); }
+#else
+  static void set_bit(u32& word, int bit) { word |= 1U << bit; }
+  static int count_bits(u32 word) { return __builtin_popcount(word); }
+#endif
+
   void look_up(int slot) {
     const i64 at = i64{first_} * top_k_ + slot;
     const i64 id = params_.ids[at];
     memory_.weights[slot] = params_.weights[at];
-    memory_.locations[slot] =
+    const ExpertLocation location = memory_.locations[slot] =
         id >= 0 && id < params_.experts ? params_.locations[id] : ExpertLocation{-1, -1};
-    memory_.records[slot] = nullptr;
+    if (location.rank >= 0) set_bit(memory_.members[location.rank], slot / top_k_);
   }
 
   /// In order of token, so that the same input gives the same rows.
-  void place_tokens_for(int rank) {
-    const Matrix segment =
-        params_.segment(rank, layout_.received(), layout_.net_owner_side(), rank, channel_);
-    int count = memory_.counts[rank];
-    for (int token = 0; token < tokens_; ++token) {
-      int slot = -1;
-      for (int at = (token + 1) * top_k_ - 1; at >= token * top_k_; --at)
-        slot = memory_.locations[at].rank == rank ? at : slot;
-      if (slot < 0) continue;
-      memory_.records[slot] = segment.row(count);
-      memory_.places[slot] =
-          (rank * layout_.channels + channel_) * layout_.channel_tokens + count++;
-    }
-    memory_.counts[rank] = count;
+  void place(int slot) {
+    const int token = slot / top_k_;
+    const int rank = memory_.locations[slot].rank;
+    bool is_first = rank >= 0;
+    for (int earlier = token * top_k_; earlier < slot; ++earlier)
+      is_first &= memory_.locations[earlier].rank != rank;
+    memory_.records[slot] = nullptr;
+    if (!is_first) return;
+    const int row = memory_.counts[rank] + count_bits(memory_.members[rank] & ((1U << token) - 1));
+    memory_.records[slot] =
+        params_.segment(rank, layout_.received(), layout_.net_owner_side(), rank, channel_)
+            .row(row);
+    memory_.places[slot] = (rank * layout_.channels + channel_) * layout_.channel_tokens + row;
   }
 
   /// Completes the slot's record, if it has one, and notes where its result will be.
@@ -100,17 +113,8 @@ class TokenSender {
       reinterpret_cast<float*>(record + layout_.weights_in_record())[choice] =
           location.rank == rank ? memory_.weights[other] : 0;
     }
-    if (record != nullptr)
-      *reinterpret_cast<int*>(record + layout_.token_in_record()) = first_ + slot / top_k_;
-
-    const int start = first_ * top_k_;
-    int* const positions = params_.window.local<int>(layout_.positions()) + start;
-    if (params_.by_slot) {
-      positions[slot] = rank < 0 ? -1 : start + slot;
-      params_.window.local<float>(layout_.weights())[start + slot] = memory_.weights[slot];
-    } else {
-      positions[first_slot + order] = record != nullptr ? memory_.places[slot] : -1;
-    }
+    params_.window.local<int>(layout_.positions())[first_ * top_k_ + first_slot + order] =
+        record != nullptr ? memory_.places[slot] : -1;
   }
 
   void copy_rows() const {
@@ -162,8 +166,8 @@ class TokenSender {
     if (comm.is_mapped(rank)) {
       // What `put_value` would do, less a trip to L2 for its checks.
       *params_.window.peer<u64>(rank, header) = params_.signature | count;
-      return detail::add_release(detail::mapped_flag(
-          comm, rank, comm.barriers * detail::kBarrierRows + channel_, comm.rank));
+      return detail::add_release(
+          detail::mapped_flag(comm, rank, params_.signal_row(channel_), comm.rank));
     }
     if (count > 0) {
       network.put(Thread(), rank, params_.net_buffer,

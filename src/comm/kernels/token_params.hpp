@@ -10,7 +10,7 @@ namespace turnout::comm {
 
 inline constexpr int kTokenThreads = 512;
 inline constexpr int kSumThreads = 128;
-inline constexpr int kSlotSumThreads = 640;
+inline constexpr int kSlotSumThreads = 1024;
 inline constexpr int kMaxSegments = 2048;
 inline constexpr int kMaxTopK = 32;
 
@@ -18,6 +18,18 @@ inline constexpr int kMaxTopK = 32;
 struct ExpertLocation {
   short rank;
   short local_id;
+};
+
+/// A local expert's id beside the number of its dispatch, in a word that arrives whole.
+struct SlotId {
+  static constexpr u16 kNone = 0xffff;
+
+  u64 word;
+
+  void write(int id, u64 call) { detail::store_packet(&word, {call << 16 | static_cast<u16>(id)}); }
+  [[nodiscard]] SlotId read() const { return {detail::load_relaxed(&word)}; }
+  [[nodiscard]] bool is_of(u64 call) const { return word >> 16 == call; }
+  [[nodiscard]] u16 id_in(u64 call) const { return is_of(call) ? static_cast<u16>(word) : kNone; }
 };
 
 struct Matrix {
@@ -28,8 +40,7 @@ struct Matrix {
 };
 
 /// Each rank divides its tokens among channels. What one channel sends to one rank is a *segment*:
-/// a header, and a *record* for each token, which holds its row, local expert ids, weights and
-/// index.
+/// a header, and a *record* for each token, which holds its row, local expert ids and weights.
 ///
 /// One buffer each way is enough. A rank dispatches again only after every rank has returned its
 /// rows, and returns rows only after their owner has dispatched again.
@@ -51,21 +62,25 @@ struct TokenLayout {
     return u64(ranks) * channels * channel_tokens;
   }
   [[nodiscard]] constexpr u64 weights_in_record() const { return row_room + top_k * sizeof(int); }
-  [[nodiscard]] constexpr u64 token_in_record() const { return row_room + top_k * sizeof(u64); }
 
   // In the window, after the counts of dispatches and of combines so far.
   [[nodiscard]] static constexpr u64 headers() { return 2 * sizeof(u64); }
   /// The rows that arrived before each segment, and then all of them.
   [[nodiscard]] constexpr u64 starts() const { return headers() + segments() * sizeof(u64); }
-  /// The record of each row that arrived.
-  [[nodiscard]] constexpr u64 list() const { return starts() + (segments() + 1) * sizeof(int); }
-  /// Where each slot of this rank's own tokens comes back, or -1, and its weight.
-  [[nodiscard]] constexpr u64 positions() const {
-    return list() + records(largest_node) * sizeof(int);
+  /// For `SlotSender`: a packet for each segment, and a `SlotId` for each slot of each record.
+  [[nodiscard]] constexpr u64 slot_headers() const {
+    return round_up(starts() + (segments() + 1) * sizeof(int), 128);
   }
-  [[nodiscard]] constexpr u64 weights() const { return positions() + slots() * sizeof(int); }
+  [[nodiscard]] constexpr u64 slot_ids() const {
+    return round_up(slot_headers() + segments() * sizeof(Packet16), 128);
+  }
+  /// Where each slot of this rank's own tokens comes back, or -1. Results by slot have fixed
+  /// places, so these words then hold the bits of their weights.
+  [[nodiscard]] constexpr u64 positions() const {
+    return slot_ids() + records(largest_node) * top_k * sizeof(SlotId);
+  }
   [[nodiscard]] constexpr u64 received() const {
-    return round_up(weights() + slots() * sizeof(float), unit);
+    return round_up(positions() + slots() * sizeof(int), unit);
   }
   [[nodiscard]] constexpr u64 returned() const {
     return received() + records(largest_node) * record_bytes;
@@ -101,8 +116,6 @@ struct TokenParams {
   Matrix rows = {};  ///< What this step reads, or writes.
 
   // For sending.
-  bool awaits = false;          ///< Whether channel 0 then waits for the other ranks' tokens.
-  bool launches_early = false;  ///< Whether PDL may start the next kernel during that wait.
   const ExpertLocation* locations = nullptr;
   int experts = 0;
   AnyInts ids = {};
@@ -123,6 +136,14 @@ struct TokenParams {
     const u64 bits = reinterpret_cast<u64>(rows.data) | rows.stride |
                      reinterpret_cast<u64>(addend.data) | addend.stride;
     return (bits | row_bytes) % 16 == 0;
+  }
+
+  [[nodiscard]] u64 next_dispatch() const { return detail::load_relaxed(window.local<u64>()) + 1; }
+  /// Never 0, which is what empty memory holds.
+  [[nodiscard]] static u32 header_flag(u64 call) { return static_cast<u32>(call) | 1U << 31; }
+  /// Of the flags with which a channel announces its rows.
+  [[nodiscard]] int signal_row(int channel) const {
+    return comm.barriers * detail::kBarrierRows + channel;
   }
 
   /// The offset of a segment's records, in the region that starts at `side`.

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "comm/kernels/pdl.hpp"
+#include "comm/kernels/send_slots.hpp"
 #include "comm/kernels/send_tokens.hpp"
 #include "comm/kernels/sums.hpp"
 
@@ -26,17 +27,25 @@ struct TokenSteps {
   /// One block for each channel.
   void send() const {
     TURNOUT_GROUP_MEMORY SendMemory memory;
-    const bool awaits = params.awaits && block == 0;
-    wait_for_predecessor();
-    if (!awaits || params.launches_early) launch_dependents();
+    start();
     TokenSender<Group>(group, params, block, memory)();
-    if (awaits) await_tokens();
   }
+
+#ifdef __CUDA_ARCH__
+  /// The same for experts that work in the windows.
+  void send_slots() const {
+    // The weights of a layer have pushed the table out of L2.
+    each(ceil_div(params.experts, 32), [&](int line) {
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(params.locations + 32 * line));
+    });
+    start();
+    SlotSender(params, block)();
+  }
+#endif
 
   /// Waits for every segment, and numbers their rows. After a failure there are none.
   void await_tokens() const {
     TURNOUT_GROUP_MEMORY int counts[kMaxSegments];
-    TURNOUT_GROUP_MEMORY int starts[kMaxSegments + 1];
     wait_for_predecessor();
     const int segments = layout().segments();
     const bool ok = await_segments(0, [&](int peer, int segment) {
@@ -50,15 +59,7 @@ struct TokenSteps {
     each(segments + 1, [&](int segment) {
       int before = 0;
       for (int earlier = 0; ok && earlier < segment; ++earlier) before += counts[earlier];
-      starts[segment] = own_starts()[segment] = before;
-    });
-    group.sync();
-    each(params.by_slot ? starts[segments] : 0, [&](int row) {
-      int segment = 0;
-      for (int step = kMaxSegments / 2; step > 0; step /= 2)
-        segment += segment + step < segments && starts[segment + step] <= row ? step : 0;
-      params.window.local<int>(layout().list())[row] =
-          segment * layout().channel_tokens + row - starts[segment];
+      own_starts()[segment] = before;
     });
   }
 
@@ -146,6 +147,7 @@ struct TokenSteps {
     wait_for_predecessor();
     const CommHandle& comm = params.comm;
     const u64 epoch = comm.resources.epochs[block] + 1;
+    const u64 dispatch = thread() == 0 ? params.next_dispatch() : 0;
     bool ok = detail::is_healthy(watchdog());
     each(ok && block == 0 ? comm.size : 0, [&](int peer) {
       detail::store_release(detail::mapped_flag(comm, peer, 0, comm.rank), epoch);
@@ -156,6 +158,8 @@ struct TokenSteps {
     });
     ok = group.sync(ok);
     if (group.rank() == 0) comm.resources.epochs[block] = epoch;
+    // The sort has many blocks, so it cannot count its dispatch.
+    if (thread() == 0) *params.window.local<u64>() = dispatch;
     launch_dependents();
     if (params.has_whole_vectors()) return sum_packs<kVectorBytes / sizeof(Stored), true>(ok);
     sum_packs<1, true>(ok);
@@ -257,23 +261,21 @@ struct TokenSteps {
     using Pack = summing::Pack<typename Partial::Stored, kCount>;
     const int top_k = layout().top_k;
     const int* const positions = params.window.local<int>(layout().positions());
-    const float* const weights = params.window.local<float>(layout().weights());
     const char* const returned = params.window.local(layout().returned());
     Pack packs[kInFlight];
-    int places[kInFlight];
-    float factors[kInFlight];
+    int words[kInFlight];
     for (int i = 0; i < kInFlight; ++i) {
       const u32 slot = token * top_k + (first + i < top_k ? first + i : first);
-      places[i] = positions[slot];
-      factors[i] = kBySlot && params.weighs ? weights[slot] : 1;
-      const char* const row = kBySlot         ? returned + slot * layout().record_bytes
-                              : places[i] < 0 ? returned
-                                              : returned_row(places[i]);
+      words[i] = positions[slot];
+      const char* const row = kBySlot          ? returned + slot * layout().record_bytes
+                              : words[i] == -1 ? returned
+                                               : returned_row(words[i]);
       packs[i] = reinterpret_cast<const Pack*>(row)[piece];
     }
     for (int i = 0; i < kInFlight; ++i) {
-      if (first + i >= top_k || places[i] < 0) continue;
-      for (int k = 0; k < kCount; ++k) sums[k] += factors[i] * Partial::widen(packs[i].values[k]);
+      if (first + i >= top_k || words[i] == -1) continue;
+      const float factor = kBySlot && params.weighs ? float_from(words[i]) : 1;
+      for (int k = 0; k < kCount; ++k) sums[k] += factor * Partial::widen(packs[i].values[k]);
     }
   }
 };

@@ -49,9 +49,11 @@ constexpr Variant sum_variant(int threads = kSumThreads) {
   return {Step::Sum, "sum", on_cpu, threads, kType, kPartial};
 }
 
-/// SumSlots is for GPUs only, since only their GEMMs write slots. The CPU-only variants come last.
+/// Slots are for GPUs only, since only their GEMMs work in windows. The CPU-only variants come
+/// last.
 constexpr std::array kVariants = {
     Variant{Step::Send, "send", step_on_cpu<&AnySteps::send>},
+    Variant{Step::SendSlots, "send_slots", nullptr},
     Variant{Step::AwaitTokens, "await_tokens", step_on_cpu<&AnySteps::await_tokens>},
     Variant{Step::Deliver, "deliver", step_on_cpu<&AnySteps::deliver>},
     Variant{Step::ReturnRows, "return_rows", step_on_cpu<&AnySteps::return_rows>},
@@ -81,7 +83,7 @@ TokenLayout token_layout(const detail::CommState& state, i64 row_bytes, int top_
           static_cast<int>(ceil_div(max_tokens, channels)),
           top_k,
           row_room,
-          round_up(row_room + (2 * top_k + 1) * sizeof(int), unit),
+          round_up(row_room + top_k * (sizeof(int) + sizeof(float)), unit),
           unit};
 }
 
@@ -93,11 +95,12 @@ std::vector<cuda::KernelSource> token_sources() {
   for (const Variant& each : kVariants) {
     if (each.threads == 0) break;
     const std::string name = concat("turnout_", each.name);
+    // The sort starts beside the blocks that send slots, so they take half an SM.
     all.push_back(
         {name,
          concat("#include \"comm/kernels/token_steps.hpp\"\nusing namespace turnout::comm;\n"
                 "extern \"C\" __global__ void __launch_bounds__(",
-                each.threads, ", 1)\n", name,
+                each.threads, each.step == Step::SendSlots ? ", 2)\n" : ", 1)\n", name,
                 "(const __grid_constant__ TokenParams params) {\n  TokenSteps<Block, ",
                 element_name(each.dtype), ", ", element_name(each.partial),
                 ">{{}, params, int(blockIdx.x), int(gridDim.x)}.", each.name, "();\n}\n"),
@@ -162,7 +165,7 @@ void TokenExchange::run(Step step, const TokenParams& params, Stream stream, DTy
   if (kernels_.empty()) return kVariants.at(index).on_cpu(params);
   cuda::LaunchShape shape = {
       .blocks = 1, .threads = static_cast<unsigned>(kVariants.at(index).threads), .pdl = true};
-  if (step == Step::Send || step == Step::ReturnRows) {
+  if (step == Step::Send || step == Step::SendSlots || step == Step::ReturnRows) {
     device_comm_->wake_proxy();
     shape.blocks = static_cast<unsigned>(params.layout.channels);
   } else if (step == Step::Deliver) {

@@ -16,7 +16,16 @@ namespace turnout::comm {
 /// The windows through which tokens go to their experts' ranks and come back.
 class TokenExchange {
  public:
-  enum class Step : u8 { Send, AwaitTokens, Deliver, ReturnRows, AwaitReturns, Sum, SumSlots };
+  enum class Step : u8 {
+    Send,
+    SendSlots,
+    AwaitTokens,
+    Deliver,
+    ReturnRows,
+    AwaitReturns,
+    Sum,
+    SumSlots
+  };
 
   /// Collective.
   TokenExchange(detail::CommState& state, i64 row_bytes, int top_k, i64 max_tokens,
@@ -30,10 +39,6 @@ class TokenExchange {
 
   /// Only the windows, the layout and the device communicator are filled in.
   [[nodiscard]] const TokenParams& params() const { return params_; }
-  /// On a GPU, how many rows have arrived.
-  [[nodiscard]] const int* arrived() const {
-    return params_.window.local<int>(params_.layout.starts()) + params_.layout.segments();
-  }
 
   /// Memory in which a CPU rank works on what has arrived, one layer at a time. Pages are committed
   /// on first use.

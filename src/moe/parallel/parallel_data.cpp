@@ -119,6 +119,8 @@ void ParallelData::prepare(DType dtype, const Numerics& numerics) {
     const std::scoped_lock alone(*compiling);
     const DType partial = backend().partial_dtype();
     own.prepare_experts(own_experts(), dtype, partial, traffic_.max_received());
+    if (fused_)
+      window_sort_.emplace(traffic_.device().index, own_experts().experts.grouped(), sms_);
     own.prepare_route(router(), dtype, traffic_.max_tokens());
     if (share().shared)
       own.prepare_experts(whole_layer(*share().shared), dtype, partial, traffic_.max_tokens());
@@ -186,8 +188,6 @@ void ParallelData::steps(const Batch& batch, backend::Call call) const {
       (x.count > 0 ? x.count : std::min<i64>(traffic_.max_tokens(), 256)) * params.layout.size;
   const i64 total =
       std::min(batch.total_tokens > 0 ? batch.total_tokens : guess, traffic_.max_received());
-  params.awaits = fused_ && !with_shared;
-  params.launches_early = fused_ && backend().sort_may_wait(total * router().top_k);
   traffic_.send(params, in_bytes ? scratch.quantized : x, batch.whole ? scratch.ids : batch.ids,
                 batch.whole ? scratch.weights : batch.weights, call.stream);
   if (with_shared)
@@ -196,7 +196,7 @@ void ParallelData::steps(const Batch& batch, backend::Call call) const {
   const backend::Arrivals arrivals = {.expected_tokens = total,
                                       .totals = static_cast<u64*>(counts_->data())};
   if (fused_) {
-    run_in_windows(params, batch, arrivals, call);
+    run_in_windows(params, batch, !with_shared, arrivals, call);
   } else {
     run_on_copies(params, batch, arrivals, call);
   }
@@ -207,20 +207,14 @@ void ParallelData::steps(const Batch& batch, backend::Call call) const {
 }
 
 void ParallelData::run_in_windows(const comm::TokenParams& params, const Batch& batch,
-                                  backend::Arrivals arrivals, backend::Call call) const {
+                                  bool follows_send, backend::Arrivals arrivals,
+                                  backend::Call call) const {
   const comm::TokenLayout& layout = params.layout;
   const comm::WindowHandle& window = params.window;
-  if (!params.awaits)
-    traffic_.exchange().run(ops::TokenTraffic::Step::AwaitTokens, params, call.stream);
   const i64 hidden = traffic_.terms().hidden;
-  const auto units = [&](u64 bytes) { return static_cast<int>(bytes / layout.unit); };
-  arrivals.count = traffic_.exchange().arrived();
-  arrivals.records = {.list = window.local<int>(layout.list()),
-                      .first_ids = window.local<u8>(layout.received() + layout.row_room),
-                      .stride = static_cast<u32>(layout.record_bytes),
-                      .owner_records = static_cast<int>(layout.records(1)),
-                      .owner_units = units(window.stride),
-                      .slot_units = units(layout.record_bytes)};
+  arrivals.sort = [&](const kernels::SortParams& sort) {
+    window_sort_->launch(params, sort, arrivals.expected_tokens, follows_send, call.stream);
+  };
   backend(batch.numerics)
       .experts(
           own_experts(),

@@ -8,6 +8,7 @@
 #include "backend/common/backend.hpp"
 #include "moe/parallel/share.hpp"
 #include "moe/parallel/token_traffic.hpp"
+#include "moe/parallel/window_sort.hpp"
 
 namespace turnout::detail {
 
@@ -61,7 +62,7 @@ class ParallelData {
   /// The bytes of a token as it travels in 8 bits, or 0 if it keeps its type.
   [[nodiscard]] i64 quantized_bytes(const Batch& batch) const;
   void steps(const Batch& batch, backend::Call call) const;
-  void run_in_windows(const comm::TokenParams& params, const Batch& batch,
+  void run_in_windows(const comm::TokenParams& params, const Batch& batch, bool follows_send,
                       backend::Arrivals arrivals, backend::Call call) const;
   void run_on_copies(const comm::TokenParams& params, const Batch& batch,
                      backend::Arrivals arrivals, backend::Call call) const;
@@ -73,6 +74,7 @@ class ParallelData {
   /// CPU ranks have no kernels to load, and keep their experts' scratch between calls.
   bool on_host_;
   bool fused_;  ///< Whether the experts read and write the windows themselves.
+  std::optional<ops::WindowSort> window_sort_;
   std::set<std::pair<DType, Numerics>> prepared_;
 };
 

@@ -112,7 +112,7 @@ void TokenTraffic::send(comm::TokenParams params, const Rows& x, const Rows& ids
   params.experts = static_cast<int>(terms_.experts);
   params.ids = {ids.data, static_cast<int>(size_of(ids.dtype))};
   params.weights = any_floats(weights);
-  exchange_->run(Step::Send, params, stream);
+  exchange_->run(params.by_slot ? Step::SendSlots : Step::Send, params, stream);
 }
 
 void TokenTraffic::receive(comm::TokenParams params, const Rows& rows, int* ids, float* weights,

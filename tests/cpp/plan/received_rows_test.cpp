@@ -1,9 +1,10 @@
 // A rank's experts on rows that only the device can count, without a communicator.
 #include <gtest/gtest.h>
 
-#include <algorithm>
-#include <numeric>
+#include <utility>
+#include <vector>
 
+#include "backend/cuda/kernels/moe/params.cuh"
 #include "backend/dispatch.hpp"
 #include "moe/moe_data.hpp"
 #include "support/buffers.hpp"
@@ -76,24 +77,28 @@ TEST_F(GpuSmallReceivedRows, AreSummed) {
 }
 
 TEST_F(GpuSmallReceivedRows, ReturnToTheirSlotsInAWindow) {
-  constexpr int kWords = 2 * kTopK + 1;  // Ids, weights and the token's number.
-  Values words;
-  Values order(kRoom);
-  std::iota(order.begin(), order.end(), 0);
-  for (const double row : order) words.insert(words.end(), {-1, row < 5 ? 1.0 : 2.0, 0, 0, row});
-  std::reverse(order.begin(), order.begin() + kArrived);
-  const Array records = make_array(DType::Int32, {kRoom, kWords}, words, gpu_);
-  const Array list = make_array(DType::Int32, {kRoom}, order, gpu_);
+  Values chosen;
+  for (int row = 0; row < kRoom; ++row) chosen.push_back(row < 5 ? 1 : 2);
   const Fenced out(kHalf, {kArrived, kTopK, kWidth}, gpu_);
   backend::ExpertsOperands operands = {{}, {out.data(), kHalf, 0, kWidth, kWidth}};
-  operands.arrivals.records = {.list = static_cast<const int*>(list.data()),
-                               .first_ids = static_cast<const u8*>(records.data()),
-                               .stride = kWords * sizeof(int),
-                               .owner_records = kRoom,
-                               .slot_units = 1};
-  EXPECT_EQ(run(backend::RowSource::Windows, operands), (Values{0, 5, 4}));
+  // Each row's second slot, with the last row first.
+  operands.arrivals.sort = [&](const kernels::SortParams& sort) {
+    const auto put = [&](void* place, const std::vector<int>& words) {
+      const Dims shape = {std::ssize(words)};
+      copy(Tensor(words.data(), DType::Int32, shape), Tensor(place, DType::Int32, shape, gpu_));
+    };
+    for (const auto& [count, tiles] : {std::pair(sort.sorted.tile_count, sort.sorted.tiles),
+                                       std::pair(sort.second.count, sort.second.tiles)}) {
+      put(count, {2});
+      put(tiles, {1, 4, 5, 0, 2, 0, 4, 0});
+    }
+    put(sort.sorted.sources, {8, 7, 6, 5, 4, 3, 2, 1, 0});
+    put(sort.sorted.slots, {17, 15, 13, 11, 9, 7, 5, 3, 1});
+  };
+  run(backend::RowSource::Windows, operands);
+  const Array ids = make_array(DType::Int32, {kRoom, 1}, chosen);
   const Array ones = make_array(DType::Float32, {kRoom, 1}, Values(kRoom, 1));
-  EXPECT_TRUE(matches_moe(slice(out, 1, 1, 2), expected(slice(records, 1, 1, 2), ones)));
+  EXPECT_TRUE(matches_moe(slice(out, 1, 1, 2), expected(ids, ones)));
   EXPECT_TRUE(out.fence_intact());
 }
 

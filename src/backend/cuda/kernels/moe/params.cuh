@@ -2,7 +2,6 @@
 #pragma once
 
 #include "backend/common/gating.hpp"
-#include "backend/common/records.hpp"
 #include "backend/cuda/kernels/gemm/params.cuh"
 #include "base/any_type.hpp"
 #include "base/integers.hpp"
@@ -71,7 +70,6 @@ struct GivenSortParams {
 struct ReceivedSortParams {
   SortParams sort;
   const int* rows = nullptr;
-  backend::Records records;
 };
 
 struct SelectAndSortParams {

@@ -137,7 +137,9 @@ __device__ __forceinline__ void sort_slots(const SortParams& params, const Slots
     if (blockIdx.x == 0 && tiles > 0) {
       write_tiles(params.sorted.tiles + tile, tiles, params.token_step, {e, row, rows});
     }
-    if (params.totals != nullptr && blockIdx.x == 0) params.totals[e] += rows;
+    if (params.totals != nullptr && blockIdx.x == 0)
+      atomicAdd(reinterpret_cast<unsigned long long*>(params.totals) + e,
+                0ULL + rows);  // It awaits no load.
     shared.cursors[e] += row;
     row += rows;
     tile += tiles;
