@@ -112,6 +112,11 @@ std::vector<GemmVariant> covering_gemms(const plan::Hardware& hardware) {
     if (tiling.tokens >= 144 || (tiling.tokens == 16 && tiling.row_groups == 2))
       variants.push_back({returning, kEncodings[0], tiling});
   }
+  // Plain weights with rows that are in order.
+  const GemmKind in_order = {DType::BFloat16, RowMap::Grouped, Epilogue::Store, Weights::AlongN};
+  for (const kernels::Tiling& tiling : tilings_of(in_order, {}, true, hardware)) {
+    if (tiling.tokens == 256 && tiling.staged) variants.push_back({in_order, {}, tiling});
+  }
   // Kinds, encodings and feeds take turns as the tilings go by. Their counts have no common factor,
   // so their combinations vary too.
   const std::size_t turns =
@@ -150,6 +155,12 @@ std::vector<GemmVariant> covering_gemms(const plan::Hardware& hardware) {
     const std::vector<kernels::Tiling> tilings = plan::tilings(problem, hardware);
     variants.push_back({kind, problem.weight.encoding, tilings.at(3 * turn % tilings.size())});
   }
+  plan::GemmProblem ahead =
+      problem_of(kKinds[0], predecoded({.encoding = {}, .columns = quant::kChunkColumns}), 0);
+  ahead.operand = kernels::Operand::Fp8;
+  variants.push_back(
+      {kKinds[0], kernels::kPredecoded,
+       std::ranges::max(plan::tilings(ahead, hardware), {}, &kernels::Tiling::tokens)});
   return variants;
 }
 
@@ -217,6 +228,8 @@ std::vector<cuda::KernelSource> covering_kernels(const cuda::Capabilities& devic
     sources.push_back(QuantizeKernel(DType::BFloat16, 128).source());
     sources.push_back(QuantizeKernel(DType::Float16, 32768).source());
     sources.push_back(QuantizeKernel(DType::UInt8, 4096).source());
+    sources.push_back(predecode_source(kEncodings[0]));
+    sources.push_back(predecode_source(kEncodings[7]));
   }
   add_gemvs(hardware_of(device), sources);
   sources.push_back(MaximaKernel().source());

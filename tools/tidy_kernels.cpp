@@ -21,6 +21,7 @@ template <class A, class B> auto min(A a, B b) -> decltype(a + b);
 template <class A, class B> auto max(A a, B b) -> decltype(a + b);
 template <class T> T atomicAdd(T* place, T value);
 template <class T> T __ldcg(const T* place);
+template <class T> T __ldcs(const T* place);
 template <class T> T __ldg(const T* place);
 template <class T> T __shfl_sync(unsigned mask, T value, int lane);
 template <class T> T __shfl_up_sync(unsigned mask, T value, int distance);
@@ -57,4 +58,5 @@ void __threadfence();
 #include "backend/cuda/kernels/moe/routing.cuh"
 #include "backend/cuda/kernels/packing/packing.cuh"
 #include "backend/cuda/kernels/post_op/post_op.cuh"
+#include "backend/cuda/kernels/quantize/predecode.cuh"
 #include "backend/cuda/kernels/quantize/quantize.cuh"

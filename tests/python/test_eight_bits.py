@@ -71,6 +71,27 @@ def test_projections(device):
     check(lambda **options: tn.linear_pair(x, weight, weight, **options)[1], product)
 
 
+@pytest.mark.parametrize(("format", "binades"), [("nvfp4", 14), ("mxfp4", 60), ("w8", 30)])
+def test_so_many_tokens_that_the_weight_is_decoded_ahead(device, format, binades):
+    tokens, rows, columns = sizes(device)
+    factors = 2.0 ** (-binades * (torch.arange(columns, device=device) // 128 * 7 % 8) / 7)
+    dense = normal(rows, columns, device=device, dtype=torch.float32)
+    weight, other = tn.quantize(dense * factors, format), tn.quantize(dense[:-61], format)
+    x = normal(4 * tokens, columns, device=device)
+    product, second = x.double() @ values(weight).T, x.double() @ values(other).T
+    size = tn.linear_workspace_bytes(weight, len(x), activation_bits=8)
+    workspace = torch.empty(size, dtype=torch.uint8, device=device)
+    check(lambda **options: tn.linear(x, weight, workspace=workspace, **options), product)
+    check(
+        lambda **options: torch.cat(tn.linear_pair(x, weight, other, **options), -1),
+        torch.cat([product, second], -1),
+    )
+    widths = [rows - 100, 36, 64]
+    check(
+        lambda **options: torch.cat(tn.attn_input_proj(x, weight, widths, **options), -1), product
+    )
+
+
 def test_gather_qmm(device):
     tokens, rows, columns = sizes(device)
     weight = weight_of("w4", 3, rows, columns, device=device)

@@ -108,6 +108,7 @@ class GpuBackend final : public backend::Backend {
 
   [[nodiscard]] std::size_t linear_scratch_bytes(const Layout& weight, i64 tokens) const override {
     return reorder_scratch_bytes(weight, tokens) +
+           predecode_scratch_bytes(store_.numerics(), weight, tokens) +
            gemm_scratch_bytes(store_.numerics(), tokens, weight.columns);
   }
 

@@ -51,6 +51,8 @@ struct Scratch {
     if (experts.weights_on_input) sorted.factors = arena.take<float>(slots);
     if (in_windows) sorted.slots = arena.take<int>(slots);
     positions = arena.take<int>(slots);
+    if (op.local() && counts_first(slots))
+      block_counts = take_block_counts(arena, slots, experts.grouped());
 
     const auto take_hidden = [&](i64 rows, const quant::PackedWeight& down) {
       return take_rows(arena, kIntermediateType, rows,
@@ -68,6 +70,7 @@ struct Scratch {
   kernels::SortedSlots sorted;
   kernels::SecondTiles down_tiles;
   int* positions;
+  kernels::BlockCounts block_counts;
   Rows hidden;
   Rows shared_hidden;
   Rows results;
@@ -113,10 +116,16 @@ class ExpertKernels::Run {
       return start(sort_blocks(arrivals.expected_tokens * op_.top_k, kernels_.hardware_),
                    kernels::ReceivedSortParams{sort, arrivals.count, arrivals.records});
     }
+    sort.blocks = scratch_.block_counts;
     const int blocks = share_slots(sort, kernels_.hardware_);
     const SortKernel kernel = sort_kernel(op_);
-    if (!kernel.maps_ids && !kernel.adds_shared_slot) return start(blocks, sort);
-    start(blocks, routing_params(sort));
+    const auto start_local = [&] {
+      if (!kernel.maps_ids && !kernel.adds_shared_slot) return start(blocks, sort);
+      start(blocks, routing_params(sort));
+    };
+    if (sort.blocks.counts != nullptr) start_local();
+    sort.blocks.ready = true;
+    start_local();
   }
 
   void gemvs() const {
@@ -279,7 +288,9 @@ std::size_t experts_scratch_bytes(const ExpertsOp& op, i64 tokens, const Numeric
         std::max(reordered, reorder_scratch_bytes(weight->layout, tokens * op.token_slots()));
   if (runs_shared_apart(op)) {
     for (const quant::PackedWeight* weight : {&experts.shared->first, &experts.shared->down})
-      reordered = std::max(reordered, reorder_scratch_bytes(weight->layout, tokens));
+      reordered =
+          std::max(reordered, reorder_scratch_bytes(weight->layout, tokens) +
+                                  predecode_scratch_bytes(numerics, weight->layout, tokens));
   }
   return counter.used() + reordered +
          std::max(gemm_scratch_bytes(numerics, planned * op.token_slots(),

@@ -7,6 +7,7 @@
 
 #include "backend/cuda/kernels/gather/params.cuh"
 #include "backend/cuda/moe_kernels.hpp"
+#include "backend/cuda/plan/planner.hpp"
 #include "backend/cuda/source.hpp"
 
 namespace turnout::gpu {
@@ -34,6 +35,16 @@ kernels::SortedSlots take_sorted(Arena& arena, i64 slots, i64 matrices) {
           arena.take<int>(slots), arena.take<int>(slots)};
 }
 
+kernels::SecondTiles take_second_tiles(Arena& arena, i64 slots, i64 matrices,
+                                       const kernels::Tiling& tiling) {
+  return {tiling.tokens, tiling.token_step, arena.take<int>(1),
+          arena.take<kernels::TokenTile>(max_tiles(slots, matrices, kernels::kFragmentTokens))};
+}
+
+int* take_votes(Arena& arena, i64 slots) {
+  return arena.take<int>(counting_blocks(slots) * kernels::kSortThreads / kernels::kWarpThreads);
+}
+
 /// Whether one sort can read each slot's matrix straight from a list of int32 or int64.
 bool is_plain(const Gathering& gathering) {
   const Indices& rhs = gathering.rhs;
@@ -47,7 +58,7 @@ bool is_plain(const Gathering& gathering) {
 template <class Multiply>
 void sort_and(const KernelStore& store, const Gathering& gathering, const Axes& sources,
               const kernels::Tiling& tiling, const Rows& out, backend::Call& call,
-              const Multiply& multiply) {
+              const Multiply& multiply, const kernels::SecondTiles& second = {}) {
   const int matrices = gathering.rhs.limit;
   const auto element_bytes = static_cast<i64>(size_of(out.dtype));
   kernels::GatherSortParams params = {
@@ -57,34 +68,65 @@ void sort_and(const KernelStore& store, const Gathering& gathering, const Axes& 
                .experts = window_of(matrices),
                .tile_tokens = tiling.tokens,
                .token_step = tiling.token_step,
-               .sorted = take_sorted(call.scratch, out.count, matrices)},
+               .sorted = take_sorted(call.scratch, out.count, matrices),
+               .second = second},
       .gathering = gathering,
       .sources = sources,
       .out = static_cast<u8*>(out.data),
       .out_stride_bytes = out.stride * element_bytes,
       .out_row_bytes = out.width * element_bytes};
+  if (second.tokens > 0) params.votes = take_votes(call.scratch, out.count);
+  if (second.tokens > 0 || counts_first(out.count))
+    params.sort.blocks = take_block_counts(call.scratch, out.count, params.sort.experts);
   const int blocks = share_slots(params.sort, store.hardware());
   const cuda::Kernel& sort =
       store.kernel(GatherSortKernel{expert_capacity(params.sort.experts), is_plain(gathering)});
   for (i64 first = 0; first < std::max(matrices, 1); first += params.sort.experts) {
     params.first_matrix = static_cast<int>(first);
-    launch_with_pdl(sort, blocks, kernels::kSortThreads, &params, call.stream);
+    for (const bool ready : {false, true}) {
+      params.sort.blocks.ready = ready;
+      if (ready || params.sort.blocks.counts != nullptr)
+        launch_with_pdl(sort, blocks, kernels::kSortThreads, &params, call.stream);
+    }
     multiply(params.sort.sorted, params.first_matrix);
   }
+}
+
+/// Whether slot after slot takes row after row, at one stride.
+bool takes_rows_in_turn(const Gathering& gathering, const Axes& sources, const Rows& x) {
+  const Axes& lhs = gathering.lhs.axes;
+  return is_plain(gathering) && lhs.rank == 1 && lhs.strides[0] == 1 && sources.rank == 1 &&
+         sources.strides[0] * x.stride >= x.width;
 }
 
 void sort_and_gemm(const KernelStore& store, Weights weights, GemmOperands operands,
                    const Gathering& gathering, const Axes& sources, backend::Call call) {
   quant::Layout window = operands.weight.layout;
   window.experts = window_of(window.experts);
-  const Gemm& gemm = store.gemm({operands.x.dtype, RowMap::Scattered, Epilogue::Store, weights},
-                                window, operands.out.count);
-  sort_and(store, gathering, sources, gemm.plan.tiling, operands.out, call,
-           [&](const kernels::SortedSlots& sorted, int first_matrix) {
-             operands.sorted = operands.order.sorted = sorted;
-             operands.first_expert = first_matrix;
-             launch(gemm, operands, store.hardware(), call);
-           });
+  const i64 rows = operands.out.count;
+  GemmKind kind = {operands.x.dtype, RowMap::Scattered, Epilogue::Store, weights};
+  const Gemm& gemm = store.gemm(kind, window, rows);
+  const auto multiply = [&](const kernels::SortedSlots& sorted, int first_matrix) {
+    operands.sorted = operands.order.sorted = sorted;
+    operands.first_expert = first_matrix;
+    launch(gemm, operands, store.hardware(), call);
+  };
+  if (takes_rows_in_turn(gathering, sources, operands.x) &&
+      plan::looks_for_order(problem_of(kind, window, rows), gemm.plan, store.hardware())) {
+    // Only the device knows whether the indices are sorted, so it gets a GEMM for each case.
+    kind.row_map = RowMap::Grouped;
+    const Gemm& direct = store.gemm(kind, window, rows);
+    if (direct.quantize == nullptr && !direct.plan.splits_k()) {
+      const kernels::SecondTiles tiles =
+          take_second_tiles(call.scratch, rows, window.experts, direct.plan.tiling);
+      sort_and(store, gathering, sources, gemm.plan.tiling, operands.out, call, multiply, tiles);
+      operands.sorted = {tiles.count, tiles.tiles};
+      operands.x.count = rows;
+      operands.x.stride *= sources.strides[0];
+      return launch(direct, operands, store.hardware(), call);
+    }
+  }
+  sort_and(store, gathering, sources, gemm.plan.tiling, operands.out, call, multiply);
 }
 
 bool is_aligned(const void* data) {
@@ -155,6 +197,9 @@ cuda::KernelSource StridedProductKernel::source() const {
 std::size_t gather_scratch_bytes(i64 slots, i64 matrices) {
   Arena counter;
   take_sorted(counter, slots, matrices);
+  take_second_tiles(counter, slots, matrices, {});
+  take_votes(counter, slots);
+  static_cast<void>(take_block_counts(counter, slots, window_of(matrices)));
   return counter.used();
 }
 

@@ -1,6 +1,7 @@
 #include "backend/cuda/gemm.hpp"
 
 #include <algorithm>
+#include <array>
 
 #include "backend/common/layer.hpp"
 #include "backend/cuda/plan/planner.hpp"
@@ -120,7 +121,9 @@ KernelOf listing(std::vector<cuda::KernelSource>& sources) {
 
 Gemm make_gemm(const GemmKind& kind, const quant::Layout& weight, const plan::GemmPlan& plan,
                const KernelOf& kernel_of) {
-  Gemm gemm = {plan, kernel_of(gemm_source(kind, weight.encoding, plan.tiling))};
+  const quant::Encoding& encoding = plan.predecodes ? kernels::kPredecoded : weight.encoding;
+  Gemm gemm = {plan, kernel_of(gemm_source(kind, encoding, plan.tiling))};
+  if (plan.predecodes) gemm.predecode = kernel_of(predecode_source(weight.encoding));
   if (plan.tiling.operand == kernels::Operand::Fp8)
     gemm.quantize = kernel_of(QuantizeKernel(kind.dtype, weight.columns).source());
   if (weight.encoding.reordered) gemm.reorder = kernel_of(reorder_source());
@@ -130,6 +133,14 @@ Gemm make_gemm(const GemmKind& kind, const quant::Layout& weight, const plan::Ge
 std::size_t gemm_scratch_bytes(const Numerics& numerics, i64 rows, i64 columns) {
   Arena counter;
   if (plan::may_quantize(numerics, rows)) static_cast<void>(take_fp8_rows(counter, rows, columns));
+  return counter.used();
+}
+
+std::size_t predecode_scratch_bytes(const Numerics& numerics, const quant::Layout& weight,
+                                    i64 rows) {
+  Arena counter;
+  if (plan::may_predecode(numerics, weight.encoding, rows))
+    counter.take<u8>(predecoded(weight).bytes());
   return counter.used();
 }
 
@@ -169,7 +180,18 @@ void launch(const Gemm& gemm, const GemmOperands& operands, const plan::Hardware
             backend::Call call) {
   if (gemm.reorder != nullptr) {
     const GemmOperands in_order = reordered(gemm, operands, call);
-    return launch({gemm.plan, gemm.kernel, gemm.quantize}, in_order, hardware, call);
+    return launch({gemm.plan, gemm.kernel, gemm.quantize, nullptr, gemm.predecode}, in_order,
+                  hardware, call);
+  }
+  if (gemm.predecode != nullptr) {
+    // The kernel that quantizes comes between, so the GEMM may still load its weights early.
+    GemmOperands decoded = operands;
+    decoded.weight = launch_predecode(*gemm.predecode, operands.weight, call.scratch, call.stream);
+    std::array<backend::Target, backend::kMaxTargets> further;
+    std::ranges::copy(operands.further, further.begin());
+    for (backend::Target& target : further) target.weight = decoded.weight;
+    decoded.further = {further.data(), operands.further.size()};
+    return launch({gemm.plan, gemm.kernel, gemm.quantize}, decoded, hardware, call);
   }
   const quant::Layout& layout = operands.weight.layout;
   const kernels::Tiling& tiling = gemm.plan.tiling;

@@ -63,6 +63,8 @@ struct Gemm {
   const cuda::Kernel* kernel = nullptr;
   const cuda::Kernel* quantize = nullptr;  ///< It runs first, if the plan is in 8 bits.
   const cuda::Kernel* reorder = nullptr;   ///< It runs before that, if the weight is reordered.
+  const cuda::Kernel* predecode =
+      nullptr;  ///< It runs just before `quantize`, if the plan says so.
 };
 
 /// Gives the kernel for a source, or null if it only lists them.
@@ -75,6 +77,9 @@ Gemm make_gemm(const GemmKind& kind, const quant::Layout& weight, const plan::Ge
 
 /// Enough for any plan.
 [[nodiscard]] std::size_t gemm_scratch_bytes(const Numerics& numerics, i64 rows, i64 columns);
+/// What a dense GEMM may need beyond that.
+[[nodiscard]] std::size_t predecode_scratch_bytes(const Numerics& numerics,
+                                                  const quant::Layout& weight, i64 rows);
 
 /// Both are positive multiples of 16.
 struct WeightStrides {

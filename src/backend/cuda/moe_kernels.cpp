@@ -44,8 +44,19 @@ int sort_blocks(i64 slots, const plan::Hardware& hardware) {
   return static_cast<int>(std::min<i64>(ceil_div(slots, kernels::kSortThreads), hardware.sms));
 }
 
+int counting_blocks(i64 slots) {
+  return static_cast<int>(std::min<i64>(ceil_div(slots, 2 * kernels::kSortThreads), 128));
+}
+
+kernels::BlockCounts take_block_counts(Arena& arena, i64 slots, i64 experts) {
+  return {arena.take<int>(counting_blocks(slots) * experts)};
+}
+
+bool counts_first(i64 slots) { return slots >= i64{16} << 10; }
+
 int share_slots(kernels::SortParams& params, const plan::Hardware& hardware) {
-  const int blocks = sort_blocks(params.slots, hardware);
+  int blocks = sort_blocks(params.slots, hardware);
+  if (params.blocks.counts != nullptr) blocks = std::min(blocks, counting_blocks(params.slots));
   params.block_slots = ceil_div(params.slots, blocks);
   return blocks;
 }

@@ -4,6 +4,7 @@
 #include "backend/common/layer.hpp"
 #include "backend/cuda/kernels/moe/params.cuh"
 #include "backend/cuda/plan/problem.hpp"
+#include "base/arena.hpp"
 #include "runtime/kernel.hpp"
 
 namespace turnout::gpu {
@@ -18,6 +19,12 @@ inline constexpr DType kIntermediateType = DType::BFloat16;
 [[nodiscard]] int sort_blocks(i64 slots, const plan::Hardware& hardware);
 /// Sets `block_slots`, and returns the blocks to launch.
 [[nodiscard]] int share_slots(kernels::SortParams& params, const plan::Hardware& hardware);
+
+/// Whether so many slots are sorted sooner if a launch before counts them.
+[[nodiscard]] bool counts_first(i64 slots);
+/// The most blocks of such a sort.
+[[nodiscard]] int counting_blocks(i64 slots);
+[[nodiscard]] kernels::BlockCounts take_block_counts(Arena& arena, i64 slots, i64 experts);
 /// Whether one cluster selects and sorts sooner than two launches do.
 [[nodiscard]] bool selects_in_sort(i64 experts, i64 tokens, const plan::Hardware& hardware);
 

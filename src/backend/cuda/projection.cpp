@@ -37,6 +37,11 @@ void multiply(const KernelStore& store, const Rows& x, const backend::Projection
   if (targets.size() == 1) panels = {};
   const Gemm& gemm =
       store.gemm({x.dtype, RowMap::Dense, epilogue_of(steps, targets)}, joined, x.count, panels);
+  if (gemm.predecode != nullptr && targets.back().weight.data != targets[0].weight.data) {
+    // The workspace holds one decoded weight.
+    for (const Target& target : targets) multiply(store, x, steps, {&target, 1}, call);
+    return;
+  }
   launch(gemm,
          {.x = x,
           .weight = targets[0].weight,

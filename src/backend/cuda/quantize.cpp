@@ -8,7 +8,7 @@
 namespace turnout::gpu {
 namespace {
 
-/// The steps of a row that a thread keeps in registers.
+/// The most steps of a row that a thread keeps in registers.
 constexpr int kHeldSteps = 4;
 /// Padded, so that a record is whole 16-byte pieces.
 constexpr int kScaleBytes = 16;
@@ -34,6 +34,8 @@ QuantizeKernel::QuantizeKernel(DType dtype, i64 width) : dtype(dtype) {
       static_cast<u64>(ceil_div(width, kernels::kWarpThreads * kHeldSteps * quant::kStepColumns));
   row_warps = static_cast<int>(
       std::min<u64>(std::bit_ceil(warps), kernels::kQuantizeThreads / kernels::kWarpThreads));
+  held_steps = static_cast<int>(std::clamp<i64>(
+      ceil_div(width, row_warps * kernels::kWarpThreads * quant::kStepColumns), 1, kHeldSteps));
 }
 
 cuda::KernelSource QuantizeKernel::source() const {
@@ -41,7 +43,7 @@ cuda::KernelSource QuantizeKernel::source() const {
       "turnout_quantize", "quantize/quantize.cuh", kernels::kQuantizeThreads, "QuantizeParams",
       dtype == DType::UInt8
           ? concat("gather_records<", row_warps, '>')
-          : concat("RowQuantizer<", half_name(dtype), ", ", row_warps, ", ", kHeldSteps, ">::run"));
+          : concat("RowQuantizer<", half_name(dtype), ", ", row_warps, ", ", held_steps, ">::run"));
 }
 
 void launch_quantize(const cuda::Kernel& kernel, const Rows& x, i64 width, const RowOrder& order,
@@ -61,6 +63,32 @@ void launch_quantize(const cuda::Kernel& kernel, const Rows& x, i64 width, const
   constexpr i64 kMostBlocks = 4096;
   launch_with_pdl(kernel, std::min(ceil_div(x.count, block_rows), kMostBlocks),
                   kernels::kQuantizeThreads, &params, stream);
+}
+
+quant::Layout predecoded(const quant::Layout& weight) {
+  return {.encoding = kernels::kPredecoded, .rows = weight.rows, .columns = weight.columns};
+}
+
+cuda::KernelSource predecode_source(const quant::Encoding& encoding) {
+  return kernel_source("turnout_predecode", "quantize/predecode.cuh", kernels::kGroupThreads,
+                       "PredecodeParams", concat("predecode<", encoding_name(encoding), '>'));
+}
+
+quant::PackedWeight launch_predecode(const cuda::Kernel& kernel, const quant::PackedWeight& weight,
+                                     Arena& scratch, Stream stream) {
+  const quant::Layout& from = weight.layout;
+  const quant::Layout to = predecoded(from);
+  u8* const out = scratch.take<u8>(to.bytes());
+  const kernels::PredecodeParams params = {
+      .weight = weight.data,
+      .row_scales = reinterpret_cast<const float*>(weight.data + from.row_scale_offset(0, 0)),
+      .chunks = from.panels() * from.chunks(),
+      .rows = from.padded_rows(),
+      .out = out,
+      .out_scales = reinterpret_cast<float*>(out + to.row_scale_offset(0, 0))};
+  launch_with_pdl(kernel, ceil_div(params.chunks, kernels::kPredecodedChunks),
+                  kernels::kGroupThreads, &params, stream);
+  return {out, to};
 }
 
 }  // namespace turnout::gpu

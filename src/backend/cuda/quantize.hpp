@@ -1,4 +1,4 @@
-// 8-bit activations: their memory, and the kernel that makes them.
+// 8-bit operands: their memory, and the kernels that make them.
 #pragma once
 
 #include "backend/cuda/kernels/quantize/params.cuh"
@@ -20,6 +20,7 @@ struct QuantizeKernel {
 
   DType dtype;
   int row_warps;
+  int held_steps;
 
   [[nodiscard]] cuda::KernelSource source() const;
   bool operator==(const QuantizeKernel&) const = default;
@@ -35,5 +36,13 @@ struct RowOrder {
 /// Quantizes the first `width` columns of up to `x.count` rows.
 void launch_quantize(const cuda::Kernel& kernel, const Rows& x, i64 width, const RowOrder& order,
                      const kernels::Fp8Rows& out, Stream stream);
+
+/// That of a matrix once it is decoded to E4M3.
+[[nodiscard]] quant::Layout predecoded(const quant::Layout& weight);
+[[nodiscard]] cuda::KernelSource predecode_source(const quant::Encoding& encoding);
+/// It takes the result's memory from `scratch`.
+[[nodiscard]] quant::PackedWeight launch_predecode(const cuda::Kernel& kernel,
+                                                   const quant::PackedWeight& weight,
+                                                   Arena& scratch, Stream stream);
 
 }  // namespace turnout::gpu

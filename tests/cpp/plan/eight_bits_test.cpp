@@ -57,7 +57,8 @@ test::PlainWeight rounded_weight(const test::PlainWeight& plain, const test::Wei
 }
 
 /// N ends inside a panel, and the tokens inside a tile.
-void check_eight_bits(const test::WeightKind& kind, DType dtype, i64 columns, bool every_plan) {
+void check_eight_bits(const test::WeightKind& kind, DType dtype, i64 columns, bool every_plan,
+                      bool predecodes = false) {
   SCOPED_TRACE(kind.name());
   const i64 tokens = every_plan ? 275 : 66;
   const i64 rows = every_plan ? 300 : 70;
@@ -74,12 +75,16 @@ void check_eight_bits(const test::WeightKind& kind, DType dtype, i64 columns, bo
   const GemmKind dense = {dtype, RowMap::Dense, Epilogue::Store};
   plan::GemmProblem problem = problem_of(dense, packed.layout, tokens);
   problem.operand = kernels::Operand::Fp8;
+  if (predecodes) problem.weight = predecoded(packed.layout);
   auto plans = plan::candidates(problem, small_budget());
   if (!every_plan) plans.resize(1);
-  load_all(small_budget(), dense, packed.layout.encoding, plans);
-  for (const plan::GemmPlan& plan : plans) {
+  load_all(small_budget(), dense, problem.weight.encoding, plans);
+  for (plan::GemmPlan& plan : plans) {
+    plan.predecodes = predecodes;
     const test::Fenced out(dtype, {tokens, rows}, kGpu);
-    const auto bytes = static_cast<i64>(gemm_scratch_bytes(kEightBits, tokens, columns));
+    const auto bytes = static_cast<i64>(
+        gemm_scratch_bytes(kEightBits, tokens, columns) +
+        (predecodes ? predecode_scratch_bytes(kEightBits, packed.layout, 1 << 20) : 0));
     const test::Fenced scratch(DType::UInt8, {bytes}, kGpu);
     synchronize(kGpu);
     launch(make_gemm(dense, packed.layout, plan, loading(0)),
@@ -125,6 +130,18 @@ TEST_F(GpuEightBits, SmallWithEachOperand) {
   check_eight_bits(test::kNvfp4, DType::Float16, 2128, false);
   check_eight_bits(test::kMxfp4, DType::BFloat16, 160, false);
   check_eight_bits(test::kFp8, DType::BFloat16, 2240, false);
+}
+
+TEST_F(GpuEightBits, SmallWithTheWeightDecodedAhead) {
+  check_eight_bits(test::kNvfp4, DType::BFloat16, 272, false, true);
+}
+
+TEST_F(GpuEightBits, EveryEncodingCanBeDecodedAhead) {
+  for (const test::WeightKind& kind : test::all_weight_kinds()) {
+    const Weight sample = random_.weight(kind, {1, 128}).pack();
+    if (plan::may_predecode(kEightBits, detail::WeightData::of(sample).layout.encoding, 1 << 20))
+      check_eight_bits(kind, DType::BFloat16, 384, false, true);
+  }
 }
 
 TEST_F(GpuEightBits, RowsTooWideForTheRegisters) {
@@ -176,6 +193,23 @@ TEST(EightBits, ThePlannerTakesThemOnlyForManyTokens) {
   EXPECT_EQ(operand(nvfp4, 3000, 16), kernels::Operand::Half);
   EXPECT_EQ(operand(nvfp4, 96, 8), kernels::Operand::Half);
   EXPECT_EQ(operand({quant::Element::BFloat16}, 3000, 8), kernels::Operand::Half);
+}
+
+TEST(EightBits, AWeightIsDecodedAheadOnlyForVeryManyTokensAndNeverRoundedTwice) {
+  const plan::Hardware h100 = {132, 228 * 1024, 3.35e12, 1.98e9, true, true, true};
+  const auto predecodes = [&](quant::Encoding encoding, i64 tokens) {
+    const plan::GemmProblem problem = {
+        .weight = {.encoding = encoding, .rows = 5120, .columns = 6144},
+        .rows = plan::bucket(tokens),
+        .numerics = kEightBits};
+    const bool chosen = plan::plan_gemm(problem, h100).predecodes;
+    EXPECT_TRUE(!chosen || predecode_scratch_bytes(kEightBits, problem.weight, tokens) > 0);
+    return chosen;
+  };
+  const quant::Encoding nvfp4 = {quant::Element::E2M1, quant::ScaleType::E4M3, 4};
+  EXPECT_FALSE(predecodes(nvfp4, 2000));
+  EXPECT_TRUE(predecodes(nvfp4, 12000));
+  EXPECT_FALSE(predecodes({quant::Element::E4M3, quant::ScaleType::BlockFloat32, 1}, 12000));
 }
 
 }  // namespace

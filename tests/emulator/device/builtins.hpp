@@ -27,6 +27,7 @@ using uint4 = Four<unsigned>;
 template <class A, class B> auto min(A a, B b) -> decltype(a + b) { return b < a ? b : a; }
 template <class A, class B> auto max(A a, B b) -> decltype(a + b) { return a < b ? b : a; }
 template <class T> T __ldcg(const T* place) { return *place; }
+template <class T> T __ldcs(const T* place) { return *place; }
 template <class T> T __ldg(const T* place) { return *place; }
 template <class T> T atomicAdd(T* place, T value) { return (*place += value) - value; }
 // clang-format on

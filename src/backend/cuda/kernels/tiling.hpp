@@ -38,6 +38,9 @@ constexpr bool is_fp8_operand(const quant::Encoding& encoding) {
   return encoding.element == quant::Element::E4M3 && encoding.has_float_scales();
 }
 
+/// What a weight becomes if it is decoded ahead of its GEMM.
+inline constexpr quant::Encoding kPredecoded = {quant::Element::E4M3, quant::ScaleType::None, 0};
+
 inline constexpr int kWarpThreads = 32;
 /// A warpgroup has a warp for each tile of a panel.
 inline constexpr int kGroupThreads = quant::kPanelTiles * kWarpThreads;
@@ -74,6 +77,8 @@ struct Tiling {
 
   /// The steps in one tensor-core instruction, and the chunks in one row of the swizzle.
   [[nodiscard]] constexpr int operand_steps() const { return operand == Operand::Fp8 ? 2 : 1; }
+  /// Whether the warpgroups take turns at the tensor cores, with a whole stage for a batch.
+  [[nodiscard]] constexpr bool takes_turns() const { return operand == Operand::Fp8; }
   [[nodiscard]] constexpr int panels() const { return row_groups * group_panels; }
   [[nodiscard]] constexpr int stage_chunks() const { return k_groups * group_chunks; }
   [[nodiscard]] constexpr int stage_tiles() const { return stage_chunks() / operand_steps(); }
@@ -82,7 +87,13 @@ struct Tiling {
   [[nodiscard]] constexpr int tile_below(int tile_n) const {
     if (loop == Loop::Mma || tile_n > tokens - 2 * token_step) return tile_n - token_step;
     const int half = round_up(tokens / 2, token_step);
-    return tile_n > half ? half : 0;
+    if (tile_n > half) return half;
+    return serves_small_tiles() && tile_n > tokens / 3 ? tokens / 3 : 0;
+  }
+  /// Uneven routing leaves most experts far below the mean. This tiling has the registers for one
+  /// more main loop, at a third of its size.
+  [[nodiscard]] constexpr bool serves_small_tiles() const {
+    return tokens == 96 && token_step == 16 && row_groups == 2;
   }
   /// Blocks that run together cover a band of token tiles, so both operands are reused from L2.
   [[nodiscard]] constexpr int band_tiles() const { return tokens > 160 ? 4 : 8; }
@@ -126,8 +137,10 @@ struct Tiling {
   }
   [[nodiscard]] constexpr int staged_panels() const { return staged ? panels() : 0; }
   [[nodiscard]] constexpr int staged_scales() const { return operand == Operand::Fp8 ? tokens : 1; }
+  /// With store warps, consumers take their work tiles from the producer, which is ahead.
+  [[nodiscard]] constexpr int passed_tiles() const { return staged ? stages : 1; }
   [[nodiscard]] constexpr int shared_bytes(const quant::Encoding& encoding) const {
-    const int barrier_bytes = (2 * stages + 3) * 8;
+    const int barrier_bytes = (2 * stages + 3) * 8 + passed_tiles() * 16;
     const int staging_bytes = staged_panels() * tokens * kTokenChunkBytes + 2 * staged_scales();
     return round_up(stages * stage_bytes(encoding) + staging_bytes + barrier_bytes,
                     kSwizzleAlignment);

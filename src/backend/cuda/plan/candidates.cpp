@@ -65,13 +65,17 @@ bool fits_registers(const Tiling& tiling, const quant::Encoding& encoding) {
   // Each step of a batch has two sets of operands, one more for every smaller loop, and a chunk.
   // Int4 has as many scales as int8, and zero points.
   const int int4_scales = encoding.scale == quant::ScaleType::Float32 ? 8 : 4;
-  const int per_step = 4 * (2 + smaller_loops) + std::min(encoding.code_bits(), 8) + 2 +
-                       (encoding.element == quant::Element::Int4 ? int4_scales : 0) +
-                       (encoding.has_float_offsets() ? 2 + encoding.row_pair_scale_bytes() / 2 : 0);
+  const int chunk = std::min(encoding.code_bits(), 8) + 2 +
+                    (encoding.element == quant::Element::Int4 ? int4_scales : 0) +
+                    (encoding.has_float_offsets() ? 2 + encoding.row_pair_scale_bytes() / 2 : 0);
+  const int per_step = 4 * (2 + smaller_loops) + chunk;
   // ptxas is seen to need more for bytes without group scales.
   const int ahead = encoding.code_bits() == 8 && encoding.chunk_scales == 0 ? 4 : 0;
-  const int per_panel =
-      tiling.tokens / 2 + tiling.batch_steps / tiling.operand_steps() * per_step + ahead;
+  // A turn has one set of four operands, and two chunks. With one panel, ptxas decodes the first
+  // of those in place.
+  const int turn = 16 + tiling.group_panels * chunk;
+  const int batch = tiling.takes_turns() ? turn : tiling.batch_steps * per_step;
+  const int per_panel = tiling.tokens / 2 + batch + ahead;
   return tiling.group_panels * per_panel + kAddresses <= tiling.consumer_registers();
 }
 
@@ -82,7 +86,8 @@ std::optional<Tiling> with_ring(Tiling tiling, const quant::Encoding& encoding,
   const bool wgmma = tiling.loop == Loop::Wgmma;
   for (const int group_chunks : {4, 2, 1}) {
     tiling.group_chunks = group_chunks;
-    if ((wgmma && tiling.stage_chunks() > 4) || group_chunks < tiling.operand_steps()) continue;
+    if (wgmma && tiling.stage_chunks() > 4) continue;
+    if (tiling.takes_turns() && group_chunks != tiling.operand_steps()) continue;
     tiling.stages = kMaxStages;
     while (tiling.stages > 0 && tiling.shared_bytes(encoding) > budget) --tiling.stages;
     // wgmma holds a stage until it has started on the next.
@@ -106,7 +111,7 @@ void add_tilings(const BlockShape& shape, int tokens, int token_step, const Gemm
                    .blocks_per_sm = shape.blocks_per_sm,
                    .feed = uses_tma ? Feed::Tma : Feed::Threads};
   if (problem.operand == kernels::Operand::Fp8) {
-    tiling.batch_steps = 2;
+    tiling.batch_steps = 2 * quant::kChunkSteps;
     tiling.feed = Feed::Tma;
     tiling.staged = true;
     tiling.operand = problem.operand;

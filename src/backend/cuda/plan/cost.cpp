@@ -9,8 +9,14 @@ namespace {
 using kernels::Loop;
 using kernels::Tiling;
 
-/// A launch before a GEMM. It counts the host's time too, so that small batches do without.
+/// The launch of a permute. It counts the host's time too, so that small batches do without.
 constexpr double kLaunchSeconds = 8e-6;
+
+/// A kernel that makes an 8-bit operand. Half of the constant is for the host's time.
+double pass_seconds(double bytes, const Hardware& hardware) {
+  constexpr double kShareOfBandwidth = 0.85;
+  return 4e-6 + bytes / (kShareOfBandwidth * hardware.memory_bytes_per_second);
+}
 
 /// Between the larger of two times and their sum, for work that overlaps in part.
 double joined(double a, double b, double norm) {
@@ -164,10 +170,13 @@ double permute_seconds(const GemmProblem& problem, const Hardware& hardware) {
 }
 
 double quantize_seconds(const GemmProblem& problem, const Hardware& hardware) {
-  constexpr double kShareOfBandwidth = 0.75;
   const double reads = problem.gathered ? 1.0 / problem.top_k : 1;
-  const double bytes = (1 + 2 * reads) * problem.weight.columns * problem.rows;
-  return kLaunchSeconds + bytes / (kShareOfBandwidth * hardware.memory_bytes_per_second);
+  return pass_seconds((1 + 2 * reads) * problem.weight.columns * problem.rows, hardware);
+}
+
+double predecode_seconds(const GemmProblem& problem, const Hardware& hardware) {
+  const quant::Layout& weight = problem.weight;
+  return pass_seconds(weight.bytes() + 1.0 * weight.rows * weight.columns, hardware);
 }
 
 }  // namespace turnout::plan

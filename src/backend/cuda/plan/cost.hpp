@@ -75,6 +75,9 @@ struct CostConstants {
 /// What it costs to quantize a GEMM's rows first, into sorted order if they are gathered.
 [[nodiscard]] double quantize_seconds(const GemmProblem& problem, const Hardware& hardware);
 
+/// What it costs to decode a GEMM's weight to E4M3 first.
+[[nodiscard]] double predecode_seconds(const GemmProblem& problem, const Hardware& hardware);
+
 /// `estimate`, for fitting: `tiles` is `expected_tiles` of the plan.
 [[nodiscard]] double estimate(const GemmProblem& problem, const GemmPlan& plan,
                               const Hardware& hardware, const Tiles& tiles,

@@ -11,6 +11,9 @@
 namespace turnout::plan {
 namespace {
 
+/// Smaller tiles are bound by their weights' loads, so they gain nothing from rows in order.
+constexpr int kSmallestTmaTile = 96;
+
 struct Choice {
   GemmPlan plan;
   double seconds = std::numeric_limits<double>::infinity();
@@ -60,7 +63,33 @@ std::vector<i64> buckets(i64 max_tokens) {
 }
 
 GemmPlan plan_gemm(const GemmProblem& problem, const Hardware& hardware) {
-  return best_of(best_by_tile(problem, hardware)).plan;
+  const Choice best = best_of(best_by_tile(problem, hardware));
+  if (best.plan.tiling.operand != kernels::Operand::Fp8 || problem.grouped ||
+      !may_predecode(problem.numerics, problem.weight.encoding, problem.rows)) {
+    return best.plan;
+  }
+  GemmProblem decoded = problem;
+  decoded.weight.encoding = kernels::kPredecoded;
+  Choice ahead = best_of(best_by_tile(decoded, hardware));
+  ahead.plan.predecodes = true;
+  // So large a product runs at the card's power limit, where a lower clock takes back about half of
+  // any cycles saved.
+  constexpr double kShareKept = 0.55;
+  const bool gains =
+      ahead.plan.tiling.operand == kernels::Operand::Fp8 &&
+      kShareKept * (best.seconds - ahead.seconds) > predecode_seconds(problem, hardware);
+  return gains ? ahead.plan : best.plan;
+}
+
+bool looks_for_order(const GemmProblem& problem, const GemmPlan& plan, const Hardware& hardware) {
+  constexpr double kProductsPerCycle = 2048;   // Of an SM.
+  constexpr double kShortestSeconds = 150e-6;  // Looking takes a few microseconds.
+  const quant::Layout& weight = problem.weight;
+  const double cycles = 1.0 * problem.rows * weight.rows * weight.columns / kProductsPerCycle;
+  return hardware.tma && weight.columns % quant::kChunkColumns == 0 && !weight.encoding.reordered &&
+         plan.tiling.operand == kernels::Operand::Half && !plan.splits_k() &&
+         plan.tiling.tokens >= kSmallestTmaTile &&
+         cycles >= kShortestSeconds * hardware.sms * hardware.clock_hertz;
 }
 
 ExpertProblems expert_problems(const backend::ExpertsOp& op, i64 tokens, const Numerics& numerics) {
@@ -98,9 +127,8 @@ ExpertPlans plan_experts(const ExpertProblems& problems, const Hardware& hardwar
     if (permutes) input.numerics.activation_bits = 16;  // Quantizing permutes the rows by itself.
     const double before = permutes ? permute_seconds(input, hardware) : 0;
     for (const auto& [tile_n, first] : best_by_tile(input, hardware)) {
-      // Smaller tiles are bound by their weights' loads, so permuting gains nothing.
-      const bool gains =
-          first.plan.tiling.feed == kernels::Feed::Tma && tile_n >= 96 && !input.rows_are_a_guess;
+      const bool gains = first.plan.tiling.feed == kernels::Feed::Tma &&
+                         tile_n >= kSmallestTmaTile && !input.rows_are_a_guess;
       if (permutes && !gains) continue;
       const Choice& down = downs[tile_n].seconds < free_down.seconds ? downs[tile_n] : free_down;
       if (const double seconds = before + first.seconds + down.seconds; seconds < best_seconds) {

@@ -23,8 +23,22 @@ inline constexpr i64 kFewestQuantizedRows = 65;
   return numerics.activation_bits == 8 && !numerics.batch_invariant && rows >= kFewestQuantizedRows;
 }
 
+/// Whether a dense GEMM may decode its weight ahead, so that it needs scratch for the copy. The
+/// bound follows a bucket too.
+[[nodiscard]] constexpr bool may_predecode(const Numerics& numerics,
+                                           const quant::Encoding& encoding, i64 rows) {
+  constexpr i64 kFewestRows = 2049;
+  return may_quantize(numerics, rows) && rows >= kFewestRows &&
+         kernels::has_fp8_operand(encoding) && !kernels::is_fp8_operand(encoding);
+}
+
 /// The candidate with the lowest estimate.
 [[nodiscard]] GemmPlan plan_gemm(const GemmProblem& problem, const Hardware& hardware);
+
+/// Whether gathered rows are so many that it pays to look if they are in order already, and to
+/// launch a second GEMM for that case.
+[[nodiscard]] bool looks_for_order(const GemmProblem& problem, const GemmPlan& plan,
+                                   const Hardware& hardware);
 
 struct ExpertProblems {
   GemmProblem first;

@@ -54,6 +54,8 @@ struct GemmProblem {
 struct GemmPlan {
   kernels::Tiling tiling;
   int cluster = 1;  ///< Blocks that split K.
+  /// Whether the weight is first decoded into the workspace. The tiling is then for that copy.
+  bool predecodes = false;
 
   [[nodiscard]] bool splits_k() const { return cluster > 1 || tiling.k_groups > 1; }
   friend bool operator==(const GemmPlan&, const GemmPlan&) = default;

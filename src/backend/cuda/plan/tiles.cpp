@@ -7,6 +7,8 @@ namespace turnout::plan {
 namespace {
 
 int loop_tokens(i64 rows, const kernels::Tiling& tiling) {
+  // Its smallest loop is for uneven routing, and no reason to choose it for few rows.
+  if (tiling.serves_small_tiles()) rows = std::max<i64>(rows, tiling.tokens / 2);
   int tile_n = tiling.tokens;
   while (rows <= tiling.tile_below(tile_n)) tile_n = tiling.tile_below(tile_n);
   return tile_n;

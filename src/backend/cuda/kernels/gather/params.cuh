@@ -20,6 +20,9 @@ struct GatherSortParams {
   u8* out = nullptr;
   i64 out_stride_bytes = 0;
   i64 out_row_bytes = 0;
+
+  /// With second tiles, where each warp says whether its slots are in order, as they are counted.
+  int* votes = nullptr;
 };
 
 inline constexpr int kProductThreads = 128;

@@ -45,10 +45,44 @@ struct GatheredSlots {
   }
 };
 
+/// Ids that are out of range count as the highest.
+__device__ __forceinline__ void vote_on_order(const GatherSortParams& params) {
+  const RoutedSlots slots = {params.sort};
+  const i64 begin = i64{blockIdx.x} * params.sort.block_slots;
+  const i64 end = min(begin + params.sort.block_slots, i64{params.sort.slots - 1});
+  bool falls = false;
+#pragma unroll 2
+  for (i64 slot = begin + threadIdx.x; slot < end; slot += kSortThreads)
+    falls |= slots.id(slot) > slots.id(slot + 1);
+  const bool any = __ballot_sync(~0U, falls) != 0;
+  const int thread = blockIdx.x * kSortThreads + threadIdx.x;
+  if (thread % kWarpThreads == 0) params.votes[thread / kWarpThreads] = !any;
+}
+
+/// For a whole warp.
+__device__ __forceinline__ bool is_in_order(const int* votes) {
+  bool falls = false;
+#pragma unroll 16
+  for (u32 warp = threadIdx.x % kWarpThreads; warp < gridDim.x * kSortThreads / kWarpThreads;
+       warp += kWarpThreads) {
+    falls |= __ldcg(votes + warp) == 0;
+  }
+  return __ballot_sync(~0U, falls) == 0;
+}
+
+/// Any second tiles are for a GEMM that takes the rows as they lie. Only one of the two gets work.
 template <int kMaxMatrices, bool kPlain>
 __device__ __forceinline__ void sort_gathered(const GatherSortParams& params) {
   ptx::wait_for_predecessor();
   sort_slots<kMaxMatrices>(params.sort, GatheredSlots<kPlain>{params});
+  if (!kPlain || params.votes == nullptr) return;
+  if (!params.sort.blocks.ready) return vote_on_order(params);
+  // The thread that wrote a count takes it back.
+  if (threadIdx.x < kSortThreads - kWarpThreads) return;
+  const bool ordered = is_in_order(params.votes);
+  if (threadIdx.x != kSortThreads - 1) return;
+  if (ordered && blockIdx.x == 0) *params.sort.sorted.tile_count = 0;
+  if (!ordered && blockIdx.x == gridDim.x - 1) *params.sort.second.count = 0;
 }
 
 }  // namespace turnout::kernels

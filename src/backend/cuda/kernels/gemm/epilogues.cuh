@@ -13,11 +13,17 @@ __device__ __forceinline__ float silu(float value, float slope = 1) {
   return __fdividef(value, 1 + __expf(-slope * value));
 }
 
-struct FastMath {
+/// With `kRough`, the sigmoid is within 3e-4, for results that have the error of 8-bit operands.
+template <bool kRough>
+struct DeviceMath {
   __device__ static float relu(float value) { return max(value, 0.0F); }
   /// An exact one would spill registers in the largest tiles.
   __device__ static float tanh(float value) { return ptx::tanh(value); }
-  __device__ static float silu(float value, float slope) { return kernels::silu(value, slope); }
+  __device__ static float silu(float value, float slope) {
+    if constexpr (!kRough) return kernels::silu(value, slope);
+    const float half = value / 2;
+    return fmaf(half, ptx::tanh(slope * half), half);
+  }
 
   /// The normal distribution function as the sigmoid of an odd polynomial, which costs four more
   /// instructions than SiLU. The result is within 3e-5 of the exact GELU.
@@ -26,6 +32,8 @@ struct FastMath {
     return silu(value, fmaf(fmaf(-0.000703033F, square, 0.0740113F), square, 1.5950158F));
   }
 };
+
+using FastMath = DeviceMath<false>;
 
 template <backend::Epilogue kEpilogue>
 struct Finish {
@@ -36,12 +44,14 @@ struct Finish {
   static constexpr bool kAdds = kTraits.adds;
   static constexpr bool kSplits = kTraits.splits;
   static constexpr bool kActivates = kEpilogue != backend::Epilogue::Store && !kAdds && !kSplits;
+  static constexpr bool kIsSwiGlu = kEpilogue == backend::Epilogue::SwiGlu;
   static constexpr bool kExpertBias = false;
   static constexpr bool kRowFactors = false;
   static constexpr bool kSharedExpert = false;
 
+  template <bool kRough = false>
   __device__ static float apply(const GemmParams& params, const float (&acc)[kInputs]) {
-    return backend::finish<kEpilogue, FastMath>(acc, params.clamp);
+    return backend::finish<kEpilogue, DeviceMath<kRough>>(acc, params.clamp);
   }
 };
 

@@ -126,14 +126,18 @@ struct Gemm : Spec {
     MainLoop<Gemm> loop(ring, coord);
     u32 stored_parity = 1;
     if (Spec::RowMap::kMayBeFirst && params.borrowed_weights) ptx::wait_for_predecessor();
+    if constexpr (kTiling.staged) ptx::wait_for_predecessor();
+    Accumulators acc = {};  // A loop that takes turns overwrites them, and never clears them.
     for (TileScheduler scheduler(params); scheduler.open();) {
-      const WorkTile work = scheduler.work();
+      WorkTile work = scheduler.work();
+      if constexpr (kTiling.staged) work = loop.next_work(ring);
       const Writer<Gemm> writer(params, work, coord);
       Operand operand(params, work, coord);
-      Accumulators acc;
       const int tokens = __shfl_sync(~0U, work.tile.tokens, 0);
-      ptx::wait_for_predecessor();
-      if (const int chunks = chunk_range(params).count; chunks > coord.k_group * kGroupChunks) {
+      if constexpr (!kTiling.staged) ptx::wait_for_predecessor();
+      // With store warps, K is neither empty nor split.
+      if (const int chunks = chunk_range(params).count;
+          kTiling.staged || chunks > coord.k_group * kGroupChunks) {
         with_smallest_tile<kTiling.tokens>(tokens, acc, [&]<int kTokens>() {
           if constexpr (kScaledTokens) {
             run_segments<kTokens>(loop, chunks, operand, ring, stored_parity, coord, acc);
@@ -145,7 +149,11 @@ struct Gemm : Spec {
       } else {
         clear<0, kTiling.tokens / 2>(acc);
       }
-      scheduler.advance();  // Only now, because the main loop has no registers to spare.
+      if constexpr (kTiling.staged) {
+        scheduler.skip();
+      } else {
+        scheduler.advance();  // Only now, because the main loop has no registers to spare.
+      }
 
       const auto fragments = [&](const auto& write) {
 #pragma unroll
@@ -176,10 +184,10 @@ struct Gemm : Spec {
     if constexpr (constexpr int kSmaller = kTiling.tile_below(kTokens); kSmaller > 0) {
       if (tokens <= kSmaller) return with_smallest_tile<kSmaller>(tokens, acc, run);
     }
-    // Each loop clears its own accumulators, and the unused ones afterwards. Otherwise ptxas gives
-    // them registers twice.
+    // A loop that clears its accumulators also clears the unused ones afterwards. Otherwise ptxas
+    // gives them registers twice.
     run.template operator()<kTokens>();
-    clear<kTokens / 2, kTiling.tokens / 2>(acc);
+    if constexpr (!kTiling.takes_turns()) clear<kTokens / 2, kTiling.tokens / 2>(acc);
   }
 
   template <int kTokens>
@@ -189,8 +197,7 @@ struct Gemm : Spec {
     const SegmentSums<Gemm, kTokens> sums(ring, coord);
 #pragma unroll 1
     for (int left = chunks;; left -= kSegmentChunks) {
-      clear<0, kTokens / 2>(acc);
-      loop.template run<kTokens>(min(left, kSegmentChunks), operand, acc);
+      loop.template run_in_turns<kTokens>(min(left, kSegmentChunks), operand, acc);
       if (left <= kSegmentChunks) break;
       ring.staging_barriers.empty.wait(stored_parity);
       sums.add(acc, left == chunks);

@@ -32,33 +32,24 @@ struct HalfOperand {
 // In the 8-bit operands, a register has the four codes that a lane holds of one row and step:
 // columns 2t, 2t + 1, 2t + 8 and 2t + 9. The activations are quantized into the same order.
 
-/// Weights that are decoded to float16, and then rounded to eight bits.
-template <class Gemm>
-class NarrowedOperand {
-  static constexpr quant::Encoding kEncoding = Gemm::kEncoding;
-  /// A 4-bit float times a power of two is exactly the top byte of its float16, which is E5M2.
-  static constexpr bool kTopBytes =
-      kEncoding.code_bits() == 4 && kEncoding.scale == quant::ScaleType::E8M0;
-  /// The power of two that brings the largest decoded weight near the top of E4M3's range. A
-  /// multiplication takes 4% of the time, which four more binades at the bottom are not worth.
+/// Decodes weights to float16, and then rounds them to E4M3, or takes their top bytes as E5M2.
+template <class Decoder, bool kTopBytes, bool kInMainLoop>
+class Narrowing {
+  /// The power of two that brings the largest decoded weight near the top of E4M3's range. It takes
+  /// 4% of a main loop's time, which four more binades at the bottom are not worth.
   static constexpr int kExponent = [] {
     int exponent = 15;
-    float largest = Gemm::Decoder::kLargest * 0x1p15F;
+    float largest = Decoder::kLargest * 0x1p15F;
     for (; largest > quant::kMaxE4M3; --exponent) largest /= 2;
-    return exponent >= 0 && exponent <= 5 ? 0 : exponent;
+    return kInMainLoop && exponent >= 0 && exponent <= 5 ? 0 : exponent;
   }();
 
  public:
   using Types = ptx::Fp8Types<kTopBytes>;
-  static constexpr bool kRescales = false;
   static constexpr float kAccumulatorScale =
-      Gemm::Decoder::kAccumulatorScale * (1 << (15 - kExponent)) / (1 << 15);
+      Decoder::kAccumulatorScale * (1 << (15 - kExponent)) / (1 << 15);
 
-  __device__ NarrowedOperand(const GemmParams& /*params*/, const WorkTile& /*work*/,
-                             const WarpCoord& /*coord*/) {}
-
-  __device__ void decode(const typename Gemm::Decoder& decoder, int /*panel*/, int step,
-                         u32 (&a)[4]) const {
+  __device__ static void decode(const Decoder& decoder, int step, u32 (&a)[4]) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       u32 wide[4];
@@ -74,6 +65,27 @@ class NarrowedOperand {
                                       : ptx::to_e4m3(wide[row], wide[row + 2]);
       }
     }
+  }
+};
+
+template <class Gemm>
+class NarrowedOperand {
+  /// A 4-bit float times a power of two is exactly the top byte of its float16.
+  static constexpr bool kTopBytes =
+      Gemm::kEncoding.code_bits() == 4 && Gemm::kEncoding.scale == quant::ScaleType::E8M0;
+  using Narrow = Narrowing<typename Gemm::Decoder, kTopBytes, true>;
+
+ public:
+  using Types = typename Narrow::Types;
+  static constexpr bool kRescales = false;
+  static constexpr float kAccumulatorScale = Narrow::kAccumulatorScale;
+
+  __device__ NarrowedOperand(const GemmParams& /*params*/, const WorkTile& /*work*/,
+                             const WarpCoord& /*coord*/) {}
+
+  __device__ void decode(const typename Gemm::Decoder& decoder, int /*panel*/, int step,
+                         u32 (&a)[4]) const {
+    Narrow::decode(decoder, step, a);
   }
 };
 

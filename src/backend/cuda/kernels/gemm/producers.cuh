@@ -97,6 +97,7 @@ class TmaProducer {
     for (int done = 0; done < range.count; done += kStageChunks, cursor_.advance()) {
       ptx::Barrier& full = ring_.barriers[cursor_.stage].full;
       ring_.barriers[cursor_.stage].empty.wait(cursor_.lap_parity ^ 1);
+      if (Gemm::kTiling.staged && done == 0) ring_.pass_work(cursor_.stage, work);
       full.arrive_expecting(Gemm::Ring::kTiles * sizeof(ring_.tiles[0]));
       ptx::copy_box(ptx::shared_address(ring_.activations(cursor_.stage)), params.x_map, 0,
                     work.tile.first, (range.first + done) / Gemm::kTiling.operand_steps(), full);

@@ -27,6 +27,8 @@ class Reader {
 
   __device__ void wait() const { ptx::Barrier::wait_at(gate_, lap_parity_); }
 
+  __device__ int stage() const { return stage_; }
+
   /// `chunk` counts within this warpgroup's share of the stage.
   __device__ void load(typename Gemm::Decoder (&decoders)[Gemm::kTiling.group_panels],
                        int chunk) const {
@@ -37,11 +39,7 @@ class Reader {
     }
   }
 
-  __device__ u32 activations(int chunk) const {
-    constexpr int kTileChunks = Gemm::kTiling.operand_steps();
-    return activations_ + chunk / kTileChunks * kTileBytes +
-           chunk % kTileChunks * (kTokenChunkBytes / kTileChunks);
-  }
+  __device__ u32 activations(int tile) const { return activations_ + tile * kTileBytes; }
 
   /// Moves to the next stage, and returns the empty barrier of the one that it leaves, for
   /// `release`.

@@ -1,6 +1,7 @@
 // The ring of pipeline stages in shared memory, which producers fill and consumers read.
 #pragma once
 
+#include "backend/cuda/kernels/gemm/row_maps.cuh"
 #include "backend/cuda/kernels/ptx/barrier.cuh"
 #include "backend/cuda/kernels/tiling.hpp"
 #include "base/integers.hpp"
@@ -22,6 +23,7 @@ struct alignas(kSwizzleAlignment) Ring {
   /// chunk.
   u8 tiles[kStages * kTiles + kTiling.staged_panels()][kTiling.tokens * kTokenChunkBytes];
   u8 weights[kStages][kTiling.panels()][kChunks][kEncoding.chunk_bytes()];
+  int4 work_tiles[kTiling.passed_tiles()];  ///< For each stage, any that starts there.
   StageBarriers barriers[kStages];
   StageBarriers staging_barriers;
   ptx::Barrier partials_arrived;
@@ -29,6 +31,14 @@ struct alignas(kSwizzleAlignment) Ring {
 
   __device__ u8* activations(int stage, int tile = 0) { return tiles[stage * kTiles + tile]; }
   __device__ u8* staging(int output) { return activations(kStages, output); }
+
+  __device__ void pass_work(int stage, const WorkTile& work) {
+    work_tiles[stage] = {work.tile.expert, work.tile.first, work.tile.tokens, work.row_block};
+  }
+  __device__ WorkTile work(int stage) const {
+    const int4 fields = work_tiles[stage];
+    return {{fields.x, fields.y, fields.z}, fields.w};
+  }
 
   /// The stages' memory, once consumers have finished with all of them.
   __device__ float4* partial_sums() { return reinterpret_cast<float4*>(this); }

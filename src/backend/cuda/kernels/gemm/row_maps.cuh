@@ -68,7 +68,7 @@ struct WorkTile {
   int row_block;
 };
 
-/// Gives a persistent block its work tiles. Every warp computes the same sequence by itself, so
+/// Gives a persistent block its work tiles. Every warp can compute the same sequence by itself, so
 /// producers and consumers need no synchronization beyond the ring's barriers.
 template <class RowMap, Tiling kTiling>
 class TileScheduler {
@@ -83,9 +83,11 @@ class TileScheduler {
 
   /// It may load from global memory, so call it well before the next `work()`.
   __device__ void advance() {
-    index_ += params_.tile_stride;
+    skip();
     if (open()) fetch();
   }
+  /// The same for a role that is told its work.
+  __device__ void skip() { index_ += params_.tile_stride; }
 
  private:
   static constexpr u32 kBandTiles = kTiling.band_tiles();

@@ -45,7 +45,8 @@ class StagedResults<Gemm, true> {
       const auto bias = [&](int i) {
         return bias_at<Epilogue>(params, target, tile.expert, input, first_column + 2 * lane + i);
       };
-      const u32 own = ptx::BFloat16::pack(bias(0), bias(1));
+      const float share = is_halved(input) ? 0.5F : 1;
+      const u32 own = ptx::BFloat16::pack(bias(0) * share, bias(1) * share);
 #pragma unroll
       for (int pair = 0; pair < 4; ++pair)
         biases_[input][pair] = __shfl_sync(~0U, own, lane % 8 * 4 + pair);
@@ -54,6 +55,7 @@ class StagedResults<Gemm, true> {
 
   __device__ uint4 piece(const u8* place, const u16* token_scale) const {
     const u32 scale = ptx::broadcast(*token_scale, 0);
+    const u32 half_scale = ptx::BFloat16::multiply(scale, ptx::BFloat16::power_of_two(-1));
     uint4 sums[kInputs];
 #pragma unroll
     for (int input = 0; input < kInputs; ++input) {
@@ -61,21 +63,44 @@ class StagedResults<Gemm, true> {
           *reinterpret_cast<const uint4*>(place + input * Gemm::kTiling.tokens * kTokenChunkBytes);
     }
     const auto finish = [&](int pair, u32 uint4::* word) {
-      float even[kInputs];
-      float odd[kInputs];
+      u32 pairs[kInputs];
 #pragma unroll
       for (int input = 0; input < kInputs; ++input) {
-        const u32 scaled = ptx::BFloat16::fma(sums[input].*word, scale, biases_[input][pair]);
-        if constexpr (!Epilogue::kActivates && Gemm::Output::kIsBFloat16) return scaled;
-        even[input] = ptx::BFloat16::unpack(scaled).x;
-        odd[input] = ptx::BFloat16::unpack(scaled).y;
+        pairs[input] = ptx::BFloat16::fma(sums[input].*word, is_halved(input) ? half_scale : scale,
+                                          biases_[input][pair]);
       }
-      return pack_results<Gemm>(Epilogue::apply(params_, even), Epilogue::apply(params_, odd));
+      return activated(pairs);
     };
     return {finish(0, &uint4::x), finish(1, &uint4::y), finish(2, &uint4::z), finish(3, &uint4::w)};
   }
 
  private:
+  static constexpr bool is_halved(int input) { return Epilogue::kIsSwiGlu && input == 0; }
+
+  /// Every instruction here takes time from the consumers, so the usual activation stays packed,
+  /// and uses that silu(2h) is h + h tanh(h).
+  __device__ u32 activated(const u32 (&pairs)[kInputs]) const {
+    using ptx::BFloat16;
+    if constexpr (Epilogue::kIsSwiGlu) {
+      const float2 h = BFloat16::unpack(pairs[0]);
+      const u32 gate =
+          BFloat16::pack(fmaf(h.x, ptx::tanh(h.x), h.x), fmaf(h.y, ptx::tanh(h.y), h.y));
+      return ptx::convert<typename Gemm::Output, BFloat16>(BFloat16::multiply(gate, pairs[1]));
+    } else if constexpr (!Epilogue::kActivates && Gemm::Output::kIsBFloat16) {
+      return pairs[0];
+    } else {
+      float even[kInputs];
+      float odd[kInputs];
+#pragma unroll
+      for (int input = 0; input < kInputs; ++input) {
+        even[input] = BFloat16::unpack(pairs[input]).x;
+        odd[input] = BFloat16::unpack(pairs[input]).y;
+      }
+      return pack_results<Gemm>(Epilogue::template apply<true>(params_, even),
+                                Epilogue::template apply<true>(params_, odd));
+    }
+  }
+
   const GemmParams& params_;
   u32 biases_[kInputs][4];
 };

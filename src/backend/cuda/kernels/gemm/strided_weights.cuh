@@ -58,7 +58,7 @@ class StridedDecoder {
 };
 
 /// One thread loads each chunk with TMA. Without TMA a warp copies it, eight lanes to a line. These
-/// weights may be the previous kernel's output, so the row map must do the PDL wait first.
+/// weights may be the output of the caller's last kernel, so the GEMM must not follow that.
 template <class Gemm>
 class StridedProducer {
  public:
@@ -66,7 +66,7 @@ class StridedProducer {
 
   __device__ StridedProducer(typename Gemm::Ring& ring, int lane)
       : ring_(ring), first_line_(lane / 8), piece_(lane % 8) {
-    static_assert(!Gemm::RowMap::kKnownEarly);
+    static_assert(!Gemm::RowMap::kMayBeFirst);
   }
 
   __device__ void run(const GemmParams& params, const WorkTile& work, ChunkRange range) {

@@ -27,7 +27,8 @@ __device__ __forceinline__ void combine_piece(const CombineParams& params, int t
     for (int i = 0; i < kInFlight && first + i < kSlots; ++i) {
       const i64 position = positions[first + i];
       if (position < 0) continue;
-      rows[i] = __ldcg(reinterpret_cast<const uint4*>(params.rows) + position * params.row_pieces +
+      // Each is read once, and should not push the rows that are still to come out of L2.
+      rows[i] = __ldcs(reinterpret_cast<const uint4*>(params.rows) + position * params.row_pieces +
                        piece);
     }
 #pragma unroll

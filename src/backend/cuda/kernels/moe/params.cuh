@@ -39,6 +39,12 @@ struct SecondTiles {
   TokenTile* tiles = nullptr;
 };
 
+/// For many slots the sort is launched twice. In the first launch each block only counts its own.
+struct BlockCounts {
+  int* counts = nullptr;  ///< [block][expert], or null if every block counts all the slots.
+  bool ready = false;
+};
+
 struct SortParams {
   const void* ids = nullptr;
   bool wide_ids = false;  ///< int64 rather than int32.
@@ -57,6 +63,7 @@ struct SortParams {
   AnyFloats weights = {};
   int factored_slots = 0;
   u64* totals = nullptr;  ///< If it is not null, each expert's rows are added to it.
+  BlockCounts blocks = {};
 };
 
 struct GivenSortParams {

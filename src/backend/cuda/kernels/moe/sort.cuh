@@ -1,8 +1,8 @@
 // A counting sort of slots by expert, which also cuts each expert's rows into tiles.
 //
-// Every block counts all the slots and places only its own. Counting is cheap beside the scattered
-// stores, and this way blocks share nothing, so one launch does and no memory needs clearing. The
-// order within an expert may vary from run to run: a row's result does not depend on its place.
+// Every block counts all the slots and places only its own. This way blocks share nothing, so one
+// launch does and no memory needs clearing. Only very many slots are counted in a launch before.
+// The order within an expert may vary from run to run: a row's result does not depend on its place.
 #pragma once
 
 #include "backend/cuda/kernels/moe/params.cuh"
@@ -52,6 +52,29 @@ __device__ __forceinline__ void for_each_slot(const SortParams& params, const Sl
       const int slot = first + i * kSortThreads;
       if (slot < end) visit(slot, ids[i] < params.experts ? static_cast<int>(ids[i]) : -1);
     }
+  }
+}
+
+/// Adds the counts of the blocks before this one to `earlier`, and the others to `rest`.
+__device__ __forceinline__ void add_block_counts(const SortParams& params, int* earlier,
+                                                 int* rest) {
+  constexpr int kRun = 16;
+  const int runs = ceil_div(gridDim.x, kRun);
+#pragma unroll 1
+  for (int item = threadIdx.x; item < runs * params.experts; item += kSortThreads) {
+    const int expert = item % params.experts;
+    int before = 0;
+    int all = 0;
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) {
+      const u32 block = item / params.experts * kRun + i;
+      const int count =
+          block < gridDim.x ? __ldcg(params.blocks.counts + block * params.experts + expert) : 0;
+      before += block < blockIdx.x ? count : 0;
+      all += count;
+    }
+    atomicAdd(earlier + expert, before);
+    atomicAdd(rest + expert, all - before);
   }
 }
 
@@ -113,11 +136,21 @@ __device__ __forceinline__ void sort_slots(const SortParams& params, const Slots
 #pragma unroll 1
   for (int e = first_expert; e < end_expert; ++e) shared.counts[e] = shared.cursors[e] = 0;
   __syncthreads();
-  for_each_slot<kFew ? 4 : Slots::kInFlight>(
-      params, slots, 0, params.slots, [&](int slot, int expert) {
-        if (expert >= 0)
-          atomicAdd(slot < begin ? &shared.cursors[expert] : &shared.counts[expert], 1);
-      });
+  const auto count = [&](int slot, int expert) {
+    if (expert >= 0) atomicAdd(slot < begin ? &shared.cursors[expert] : &shared.counts[expert], 1);
+  };
+  if (kFew || params.blocks.counts == nullptr) {
+    for_each_slot<kFew ? 4 : Slots::kInFlight>(params, slots, 0, params.slots, count);
+  } else if (params.blocks.ready) {
+    add_block_counts(params, shared.cursors, shared.counts);
+  } else {
+    for_each_slot<2>(params, slots, begin, end, count);
+    __syncthreads();
+#pragma unroll 1
+    for (int e = first_expert; e < end_expert; ++e)
+      params.blocks.counts[blockIdx.x * params.experts + e] = shared.counts[e];
+    return;
+  }
   __syncthreads();
 
   // One scan does both: rows in the low word, tiles in the high one.

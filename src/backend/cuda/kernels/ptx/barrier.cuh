@@ -57,6 +57,15 @@ __device__ __forceinline__ void sync_first_threads() {
   asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
 }
 
+/// Warpgroups that take turns: each waits at a barrier of its own for the one before it.
+__device__ __forceinline__ void wait_for_turn(int group) {
+  asm volatile("bar.sync %0, 256;" ::"r"(2 + group) : "memory");
+}
+
+__device__ __forceinline__ void give_turn(int group) {
+  asm volatile("bar.arrive %0, 256;" ::"r"(2 + group) : "memory");
+}
+
 /// PDL: waits for the previous kernel in the stream, then lets the next one start. In this order, a
 /// kernel that has started knows that all but its direct predecessor have finished.
 __device__ __forceinline__ void wait_for_predecessor() {

@@ -35,7 +35,7 @@ __device__ __forceinline__ void set_registers() {
 }
 
 // Inline PTX needs every accumulator spelled out. The inputs are passed as outputs so that they
-// come first and keep their numbers at every width.
+// come first and keep their numbers at every width. `last` is the number after the accumulators'.
 // clang-format off
 // NOLINTBEGIN(bugprone-macro-parentheses): the arguments are literals.
 #define TURNOUT_EIGHT(i) "+f"(acc[i]), "+f"(acc[i + 1]), "+f"(acc[i + 2]), "+f"(acc[i + 3]), \
@@ -72,28 +72,30 @@ __device__ __forceinline__ void set_registers() {
 #define TURNOUT_SUMS_224 TURNOUT_SUMS_208, TURNOUT_EIGHT(104)
 #define TURNOUT_SUMS_240 TURNOUT_SUMS_224, TURNOUT_EIGHT(112)
 #define TURNOUT_SUMS_256 TURNOUT_SUMS_240, TURNOUT_EIGHT(120)
-#define TURNOUT_WGMMA_AS(n, types, transposes) \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n types \
-               " {" TURNOUT_NAMES_##n "}, {%0, %1, %2, %3}, %4, 1, 1, 1" transposes ";" \
-               : "+r"(a[0]), "+r"(a[1]), "+r"(a[2]), "+r"(a[3]), "+l"(b), TURNOUT_SUMS_##n)
-#define TURNOUT_WGMMA(n) \
+#define TURNOUT_WGMMA_AS(n, last, types, transposes) \
+  asm volatile("{ .reg .pred adds; setp.ne.u32 adds, %" #last ", 0;" \
+               " wgmma.mma_async.sync.aligned.m64n" #n types \
+               " {" TURNOUT_NAMES_##n "}, {%0, %1, %2, %3}, %4, adds, 1, 1" transposes "; }" \
+               : "+r"(a[0]), "+r"(a[1]), "+r"(a[2]), "+r"(a[3]), "+l"(b), TURNOUT_SUMS_##n \
+               : "r"(u32{adds}))
+#define TURNOUT_WGMMA(n, last) \
   if constexpr (kColumns != n) {} \
   else if constexpr (requires { Types::kWideA; }) { \
-    if constexpr (Types::kWideA) TURNOUT_WGMMA_AS(n, "k32.f32.e5m2.e4m3", ""); \
-    else TURNOUT_WGMMA_AS(n, "k32.f32.e4m3.e4m3", ""); \
+    if constexpr (Types::kWideA) TURNOUT_WGMMA_AS(n, last, "k32.f32.e5m2.e4m3", ""); \
+    else TURNOUT_WGMMA_AS(n, last, "k32.f32.e4m3.e4m3", ""); \
   } \
-  else if constexpr (Types::kIsBFloat16) TURNOUT_WGMMA_AS(n, "k16.f32.bf16.bf16", ", 0"); \
-  else TURNOUT_WGMMA_AS(n, "k16.f32.f16.f16", ", 0");
+  else if constexpr (Types::kIsBFloat16) TURNOUT_WGMMA_AS(n, last, "k16.f32.bf16.bf16", ", 0"); \
+  else TURNOUT_WGMMA_AS(n, last, "k16.f32.f16.f16", ", 0");
 
 /// acc[64 x kColumns] += a[64 x K] b[K x kColumns], with `a` in registers. K is 32 bytes, of a
-/// 16-bit float type or of Fp8Types.
+/// 16-bit float type or of Fp8Types. Without `adds`, it overwrites acc.
 template <class Types, int kColumns>
-__device__ __forceinline__ void wgmma(float* acc, u32 (&a)[4], u64 b) {
+__device__ __forceinline__ void wgmma(float* acc, u32 (&a)[4], u64 b, bool adds = true) {
   static_assert(kColumns % 16 == 0 && kColumns <= 256);
-  TURNOUT_WGMMA(16) TURNOUT_WGMMA(32) TURNOUT_WGMMA(48) TURNOUT_WGMMA(64)
-  TURNOUT_WGMMA(80) TURNOUT_WGMMA(96) TURNOUT_WGMMA(112) TURNOUT_WGMMA(128)
-  TURNOUT_WGMMA(144) TURNOUT_WGMMA(160) TURNOUT_WGMMA(176) TURNOUT_WGMMA(192)
-  TURNOUT_WGMMA(208) TURNOUT_WGMMA(224) TURNOUT_WGMMA(240) TURNOUT_WGMMA(256)
+  TURNOUT_WGMMA(16, 13) TURNOUT_WGMMA(32, 21) TURNOUT_WGMMA(48, 29) TURNOUT_WGMMA(64, 37)
+  TURNOUT_WGMMA(80, 45) TURNOUT_WGMMA(96, 53) TURNOUT_WGMMA(112, 61) TURNOUT_WGMMA(128, 69)
+  TURNOUT_WGMMA(144, 77) TURNOUT_WGMMA(160, 85) TURNOUT_WGMMA(176, 93) TURNOUT_WGMMA(192, 101)
+  TURNOUT_WGMMA(208, 109) TURNOUT_WGMMA(224, 117) TURNOUT_WGMMA(240, 125) TURNOUT_WGMMA(256, 133)
 }
 // NOLINTEND(bugprone-macro-parentheses)
 // clang-format on

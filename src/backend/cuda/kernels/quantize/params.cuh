@@ -1,4 +1,4 @@
-// What the host passes to the kernel that quantizes activations.
+// What the host passes to the kernels that make 8-bit operands.
 #pragma once
 
 #include "backend/cuda/kernels/gemm/params.cuh"
@@ -30,6 +30,18 @@ struct QuantizeParams {
   /// If it is not null, each row of x goes to the sorted row of each of its token's slots.
   const int* positions = nullptr;
   int token_slots = 1;
+};
+
+/// The chunks that one block decodes ahead of a GEMM.
+inline constexpr int kPredecodedChunks = 4;
+
+struct PredecodeParams {
+  const u8* weight = nullptr;
+  const float* row_scales = nullptr;
+  i64 chunks = 0;  ///< Of all the panels.
+  i64 rows = 0;
+  u8* out = nullptr;
+  float* out_scales = nullptr;
 };
 
 }  // namespace turnout::kernels

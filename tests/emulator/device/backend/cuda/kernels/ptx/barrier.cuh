@@ -52,6 +52,10 @@ void sync_first_threads() {
   emulator::sync_first(kThreads);
 }
 
+// Turns change only the speed.
+inline void wait_for_turn(int /*group*/) {}
+inline void give_turn(int /*group*/) {}
+
 /// Launches never overlap here.
 inline void wait_for_predecessor() {}
 

@@ -16,8 +16,9 @@ template <int kFrom, int kTo>
 void set_registers() {}
 
 template <class Types, int kColumns>
-void wgmma(float* acc, u32 (&a)[4], u64 b) {
+void wgmma(float* acc, u32 (&a)[4], u64 b, bool adds = true) {
   using emulator::Number;
+  if (!adds) __builtin_memset(acc, 0, kColumns / 2 * sizeof(float));
   emulator::Product product = {{}, kColumns, acc, a, nullptr, static_cast<u32>(b << 4)};
   if constexpr (requires { Types::kWideA; }) {
     product.type = Types::kWideA ? Number::E5M2 : Number::E4M3;
