@@ -170,12 +170,6 @@ kernels::GemmParams params_of(const GemmOperands& operands, const plan::GemmPlan
   return params;
 }
 
-void launch_gemv(const Gemm& gemm, i64 shares, const void* params, const plan::Hardware& hardware,
-                 Stream stream) {
-  launch_with_pdl(*gemm.kernel, std::min<i64>(narrow(shares, "tiles"), hardware.sms),
-                  gemm.plan.tiling.consumer_threads(), params, stream);
-}
-
 void launch(const Gemm& gemm, const GemmOperands& operands, const plan::Hardware& hardware,
             backend::Call call) {
   if (gemm.reorder != nullptr) {
@@ -196,9 +190,11 @@ void launch(const Gemm& gemm, const GemmOperands& operands, const plan::Hardware
   const quant::Layout& layout = operands.weight.layout;
   const kernels::Tiling& tiling = gemm.plan.tiling;
   kernels::GemmParams params = params_of(operands, gemm.plan);
-  if (tiling.loop == kernels::Loop::Gemv)
-    return launch_gemv(gemm, i64{params.row_blocks} * quant::kPanelTiles, &params, hardware,
-                       call.stream);
+  if (tiling.loop == kernels::Loop::Gemv) {
+    const int items = narrow(i64{params.row_blocks} * quant::kPanelTiles, "tiles");
+    return launch_with_pdl(*gemm.kernel, std::min(items, hardware.sms), tiling.consumer_threads(),
+                           &params, call.stream);
+  }
 
   plan::GemmProblem problem = {
       .weight = layout, .rows = operands.out.count, .grouped = operands.sorted.tiles != nullptr};

@@ -106,10 +106,6 @@ struct GemmOperands {
 [[nodiscard]] kernels::GemmParams params_of(const GemmOperands& operands,
                                             const plan::GemmPlan& plan);
 
-/// It launches at most a block for each of `shares`.
-void launch_gemv(const Gemm& gemm, i64 shares, const void* params, const plan::Hardware& hardware,
-                 Stream stream);
-
 void launch(const Gemm& gemm, const GemmOperands& operands, const plan::Hardware& hardware,
             backend::Call call);
 

@@ -42,7 +42,7 @@ kernels::Loop multiply(const KernelStore& store, const Rows& x,
   if (gemm.predecode != nullptr && targets.back().weight.data != targets[0].weight.data) {
     // The workspace holds one decoded weight.
     for (const Target& target : targets) multiply(store, x, steps, {&target, 1}, call);
-    return;
+    return gemm.plan.tiling.loop;
   }
   launch(gemm,
          {.x = x,

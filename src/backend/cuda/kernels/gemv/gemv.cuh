@@ -15,8 +15,7 @@
 
 namespace turnout::kernels {
 
-/// `Spec` names the parts: kTiling, kEncoding, Half, Output, Decoder and Epilogue. A source of
-/// `Items` gives each by its index, with its `tokens()` and the row of x that is their `input`.
+/// `Spec` names the parts: kTiling, kEncoding, Half, Output, Decoder and Epilogue.
 template <class Spec>
 class Gemv {
   using Stage = kernels::Stage<Spec>;
@@ -38,18 +37,18 @@ class Gemv {
     float partials[kMostItems + kWarps][kRows][kInputs][quant::kTileRows];
     float row_scales[kMostItems][kInputs][quant::kTileRows];
     Item items[kMostItems];
-    SlotTable slots;
+    ptx::Barrier arrived;  ///< For a kernel whose blocks send each other sums.
   };
   static_assert(sizeof(Shared) == gemv_shared_bytes(Spec::kTiling, Spec::kEncoding));
 
   __device__ static Shared& shared() { return ptx::shared_memory<Shared>(); }
 
-  /// Multiplies `count` items, as a whole block. The weights of up to `kEarly` stages load before
-  /// the PDL wait, and their tokens' loads queue behind them.
-  template <int kEarly, class Items>
+  /// Multiplies `count` items, as a whole block. The first stages' weights load before the PDL
+  /// wait, and their tokens' loads queue behind them.
   __device__ __forceinline__ static void multiply(const GemmParams& params, const Items& items,
                                                   u32 count) {
-    constexpr int kFirstStages = kEarly == 0 ? 1 : (kEarly < kStages ? kEarly : kStages - 1);
+    // After another library's kernel, more would only delay the first tokens.
+    constexpr int kFirstStages = kStages > 2 ? 2 : 1;
     const u32 steps = static_cast<u32>(params.chunks) / Stage::kChunks;
     const u32 run = ceil_div(count * steps, kWarps);
     const u32 warp = __shfl_sync(~0U, threadIdx.x / kWarpThreads, 0);
@@ -62,24 +61,21 @@ class Gemv {
     const u32 ring = ptx::shared_address(shared().stages[warp]);
 
     StageLoader<Spec> loader(first_item, first_step, lane);
-    if constexpr (kEarly > 0) {
-      StageLoader<Spec> ahead = loader;
+    StageLoader<Spec> ahead = loader;
 #pragma unroll 1
-      for (int i = 0; i < min(own, kFirstStages); ++i)
-        ahead.template load<true, false>(params, items, steps, ring + i * kStageBytes);
-      describe(params, items, count, steps, run);
-    }
+    for (int i = 0; i < min(own, kFirstStages); ++i)
+      ahead.template load<true, false>(params, items, steps, ring + i * kStageBytes);
+    describe(params, items, count, steps, run);
     loader.pin();
 #pragma unroll 1
     for (int i = 0; i < kFirstStages; ++i) {
       if (i < own) {
         loader.prepare(params, items, steps);
-        if constexpr (kEarly > 0) ptx::wait_for_predecessor();
-        loader.template load<kEarly == 0, true>(params, items, steps, ring + i * kStageBytes);
+        ptx::wait_for_predecessor();
+        loader.template load<false, true>(params, items, steps, ring + i * kStageBytes);
       }
       ptx::commit_copies();
     }
-    if constexpr (kEarly == 0) describe(params, items, count, steps, run);
 
     u32 part = warp + first_item;
     int item_end = min(static_cast<int>(steps - first_step), own);
@@ -106,9 +102,9 @@ class Gemv {
     __syncthreads();
   }
 
-  /// One weight row's product with an item's token, times `factor`, plus its bias.
+  /// One weight row's product with an item's token, plus its bias.
   __device__ static float result(u32 index, const Item& item, int token, int input, int row,
-                                 float factor, float bias) {
+                                 float bias) {
     constexpr u32 kInFlight = 8;
     const auto* parts = &shared().partials[item.first_part];
     float sum = 0;
@@ -119,13 +115,11 @@ class Gemv {
         sum += i <= item.more_parts ? parts[i][token][input][row] : 0;
     }
     using Factors = AccumulatorFactors<typename Spec::Decoder>;
-    return fmaf(sum * (factor * Factors::kOnAccumulators),
+    return fmaf(sum * Factors::kOnAccumulators,
                 shared().row_scales[index][input][row] * Factors::kOnScales, bias);
   }
 
-  /// Applies the epilogue to each item's tokens, whose rows of the output start at its slot.
-  /// `items.factor(item)` multiplies their input.
-  template <class Items>
+  /// Applies the epilogue to each item's tokens.
   __device__ static void write(const GemmParams& params, const Items& items, u32 count) {
 #pragma unroll 1
     for (u32 i = threadIdx.x; i < count * kRows * quant::kTileRows; i += kThreads) {
@@ -136,14 +130,14 @@ class Gemv {
       const PanelMap<Spec> map = item.template panels<Spec>(params);
       const GemmTarget& target = map.target(0);
       const int column = map.first_column(0) + item.first_row() + row;
-      if (token >= items.tokens() || column < 0 || column >= target.out_width) continue;
+      if (token >= items.tokens || column < 0 || column >= target.out_width) continue;
       float sums[kInputs];
 #pragma unroll
       for (int input = 0; input < kInputs; ++input) {
-        sums[input] = result(index, item, token, input, row, items.factor(item),
-                             bias_at<Epilogue>(params, target, item.expert, input, column));
+        sums[input] = result(index, item, token, input, row,
+                             bias_at<Epilogue>(params, target, 0, input, column));
       }
-      store(target, item.slot + token, column, Epilogue::apply(params, sums));
+      store(target, token, column, Epilogue::apply(params, sums));
     }
   }
 
@@ -159,7 +153,6 @@ class Gemv {
 
  private:
   /// Fills in the table of items, and starts the copies of their row scales.
-  template <class Items>
   __device__ static void describe(const GemmParams& params, const Items& items, u32 count,
                                   u32 steps, u32 run) {
     constexpr u32 kCopies = kInputs * 4;
@@ -213,27 +206,14 @@ __device__ __forceinline__ void for_own_share(u32 total, int most, const Run& ru
   ptx::wait_for_predecessor();
 }
 
-/// Every token, against one matrix.
-struct DenseItems {
-  u32 first;
-  u32 count;
-
-  __device__ Item operator[](u32 index) const { return {0, first + index, 0}; }
-  __device__ u32 tokens() const { return count; }
-  __device__ static u32 input(const Item& /*item*/) { return 0; }
-  __device__ static float factor(const Item& /*item*/) { return 1; }
-};
-
 template <class Spec>
 __device__ __forceinline__ void dense_gemv(const GemmParams& params) {
   using Kernel = Gemv<Spec>;
   if (params.borrowed_weights) ptx::wait_for_predecessor();
   for_own_share(params.row_blocks * quant::kPanelTiles, Kernel::kMostItems,
                 [&](u32 first, u32 count) {
-                  const DenseItems items = {first, static_cast<u32>(params.tokens)};
-                  // After another library's kernel, more early stages would only delay the first
-                  // tokens.
-                  Kernel::template multiply<2>(params, items, count);
+                  const Items items = {first, static_cast<u32>(params.tokens)};
+                  Kernel::multiply(params, items, count);
                   Kernel::write(params, items, count);
                 });
 }

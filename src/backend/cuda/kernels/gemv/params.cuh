@@ -1,32 +1,11 @@
-// What the host passes to the GEMV kernels, and the shared memory that they take.
+// The shared memory that the GEMV takes.
 #pragma once
 
 #include "backend/cuda/kernels/gemm/params.cuh"
-#include "backend/cuda/kernels/moe/params.cuh"
 #include "backend/cuda/kernels/tiling.hpp"
 #include "base/integers.hpp"
 
 namespace turnout::kernels {
-
-struct ExpertsGemvParams {
-  GemmParams gemm;
-  /// With a router, `given` alone is set. Otherwise, `sort` has the caller's ids and weights.
-  GivenSortParams routing;
-  bool weights_on_input = false;
-};
-
-inline constexpr int kMaxGemvSlots = 64;
-
-struct alignas(16) SlotTable {
-  int ids[kMaxGemvSlots];
-  float weights[kMaxGemvSlots];
-  u8 tokens[kMaxGemvSlots];
-  // For a caller's ids, which may name no expert: the slots that do, and each one's place among
-  // those, or -1.
-  u8 live[kMaxGemvSlots];
-  short places[kMaxGemvSlots];
-  int live_count;
-};
 
 /// One tile's share of a chunk: its codes, its scales, and room for its 8 or 16 zero points.
 struct TilePiece {
@@ -56,7 +35,7 @@ constexpr int gemv_shared_bytes(const Tiling& tiling, const quant::Encoding& enc
   const int warps = gemv_warps(tiling);
   return warps * tiling.stages * gemv_stage_bytes(tiling, encoding) +
          ((tiling.items + warps) * tiling.tokens + tiling.items) * tile_floats * 4 +
-         tiling.items * 16 + static_cast<int>(sizeof(SlotTable));
+         tiling.items * 16 + 16;
 }
 
 }  // namespace turnout::kernels

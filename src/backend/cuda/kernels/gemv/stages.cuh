@@ -12,21 +12,27 @@ namespace turnout::kernels {
 
 /// 16 weight rows, or with a gated activation twice that, by the tokens that need them.
 struct alignas(16) Item {
-  int expert;
   u32 tile;  ///< Counted through the output's panels.
-  int slot;  ///< In an MoE layer.
   /// Its first partial sum, and how many more it has. Only the block's table has them.
   u16 first_part = 0;
   u16 more_parts = 0;
 
   template <class Spec>
   [[nodiscard]] __device__ PanelMap<Spec> panels(const GemmParams& params) const {
-    return {params, {{expert}, static_cast<int>(tile / quant::kPanelTiles)}};
+    return {params, {{}, static_cast<int>(tile / quant::kPanelTiles)}};
   }
   /// Within its panel.
   [[nodiscard]] __device__ u32 first_row() const {
     return tile % quant::kPanelTiles * quant::kTileRows;
   }
+};
+
+/// Consecutive items, by every token.
+struct Items {
+  u32 first;
+  u32 tokens;
+
+  __device__ Item operator[](u32 index) const { return {first + index}; }
 };
 
 /// A stage has its chunks' tokens, and then a piece of weights for each chunk and input.
@@ -94,13 +100,12 @@ class StageLoader : Stage<Spec> {
   }
 
   /// Works out the next stage's addresses.
-  template <class Items>
   __device__ void prepare(const GemmParams& params, const Items& items, u32 steps) {
     if (left_ == 0) enter(params, items, steps);
   }
 
   /// Moves on by a stage, and copies its weights, its tokens or both.
-  template <bool kWeights, bool kTokens, class Items>
+  template <bool kWeights, bool kTokens>
   __device__ void load(const GemmParams& params, const Items& items, u32 steps, u32 stage) {
     prepare(params, items, steps);
     --left_;
@@ -141,7 +146,6 @@ class StageLoader : Stage<Spec> {
     if (wanted && half) ptx::copy_async_8(stage + side_place_, side_);
   }
 
-  template <class Items>
   __device__ void enter(const GemmParams& params, const Items& items, u32 steps) {
     const Item item = items[item_++];
     const PanelMap<Spec> map = item.template panels<Spec>(params);
@@ -161,8 +165,8 @@ class StageLoader : Stage<Spec> {
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       const u32 line = pass * 4 + lane_ / 8;
-      has_token_[pass] = line < kChunks * kRows && line % kRows < items.tokens();
-      tokens_[pass] = params.x + u64{items.input(item) + line % kRows} * params.x_stride_bytes +
+      has_token_[pass] = line < kChunks * kRows && line % kRows < items.tokens;
+      tokens_[pass] = params.x + u64{line % kRows} * params.x_stride_bytes +
                       ((step_ * kChunks + line / kRows) * kTokenChunkBytes + lane_ % 8 * 16);
     }
     left_ = steps - step_;

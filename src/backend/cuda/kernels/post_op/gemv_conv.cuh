@@ -153,7 +153,7 @@ __device__ __forceinline__ void convolve_items(const backend::PostOpParams& step
       const Item item = Kernel::shared().items[index];
       // As the product would be after a pass through memory.
       const auto product = [&](int back) {
-        const float value = Kernel::result(index, item, token - back, 0, row, 1, 0);
+        const float value = Kernel::result(index, item, token - back, 0, row, 0);
         const bool rounds = Half::kIsBFloat16 || fabsf(value) < backend::kMaxFloat16;
         return rounds ? PostOpIo<Half, u16, 1>::round(value) : value;
       };
@@ -174,8 +174,8 @@ __device__ __forceinline__ void gemv_conv(const GemvConvParams& params) {
     });
   }
   for_own_share(tiles, Kernel::kMostItems, [&](u32 first, u32 count) {
-    const DenseItems items = {first, static_cast<u32>(gemm.tokens)};
-    Kernel::template multiply<2>(gemm, items, count);
+    const Items items = {first, static_cast<u32>(gemm.tokens)};
+    Kernel::multiply(gemm, items, count);
     Kernel::write(gemm, items, count);
   });
 }

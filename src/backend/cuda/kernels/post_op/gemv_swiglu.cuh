@@ -16,8 +16,7 @@ __device__ __forceinline__ void gemv_swiglu(const GemmParams& params) {
   constexpr int kItemValues = kTokens * quant::kTileRows;
   auto& partials = Kernel::shared().partials;
   float* const ups = partials[Kernel::kThreads / kWarpThreads + Kernel::kMostItems / 2][0][0];
-  // Dense rows have no slots.
-  auto& arrived = *reinterpret_cast<ptx::Barrier*>(&Kernel::shared().slots);
+  ptx::Barrier& arrived = Kernel::shared().arrived;
 
   const u32 tiles = params.row_blocks * quant::kPanelTiles / 2;
   const u32 clusters = gridDim.x / 2;
@@ -33,15 +32,15 @@ __device__ __forceinline__ void gemv_swiglu(const GemmParams& params) {
   }
   ptx::meet_cluster();
   if (params.borrowed_weights) ptx::wait_for_predecessor();
-  Kernel::template multiply<2>(
-      params, DenseItems{first + (is_up ? tiles : 0), static_cast<u32>(params.tokens)}, count);
+  Kernel::multiply(params, Items{first + (is_up ? tiles : 0), static_cast<u32>(params.tokens)},
+                   count);
 
 #pragma unroll 1
   for (u32 i = threadIdx.x; i / kWarpThreads * kWarpThreads < values; i += Kernel::kThreads) {
     const u32 index = min(i / kItemValues, count - 1);
     const int token = i / quant::kTileRows % kTokens;
     const int row = i % quant::kTileRows;
-    const float own = Kernel::result(index, Kernel::shared().items[index], token, 0, row, 1, 0);
+    const float own = Kernel::result(index, Kernel::shared().items[index], token, 0, row, 0);
     if (is_up) {
       const float four[] = {own, __shfl_xor_sync(~0U, own, 1), __shfl_xor_sync(~0U, own, 2),
                             __shfl_xor_sync(~0U, own, 3)};
