@@ -13,10 +13,12 @@
 namespace turnout {
 namespace {
 
+void end_team();
+
 // GNU's runtime hangs in a forked child, where it waits for its parent's threads.
 bool forked_since_loading = false;
 [[maybe_unused]] const int kWatchesForks =
-    pthread_atfork(nullptr, nullptr, [] { forked_since_loading = true; });
+    pthread_atfork(end_team, nullptr, [] { forked_since_loading = true; });
 
 /// This also sees a fork from before the library was loaded.
 bool forked_without_exec() {
@@ -44,8 +46,9 @@ struct OpenMp {
   int (*max_threads)() = loaded_function<int()>("omp_get_max_threads");
   int (*level)() = loaded_function<int()>("omp_get_level");
   int (*thread)() = loaded_function<int()>("omp_get_thread_num");
-  bool usable = parallel != nullptr && max_threads != nullptr && level != nullptr &&
-                thread != nullptr && !forked_without_exec();
+  int (*pause)(int kind) = loaded_function<int(int)>("omp_pause_resource_all");
+  bool usable = pause != nullptr && parallel != nullptr && max_threads != nullptr &&
+                level != nullptr && thread != nullptr && !forked_without_exec();
 };
 
 using Clock = std::chrono::steady_clock;
@@ -83,6 +86,14 @@ const OpenMp& openmp() {
   return found;
 }
 
+thread_local bool has_used_team = false;
+
+/// Before a fork, since the child's own OpenMP code would hang on a team that Turnout started.
+void end_team() {
+  constexpr int kSoftPause = 1;
+  if (std::exchange(has_used_team, false)) openmp().pause(kSoftPause);
+}
+
 }  // namespace
 
 int openmp_threads() {
@@ -91,6 +102,7 @@ int openmp_threads() {
 }
 
 void run_on_openmp(void (*work)(void* data, int thread), void* data) {
+  has_used_team = true;
   Clock::duration worked{};
   auto call = [&worked, work, data] {
     const int thread = openmp().thread();

@@ -89,6 +89,20 @@ void add_gates(const WeightFinder& finder, const Json& config, const std::string
     sums.add(layer.matrix(Role::Gate, expert));
 }
 
+/// Gates that cannot be loaded show nothing, and must not keep another module from loading.
+std::vector<float> gate_sizes(const WeightFinder& finder, const Json& config,
+                              const std::string& layer, i64 columns) {
+  GateSums sums(columns);
+  try {
+    for (const char* block : {"mlp.", "block_sparse_moe.", "feed_forward."})
+      add_gates(finder, config, layer + block, sums);
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::Checkpoint) throw;
+    return {};
+  }
+  return sums.sizes();
+}
+
 /// A norm's factors over their median, with a floor. Empty if they are not stored as they are
 /// applied: some models store each less one, which many negative ones give away.
 std::vector<float> norm_factors(const TensorStore& store, const std::string& name, i64 columns) {
@@ -137,12 +151,9 @@ std::vector<float> InputSizes::guess(const WeightFinder& finder, const Json& con
 
   const std::scoped_lock lock(mutex_);
   auto found = layers_.find({prefix, columns});
-  if (found == layers_.end()) {
-    GateSums sums(columns);
-    for (const char* block : {"mlp.", "block_sparse_moe.", "feed_forward."})
-      add_gates(finder, config, prefix + block, sums);
-    found = layers_.emplace(std::pair(prefix, columns), sums.sizes()).first;
-  }
+  if (found == layers_.end())
+    found = layers_.emplace(std::pair(prefix, columns), gate_sizes(finder, config, prefix, columns))
+                .first;
   return attends ? attention_sizes(finder.store, prefix, found->second, columns) : found->second;
 }
 

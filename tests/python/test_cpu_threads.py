@@ -35,6 +35,8 @@ def report_in_a_child():
     if os.fork() == 0:
         signal.alarm(30)
         report()
+        if sys.argv[2] == "fork last":
+            openmp.GOMP_parallel(openmp.omp_get_level, None, 0, 0)
         os._exit(0)
     assert os.wait()[1] == 0
 

@@ -180,6 +180,13 @@ def test_norms_guide_attention_if_they_are_stored_as_they_apply(tmp_path, sign):
     assert shares[1:] == [1, 1]
 
 
+def test_gates_that_cannot_be_loaded_leave_the_search_as_it_is(tmp_path):
+    folder = with_loud_channels(save_model(tmp_path, "granite"), "gates")
+    config = read_config(folder) | {"hidden_act": "tanh"}
+    write_model(folder, load_file(folder / "model.safetensors"), config)
+    assert loud_share(tn.Checkpoint(folder), "model.layers.0.self_attn.q_proj", "mxfp4") == 1
+
+
 def test_a_rounding_that_cannot_apply_is_named(tmp_path):
     checkpoint = tn.Checkpoint(save_model(tmp_path, "qwen3"))
     for call, cause in (

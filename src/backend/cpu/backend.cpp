@@ -156,7 +156,10 @@ std::vector<Path> detect_paths() {
     paths.push_back(vnni ? path<kExact, avx512vnni_byte_kernel>(name) : path<kExact>(name));
   };
   const bool bf16 = avx512 && __builtin_cpu_supports("avx512bf16");
-  if (bf16 && vnni && enable_amx()) paths.push_back(path<amx_kernel, amx_byte_kernel>("amx"));
+  // The permission is the whole process's, and makes its signal frames larger.
+  const std::string wanted = environment("TURNOUT_CPU_ISA");
+  if (bf16 && vnni && (wanted.empty() || wanted == "amx") && enable_amx())
+    paths.push_back(path<amx_kernel, amx_byte_kernel>("amx"));
   if (bf16) add_avx512.operator()<avx512bf16_kernel>("avx512bf16");
   if (avx512) add_avx512.operator()<avx512_kernel>("avx512");
   if (avx2) paths.push_back(path<avx2_kernel, avx2_byte_kernel>("avx2"));
