@@ -282,7 +282,10 @@ def test_mixtures_in_the_other_layouts(tmp_path, source, device, method, odd_one
     model.save_pretrained(tmp_path)
     assert read_config(tmp_path)["quantization_config"].get("quant_method") == method
     tokens = TOKENS.to(device)
-    assert torch.equal(load(tmp_path, device=device)(tokens).logits, model(tokens).logits)
+    again, logits = load(tmp_path, device=device)(tokens).logits, model(tokens).logits
+    # Under desc_act the experts load with a column order, for which a GPU has other kernels.
+    share = 0.02 if method == "gptq" and device != "cpu" else 0
+    assert (again - logits).float().norm() <= share * logits.float().norm()
     assert_its_config_declares(tmp_path)
 
 

@@ -109,6 +109,8 @@ extern "C" __global__ void hold(volatile int* flags) {
 """
 
 
+# The other cases launch clusters, which do not start until several SMs are free.
+@pytest.mark.parametrize("case", ["qwen3-30b", "qwen3-next", "gpt-oss"], indirect=True)
 @pytest.mark.parametrize("free_sms", [1, 8, -1])
 def test_few_tokens_beside_a_kernel_that_waits_for_them(case, free_sms):
     """Another stream's blocks hold the shared memory of the other SMs until the calls are done."""

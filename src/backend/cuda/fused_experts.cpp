@@ -42,11 +42,12 @@ struct FusedScratch {
   Rows logits;
 };
 
+/// It allows for the largest grid at any token count, so that it grows no faster than the tokens.
 std::size_t largest_scratch(const backend::ExpertsOp& op, i64 tokens, const Numerics& numerics) {
-  for (tokens = std::min<i64>(tokens, kernels::kMaxFusedTokens); tokens > 0; --tokens) {
-    if (const int blocks = plan::most_fused_blocks(op, tokens, numerics); blocks > 0) {
+  for (i64 most = kernels::kMaxFusedTokens; most > 0; --most) {
+    if (const int blocks = plan::most_fused_blocks(op, most, numerics); blocks > 0) {
       Arena counter;
-      const FusedScratch scratch(counter, op, tokens, blocks);
+      const FusedScratch scratch(counter, op, std::min(tokens, most), blocks);
       return counter.used();
     }
   }

@@ -172,7 +172,8 @@ TEST_F(GpuEightBits, SmallLayerWithEveryFeature) {
   const test::Fenced scratch(DType::UInt8, {static_cast<i64>(bytes)}, kGpu);
   const test::Fenced exact(kType, x.shape(), kGpu);
   const test::Fenced out(kType, x.shape(), kGpu);
-  layer(x, exact, {nullptr, scratch.data(), bytes});
+  const test::Workspace workspace(layer.workspace_bytes(kMany), kGpu);
+  layer(x, exact, workspace.context());
   ExpertKernels::load(slow_store(), op, batch)
       .run(op, {rows_of(x), rows_of(out)}, {nullptr, Arena(scratch.data())});
   EXPECT_TRUE(test::matches_within(out, {test::read(exact), test::Values(kMany * kHidden)}, 0.06));
