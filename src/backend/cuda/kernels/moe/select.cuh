@@ -136,7 +136,9 @@ class Selection {
     do {
 #pragma unroll
       for (int i = 0; i < kPerLane; ++i) {
-        if (i * 32 + lane < params.experts) logits[i] += __ldcg(row + i * 32);
+        // The compiler starts all of the first kind at once, which would spill with many.
+        if (i * 32 + lane < params.experts)
+          logits[i] += kPerLane <= 16 ? __ldcg(row + i * 32) : row[i * 32];
       }
       row += params.part_logits;
     } while (--parts > 0);
