@@ -108,7 +108,8 @@ class ByteRounding : public SlabCopy<Isa> {
   /// They take the zero away, and round to nearest. Ties are common, so they go up and down by
   /// turns.
   [[gnu::always_inline]] static Shorts terms_for(Shorts factors, int zero, int chunk) {
-    return static_cast<u16>(128 - chunk % 2) - factors * static_cast<u16>(zero);
+    const auto half = static_cast<u16>(128 - chunk % 2);
+    return half - factors * static_cast<u16>(zero);
   }
 
   [[gnu::always_inline]] RoundedToken round_token(const StagedChunk<Isa>* staged, int chunks,
