@@ -1,7 +1,7 @@
 // How a product is dealt out, as in stream-K. The chunks of all groups' weights lie end to end, and
 // each worker of the grid takes an equal run of them. So a panel's sum has a part from each worker
 // whose run crosses it. Parts go through global memory, and whoever needs a sum adds them in order.
-// It polls the parts themselves, which takes half the time of a fence and a flag.
+// It polls the parts themselves, which saves a fence's and a flag's trips to L2.
 #pragma once
 
 #include "backend/cuda/kernels/fused/params.cuh"
