@@ -48,7 +48,7 @@ TEST_P(RowShifts, FollowTheirRows) {
     EXPECT_TRUE(has_values(*weight.to_codes().scales, bytes));
     return weight;
   };
-  const Weight ragged = coded(70);
+  Weight ragged = coded(70);
   const Weight whole = coded(64);
   EXPECT_TRUE(fills_the_range(ragged));
   EXPECT_TRUE(
