@@ -81,7 +81,7 @@ quant::PackedWeight launch_predecode(const cuda::Kernel& kernel, const quant::Pa
   u8* const out = scratch.take<u8>(to.bytes());
   const kernels::PredecodeParams params = {
       .weight = weight.data,
-      .row_scales = reinterpret_cast<const float*>(weight.data + from.row_scale_offset(0, 0)),
+      .row_scales = row_scales_of(weight),
       .chunks = from.panels() * from.chunks(),
       .rows = from.padded_rows(),
       .out = out,
