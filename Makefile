@@ -74,13 +74,15 @@ vllm: .venv/group-test .venv/installed $(VLLM)/installed
 vllm-quick: VLLM_TESTS = tests/vllm/test_engine.py -k 'test_families and glm'
 vllm-quick: vllm
 
+# Our own pip resumes a broken download, which the one that comes with Python may not.
+VLLM_PIP := $(BIN)/pip --python $(VLLM)/bin/python
 $(VLLM)/installed: .venv/installed
-	$(PYTHON) -m venv $(VLLM)
+	$(PYTHON) -m venv --without-pip $(VLLM)
 	rm -rf $(VLLM)/wheel
 	$(BIN)/pip wheel --quiet --no-deps --no-build-isolation --config-settings build-dir=$(BUILD) \
 	  --wheel-dir $(VLLM)/wheel .
-	$(VLLM)/bin/pip install --quiet --force-reinstall --no-deps $(VLLM)/wheel/turnout-*.whl
-	$(VLLM)/bin/pip install --quiet --no-compile "$$(echo $(VLLM)/wheel/turnout-*.whl)[vllm]" \
+	$(VLLM_PIP) install --quiet --force-reinstall --no-deps $(VLLM)/wheel/turnout-*.whl
+	$(VLLM_PIP) install --quiet --no-compile "$$(echo $(VLLM)/wheel/turnout-*.whl)[vllm]" \
 	  vllm==$(VLLM_RELEASE)
 	touch $@
 
