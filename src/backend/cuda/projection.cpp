@@ -39,7 +39,10 @@ kernels::Loop multiply(const KernelStore& store, const Rows& x,
   if (targets.size() == 1) panels = {};
   const Gemm& gemm =
       store.gemm({x.dtype, RowMap::Dense, epilogue_of(steps, targets)}, joined, x.count, panels);
-  if (gemm.predecode != nullptr && targets.back().weight.data != targets[0].weight.data) {
+  const auto is_another = [&](const Target& target) {
+    return target.weight.data != targets[0].weight.data;
+  };
+  if (gemm.predecode != nullptr && std::ranges::any_of(targets, is_another)) {
     // The workspace holds one decoded weight.
     for (const Target& target : targets) multiply(store, x, steps, {&target, 1}, call);
     return gemm.plan.tiling.loop;

@@ -2,18 +2,21 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <vector>
 
 #include "backend/cuda/experts.hpp"
 #include "backend/cuda/plan/candidates.hpp"
 #include "backend/cuda/plan/planner.hpp"
+#include "backend/cuda/projection.hpp"
 #include "moe/moe_data.hpp"
 #include "plan/forced.hpp"
 #include "support/buffers.hpp"
 #include "support/checks.hpp"
 #include "support/devices.hpp"
 #include "support/random.hpp"
+#include "turnout/linear.hpp"
 #include "weight/weight_data.hpp"
 
 namespace turnout::gpu {
@@ -134,6 +137,32 @@ TEST_F(GpuEightBits, SmallWithEachOperand) {
 
 TEST_F(GpuEightBits, SmallWithTheWeightDecodedAhead) {
   check_eight_bits(test::kNvfp4, DType::BFloat16, 272, false, true);
+}
+
+TEST_F(GpuEightBits, SmallWithAnotherWeightBetweenTwoUsesOfOne) {
+  constexpr i64 kMany = 2304;
+  const Weight twice = random_.weight(test::kNvfp4, {64, 128}).pack(kGpu);
+  const Weight once = random_.weight(test::kNvfp4, {64, 128}).pack(kGpu);
+  const Array x = random_.array(DType::BFloat16, {kMany, 128}, kGpu);
+  const auto new_out = [] { return Array(DType::BFloat16, {kMany, 64}, kGpu); };
+  const std::array outs = {new_out(), new_out(), new_out(), new_out()};
+  const auto target = [](const Weight& weight, const Array& out) {
+    return backend::Target{detail::WeightData::of(weight).packed(), 0, rows_of(out)};
+  };
+  const std::array targets = {target(twice, outs[0]), target(once, outs[1]), target(twice, outs[2]),
+                              target(once, outs[3])};
+  const KernelStore store = slow_store();
+  quant::Layout joined = targets[0].weight.layout;
+  joined.rows *= 3;
+  ASSERT_TRUE(store.gemm({x.dtype(), RowMap::Dense, Epilogue::Split}, joined, kMany, {1, 1, 1})
+                  .plan.predecodes);
+  const auto bytes = static_cast<i64>(linear_workspace_bytes(once, kMany, kEightBits));
+  const Array scratch(DType::UInt8, {bytes}, kGpu);
+  const backend::Call call = {nullptr, Arena(scratch.data())};
+  project(store, rows_of(x), {.targets = std::span(targets).first(3)}, call);
+  project(store, rows_of(x), {.targets = std::span(targets).last(1)}, call);
+  EXPECT_TRUE(test::same_bits(outs[1], outs[3]));
+  EXPECT_TRUE(test::same_bits(outs[0], outs[2]));
 }
 
 TEST_F(GpuEightBits, EveryEncodingCanBeDecodedAhead) {
