@@ -213,15 +213,18 @@ void Experts::operator()(const Tensor& x, const Tensor& ids, const Tensor& weigh
 std::size_t Experts::workspace_bytes(std::int64_t max_tokens, int top_k,
                                      const Numerics& numerics) const {
   const ops::Checks check{"Experts.workspace_bytes", device()};
-  const backend::ExpertsOp op = standalone(check.operation, *this, top_k);
+  backend::ExpertsOp op = standalone(check.operation, *this, top_k);
   check.token_count(max_tokens, op.token_slots());
   const backend::Backend& backend = check.backend(numerics);
   max_tokens = std::min(max_tokens, ops::piece_tokens(num_experts(), numerics));
   if (max_tokens == 0) return 0;
+  // Fewer ids may take another path, with more scratch.
+  std::size_t scratch = 0;
+  for (; op.top_k > 0; --op.top_k)
+    scratch = std::max(scratch, backend.experts_scratch_bytes(op, max_tokens));
   return ops::with_alignment_slack(
       ops::layer_staging_bytes(device(), max_tokens, hidden_size(), top_k) +
-      ops::staging_bytes(1, backend::kMaxExperts, DType::Int32) +
-      backend.experts_scratch_bytes(op, max_tokens));
+      ops::staging_bytes(1, backend::kMaxExperts, DType::Int32) + scratch);
 }
 
 void Experts::prepare(DType dtype, std::int64_t max_tokens, int top_k, std::int64_t global_experts,

@@ -1,9 +1,11 @@
 #include "turnout/moe.hpp"
 
+#include <algorithm>
 #include <cmath>
 
 #include "ops/calls.hpp"
 #include "support/checks.hpp"
+#include "support/random.hpp"
 #include "support/variants.hpp"
 
 namespace turnout::test {
@@ -192,6 +194,23 @@ TEST_P(MoeObject, WorkspaceGrowsNoFasterThanTheTokens) {
   for (int64_t tokens = 1; tokens <= 81'920; tokens += 1 + tokens / 500) {
     ASSERT_LE(layer.workspace_bytes(tokens - 1), layer.workspace_bytes(tokens)) << tokens;
     ASSERT_LE(layer.workspace_bytes(tokens), tokens * layer.workspace_bytes(1)) << tokens;
+  }
+}
+
+TEST_P(MoeObject, WorkspaceServesFewerTokensAndIds) {
+  Random random(1);
+  const Weight first = random.weight(kNvfp4, {40, 256, 512}).pack(device());
+  const Weight down = random.weight(kNvfp4, {40, 512, 128}).pack(device());
+  for (const bool weights_on_input : {false, true}) {
+    const Experts experts(first, down, {.weights_on_input = weights_on_input});
+    for (int64_t tokens = 1; tokens <= 20; ++tokens) {
+      for (int top_k = 2; top_k <= 32; ++top_k) {
+        ASSERT_GE(experts.workspace_bytes(tokens, top_k),
+                  std::max(experts.workspace_bytes(tokens - 1, top_k),
+                           experts.workspace_bytes(tokens, top_k - 1)))
+            << tokens << " tokens, top " << top_k;
+      }
+    }
   }
 }
 
