@@ -92,7 +92,9 @@ def test_shared_experts_and_the_routed_scale(run, tmp_path, family, sizes, optio
     }
 
 
-def test_vllm_routes_if_it_must_report_the_choices(run, tmp_path):
+def test_vllm_routes_if_it_must_report_the_choices(run, tmp_path, device, release):
+    if device == "cpu" and release >= (0, 35):
+        pytest.skip("this release cannot report them on the CPU")
     answer = check(run, Case(tmp_path, "qwen2", "modelopt"), {"enable_return_routed_experts": True})
     assert taken_over(answer) == {(False, False)}
 
@@ -161,7 +163,9 @@ def test_eight_bits(run, tmp_path, device):
         assert errors[8] != errors[16], "it kept 16 bits"
 
 
-def test_it_follows_vllms_batch_invariance(start, tmp_path, device):
+def test_it_follows_vllms_batch_invariance(start, tmp_path, device, release):
+    if device == "cpu" and release >= (0, 35):
+        pytest.skip("this release has no batch invariance on the CPU")
     case = Case(tmp_path, "qwen3", "modelopt")
     job = case.job({} if device == "cpu" else {"attention_backend": "FLASH_ATTN"})
     variables = {"VLLM_BATCH_INVARIANT": "1"}

@@ -49,6 +49,14 @@ def test_checkpoints(run, case, tmp_path, dropped, settings, words):
     assert words in run(case.job() | {"folder": str(tmp_path)})["error"]
 
 
+def test_a_column_order_that_the_config_denies(run, tmp_path):
+    case = Case(tmp_path / "source", "qwen3", "gptq-desc-act")
+    tensors, config = load_file(case.folder / "model.safetensors"), read_config(case.folder)
+    config["quantization_config"]["desc_act"] = False
+    write_model(tmp_path, tensors, config)
+    assert "g_idx that reorders columns" in run(case.job() | {"folder": str(tmp_path)})["error"]
+
+
 def test_a_column_order_cannot_be_cut(start):
     output, _ = start("-c", CUT_ORDER, stdout=subprocess.PIPE).communicate()
     assert "desc_act spreads each group" in output

@@ -51,6 +51,13 @@ class TurnoutConfig(QuantizationConfig):
     def get_config_filenames() -> list[str]:
         return []
 
+    @staticmethod
+    def get_checkpoint_weight_mapper() -> Any:
+        """From 0.35 on, vLLM's own drops GPTQ's g_idx, without which columns are out of order."""
+        from vllm.model_executor.models.utils import WeightsMapper
+
+        return WeightsMapper()
+
     def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
         if self.settings is not None:
             self.settings = with_vllm_names(self.settings, hf_to_vllm_mapper.apply_list)
