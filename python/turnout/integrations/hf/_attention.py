@@ -30,11 +30,6 @@ class AttentionLinear(Linear):
         return ready[1] if ready is not None and ready[0] is x else super().forward(x)
 
 
-def _is_as_loaded(part: torch.nn.Module) -> bool:
-    """False if the user has wrapped it, hooked it or given it a bias."""
-    return isinstance(part, AttentionLinear) and part._bias() is None and not _is_hooked(part)
-
-
 def _is_hooked(module: torch.nn.Module, own_hooks: int = 0) -> bool:
     """Whether code runs before it that may change its input, or fetch offloaded weights.
 
@@ -49,21 +44,28 @@ def _is_hooked(module: torch.nn.Module, own_hooks: int = 0) -> bool:
 
 def _project(attention: torch.nn.Module, args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
     x = args[0] if args else keywords["hidden_states"]
-    parts: list[Any] = [attention._modules.get(name) for name in _NAMES]  # `getattr` is slow.
-    if _global_forward_pre_hooks or _is_hooked(attention, 1) or not all(map(_is_as_loaded, parts)):
+    modules: Any = attention._modules  # `getattr` is slow.
+    parts = q, k, v = modules.get("q_proj"), modules.get("k_proj"), modules.get("v_proj")
+    if _global_forward_pre_hooks or _is_hooked(attention, 1):
         return
-    numerics = parts[0]._numerics()
-    if parts[1]._numerics() != numerics or parts[2]._numerics() != numerics:
-        return
+    # The user may have wrapped one, hooked it, or given it a bias or other options.
+    for part in parts:
+        if not isinstance(part, AttentionLinear) or part._bias() is not None or _is_hooked(part):
+            return
+        if part.activation_bits != q.activation_bits or part.batch_invariant != q.batch_invariant:
+            return
+    bits, invariant = q.activation_bits, q.batch_invariant
     if _operators.needs_dispatch(x):
         packed = [part._packed()[0] for part in parts]
         results = _operators.linear_three(
-            x, packed, *(part._descriptor for part in parts), **numerics
+            x, packed, q._descriptor, k._descriptor, v._descriptor, bits, invariant
         )
     else:
-        results = _core.linear_three(x, *[part._borrowed() for part in parts], **numerics)
-    for part, result in zip(parts, results, strict=True):
-        part.slot.input_and_result = (x, result)
+        weights = q._borrowed(), k._borrowed(), v._borrowed()
+        results = _core.linear_three(x, *weights, activation_bits=bits, batch_invariant=invariant)
+    q.slot.input_and_result = (x, results[0])
+    k.slot.input_and_result = (x, results[1])
+    v.slot.input_and_result = (x, results[2])
 
 
 def join_projections(model: Any) -> None:

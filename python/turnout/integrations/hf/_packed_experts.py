@@ -20,6 +20,7 @@ class PackedExperts(PackedModule[_core.Experts]):
     """A `turnout.Experts` as a module. With `identities`, an id past the last expert's adds x."""
 
     _STATE_NAMES = ("gate_up", "down")
+    _over = staticmethod(_core.experts_over)
     from_flat_stacks = False  # Whether checkpoints hold them so, as DBRX's do.
 
     def __init__(self, experts: _core.Experts, identities: bool = False) -> None:
@@ -49,9 +50,6 @@ class PackedExperts(PackedModule[_core.Experts]):
     def extra_repr(self) -> str:
         shown = self._settings["sizes"] | {"activation": self._settings["activation"]["kind"]}
         return ", ".join(f"{name}={value}" for name, value in shown.items())
-
-    def _over(self, buffers: list[Any]) -> _core.Experts:
-        return _core.experts_over(buffers, self._descriptor)
 
     def _settings_of(self, native: _core.Experts) -> dict[str, Any]:
         return {

@@ -50,13 +50,15 @@ class Linear(WeightModule, torch.nn.Linear):  # type: ignore[misc]
 
         x is bfloat16 or float16, or on the CPU float32.
         """
-        bias, numerics = self._bias(), self._numerics()
+        bias, bits, invariant = self._bias(), self.activation_bits, self.batch_invariant
         if _operators.needs_dispatch(x, bias):
             result: Tensor = _operators.linear(
-                x, self._packed(), self._descriptor, bias, **numerics
+                x, self._packed(), self._descriptor, bias, bits, invariant
             )
             return result
-        return _core.linear(x, self._borrowed(), bias, **numerics)
+        return _core.linear(
+            x, self._borrowed(), bias, activation_bits=bits, batch_invariant=invariant
+        )
 
     def extra_repr(self) -> str:
         """The sizes and the format, as `print(module)` shows them."""

@@ -34,6 +34,7 @@ class MoE(PackedModule[_core.MoE]):
     """
 
     _STATE_NAMES = ("router", "gate_up", "down", "shared")
+    _over = staticmethod(_core.layer_over)
 
     def __init__(
         self, layer: _core.MoE, *, activation_bits: int = 16, batch_invariant: bool = False
@@ -52,10 +53,11 @@ class MoE(PackedModule[_core.MoE]):
 
     def forward(self, x: Tensor) -> Tensor:
         """Routes x [..., hidden] and runs its experts. The result has x's shape and dtype."""
+        bits, invariant = self.activation_bits, self.batch_invariant
         if _operators.needs_dispatch(x):
-            result: Tensor = _operators.moe(x, self._packed(), self._descriptor, **self._numerics())
+            result: Tensor = _operators.moe(x, self._packed(), self._descriptor, bits, invariant)
             return result
-        return self._borrowed()(x, **self._numerics())
+        return self._borrowed()(x, activation_bits=bits, batch_invariant=invariant)
 
     def route(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """For x [..., hidden]: int32 ids and float32 weights, both [..., top_k]."""
@@ -78,9 +80,6 @@ class MoE(PackedModule[_core.MoE]):
     def extra_repr(self) -> str:
         """The sizes, as `print(module)` shows them."""
         return ", ".join(f"{name}={size}" for name, size in self._settings["sizes"].items())
-
-    def _over(self, buffers: list[Any]) -> _core.MoE:
-        return _core.layer_over(buffers, self._descriptor)
 
     def _to_state(self, native: _core.MoE) -> State:
         router, gate_up, down, (arrays, shared) = _core.layer_arguments(native)

@@ -46,6 +46,7 @@ class PackedModule(torch.nn.Module, Generic[Native]):
     _settings: Any
     _packed_names: tuple[str, ...] = ()
     _STATE_NAMES: tuple[str, ...]  # The first words of the keys that `_to_state` gives.
+    _over: Callable[[list[Any], str], Native]  # A view of buffers that have this descriptor.
 
     def __init__(self, activation_bits: int = 16, batch_invariant: bool = False) -> None:
         torch.nn.Module.__init__(self)  # That of nn.Linear would allocate a weight.
@@ -55,10 +56,6 @@ class PackedModule(torch.nn.Module, Generic[Native]):
     def _numerics(self) -> dict[str, Any]:
         """The keywords for an operator."""
         return {"activation_bits": self.activation_bits, "batch_invariant": self.batch_invariant}
-
-    def _over(self, buffers: list[Any]) -> Native:
-        """A view of these buffers."""
-        raise NotImplementedError
 
     def _settings_of(self, native: Native) -> Any:
         """The sizes and options, in plain types. They are needed even on the meta device."""
@@ -78,20 +75,21 @@ class PackedModule(torch.nn.Module, Generic[Native]):
         """A view that is valid for one call. It avoids `getattr`, which is slow on a module."""
         buffers = self._buffers
         try:
-            packed = [buffers[name] for name in self._packed_names]
+            packed: list[Any] = [buffers[name] for name in self._packed_names]
         except KeyError:  # It was made a parameter, or was parametrized.
-            return self._over(self._packed())
-        return self._over(packed)
+            packed = self._packed()
+        return self._over(packed, self._descriptor)
 
     def _owned(self) -> Native:
         """A view that keeps its memory alive, for a user."""
         self._borrowed()  # It raises if the buffers are offloaded.
-        return self._over([owner_of(buffer) for buffer in self._packed()])
+        return self._over([owner_of(buffer) for buffer in self._packed()], self._descriptor)
 
     def _public_state(self) -> State:
         self._borrowed()
         # PyTorch makes the copy, so that it is ordered after the writes on its current stream.
-        return self._to_state(self._over([buffer.cpu() for buffer in self._packed()]))
+        copies = [buffer.cpu() for buffer in self._packed()]
+        return self._to_state(self._over(copies, self._descriptor))
 
     def _placed(self, native: Native, device: torch.device | None = None) -> Callable[[], None]:
         """Allocates the buffers, which can fail. Returns a function that installs them."""
@@ -153,7 +151,9 @@ class PackedModule(torch.nn.Module, Generic[Native]):
             native = self._from_state(own, self._settings)
         except KeyError as error:
             missing_keys.append(prefix + error.args[0])
-            if packed_keys:
+            if "weight" in packed_keys:
+                error_msgs.append(f"{prefix}weight is a plain tensor, but its module is packed")
+            elif packed_keys:
                 error_msgs.append(
                     f"{missing_keys[-1]} is missing; a packed module loads only whole"
                 )

@@ -1,5 +1,3 @@
-from typing import Any
-
 from turnout import _core
 from turnout.integrations.torch._packed import PackedModule
 from turnout.integrations.torch._state import State, take_weight, weight_state
@@ -9,6 +7,7 @@ class WeightModule(PackedModule[_core.Weight]):
     """A module around one `turnout.Weight`."""
 
     _STATE_NAMES = ("weight",)
+    _over = staticmethod(_core.weight_over)
 
     def __init__(
         self, weight: _core.Weight, activation_bits: int = 16, batch_invariant: bool = False
@@ -31,9 +30,6 @@ class WeightModule(PackedModule[_core.Weight]):
 
     def _shape(self) -> tuple[int, ...]:
         raise NotImplementedError
-
-    def _over(self, buffers: list[Any]) -> _core.Weight:
-        return _core.weight_over(buffers, self._descriptor)
 
     def _settings_of(self, native: _core.Weight) -> str:
         return native.format
