@@ -132,6 +132,10 @@ def test_an_adapter_is_saved_and_loaded(tmp_path, source, monkeypatch, beside):
         ),
         (peft.LoraConfig(target_modules=ATTENTION, use_dora=True), "use_dora"),
         (peft.LoraConfig(target_modules=ATTENTION, init_lora_weights="pissa"), "pissa"),
+        (peft.LoraConfig(target_modules=["q_proj", "shared_expert_gate"]), "shared_expert_gate"),
+        (peft.LoraConfig(target_modules=ATTENTION, modules_to_save=["k_proj"]), "save.*k_proj"),
+        (peft.LoraConfig(target_modules=ATTENTION, modules_to_save=["gate"]), "save.*mlp.gate"),
+        (peft.LoraConfig(target_modules=["o_proj"], modules_to_save=["layers.1"]), "layers.1'"),
         (peft.IA3Config(target_modules=ATTENTION, feedforward_modules=[]), "IA3"),
     ],
 )
@@ -151,13 +155,64 @@ def test_a_stored_adapter_of_the_experts_is_refused(tmp_path, source, family):
         ours(tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"modules_to_save": ["lm_head"]}, "modules_to_save.*lm_head"),
+        ({"trainable_token_indices": [5]}, "trainable_token_indices.*embed_tokens"),
+        ({"targets": ["lm_head"]}, r"lm_head\.base_layer\.weight"),  # PEFT saves the head too.
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
+def test_what_an_adapter_holds_for_a_table_applies_or_is_refused(tmp_path, source, options, cause):
+    reference = adapted(theirs(source("qwen3")), **options)
+    reference.save_pretrained(tmp_path)
+    model = peft.PeftModel.from_pretrained(ours(source("qwen3")), tmp_path)
+    assert_near(model(TOKENS).logits, reference(TOKENS).logits, 1e-4)
+    tables = {"lm_head": "fp32", "embed_tokens": "fp32"}
+    with pytest.raises((ValueError, RuntimeError), match=cause):
+        peft.PeftModel.from_pretrained(ours(source("qwen3"), quantize=tables), tmp_path)
+    with pytest.raises(ValueError, match=cause):
+        theirs(tmp_path, quantization_config=tn.hf.TurnoutConfig(tables))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_trained_head_is_loaded_or_refused_but_never_dropped(tmp_path, source):
+    reference = adapted(theirs(source("qwen3")), modules_to_save=["lm_head"])
+    expected = reference(TOKENS).logits
+    reference.save_pretrained(tmp_path, save_embedding_layers=True)  # It then has the head twice.
+    model = peft.PeftModel.from_pretrained(ours(source("qwen3")), tmp_path)
+    assert_near(model(TOKENS).logits, expected, 1e-4)
+    reference.save_pretrained(tmp_path)
+    config = tn.hf.TurnoutConfig("fp32")
+    if torch.allclose(theirs(tmp_path)(TOKENS).logits, expected):
+        assert_near(theirs(tmp_path, quantization_config=config)(TOKENS).logits, expected, 1e-4)
+    else:  # transformers 5.17 leaves it out.
+        with pytest.raises(ValueError, match=r"lm_head.*was not loaded"):
+            theirs(tmp_path, quantization_config=config)
+
+
+def test_dora_takes_the_layers_that_are_not_packed_or_none(source):
+    model = ours(source("qwen3"), quantize={"layers.1": "fp32"})
+    with pytest.raises(ValueError, match=r"use_dora.*layers\.1"):
+        adapted(model, use_dora=True)
+    assert not any("base_layer" in name for name, _ in model.named_modules())
+    options = {"use_dora": True, "layers_to_transform": [0]}
+    expected = adapted(theirs(source("qwen3")), **options)(TOKENS).logits
+    assert_near(adapted(model, **options)(TOKENS).logits, expected, 1e-4)
+
+
 def test_merging_is_refused_and_unloading_is_not(tmp_path, source):
-    model = adapted(ours(source("qwen3")))
-    with pytest.raises(NotImplementedError, match="cannot be merged"):
-        model.merge_and_unload()
+    # PEFT comes to the first layer first, and could merge that.
+    quantize = {"layers.1": "fp32"}
+    model = adapted(ours(source("qwen3"), quantize=quantize))
+    for merge in (model.merge_and_unload, model.merge_adapter):
+        with pytest.raises(NotImplementedError, match="cannot be merged"):
+            merge()
     with pytest.raises(ValueError, match="belongs to an adapter"):
         model.get_base_model().save_pretrained(tmp_path)
-    assert torch.equal(model.unload()(TOKENS).logits, ours(source("qwen3"))(TOKENS).logits)
+    expected = ours(source("qwen3"), quantize=quantize)(TOKENS).logits
+    assert torch.equal(model.unload()(TOKENS).logits, expected)
 
 
 def test_peft_may_be_imported_after_turnout():

@@ -22,6 +22,7 @@ _PROJECTIONS = ("gate_up_proj", "gate_proj", "up_proj", "down_proj", "w1", "w2",
 _EXPERT_PARTS = (*_PROJECTIONS, *(f"0.{name}" for name in _PROJECTIONS))
 _BLOCK_PARTS = (
     *("gate", "router", "input_linear", "output_linear"),
+    *("experts", "shared_expert", "shared_experts", "shared_expert_gate"),
     *(f"experts.{name}" for name in _EXPERT_PARTS),
     *(f"shared_{word}.{name}" for word in ("expert", "experts") for name in _PROJECTIONS),
 )
@@ -29,15 +30,6 @@ _BLOCK_PARTS = (
 
 class PackedLoraLinear(lora.Linear):  # type: ignore[misc]
     """PEFT's own layer, without the steps at which it takes the weight for a tensor."""
-
-    def update_layer(self, *arguments: Any, config: Any, **keywords: Any) -> None:
-        if config.use_dora or config.init_lora_weights not in _INITIALIZATIONS:
-            option = "use_dora" if config.use_dora else "init_lora_weights"
-            raise ValueError(
-                f"{option}={getattr(config, option)!r} needs the weight as a tensor, but Turnout "
-                "keeps it packed"
-            )
-        super().update_layer(*arguments, config=config, **keywords)
 
     def _get_base_layer_device_and_dtype(self, base_layer: Any) -> tuple[torch.device, None]:
         return torch.device(base_layer.weight.device), None
@@ -54,7 +46,7 @@ def _is_ours(module: torch.nn.Module) -> bool:
 
 
 def _has_packed(model: torch.nn.Module) -> bool:
-    return any(isinstance(module, PackedModule) for module in model.modules())
+    return any(map(_is_ours, model.modules()))
 
 
 def _refuse_target(target: str) -> NoReturn:
@@ -93,6 +85,37 @@ def _check_targets(config: Any, model: torch.nn.Module) -> None:
             _refuse_target(name)
 
 
+def _check_options(config: Any, model: torch.nn.Module) -> None:
+    """It runs before PEFT changes the first layer, which may be one that is not packed."""
+    if not config.use_dora and config.init_lora_weights in _INITIALIZATIONS:
+        return
+    option = "use_dora" if config.use_dora else "init_lora_weights"
+    for name, module in model.named_modules():
+        if _is_ours(module) and (
+            not config.target_modules or tuners_utils.check_target_module_exists(config, name)
+        ):
+            raise ValueError(
+                f"{option}={getattr(config, option)!r} needs the weight of {name!r} as a tensor, "
+                "but Turnout keeps it packed"
+            )
+
+
+def _check_trained_whole(config: Any, model: torch.nn.Module) -> None:
+    """PEFT would neither train such a module nor load what an adapter holds for it, silently."""
+    packed = [name for name, module in model.named_modules() if _has_packed(module)]
+    tokens = config.trainable_token_indices
+    if isinstance(tokens, list):
+        table = model.get_input_embeddings()  # type: ignore[operator]
+        tokens = [name for name, module in model.named_modules() if module is table]
+    wanted = {"modules_to_save": config.modules_to_save, "trainable_token_indices": tokens}
+    for name in (*packed, *_hidden_parts(model)):
+        for option, targets in wanted.items():
+            if any(f".{name}".endswith(f".{target}") for target in targets or ()):
+                raise ValueError(
+                    f"{option} takes in {name!r}, whose weights Turnout keeps packed and frozen"
+                )
+
+
 @wraps(tuners_utils.BaseTuner, "inject_adapter")
 def _inject(
     original: Any, tuner: Any, model: Any, adapter_name: str, *more: Any, **keywords: Any
@@ -105,7 +128,18 @@ def _inject(
         # Left as a word, "all-linear" would take in the experts.
         tuners_utils._maybe_include_all_linear_layers(config, model)
         _check_targets(config, model)
+        _check_options(config, model)
+        _check_trained_whole(config, model)
     return original(tuner, model, adapter_name, *more, **keywords)
+
+
+@wraps(lora.LoraModel, "_check_merge_allowed")
+def _check_merge(original: Any, tuner: Any) -> None:
+    """PEFT merges layer by layer, so a refusal on the way would lose a part of the adapter."""
+    for module in tuner.modules():
+        if isinstance(module, PackedLoraLinear):
+            module.merge()  # It raises.
+    original(tuner)
 
 
 @wraps(lora.LoraModel, "_create_new_module")
@@ -121,8 +155,17 @@ def _load(original: Any, model: Any, *arguments: Any, **keywords: Any) -> Any:
         return original(model, *arguments, **keywords)
     with without_packed_state():
         report = original(model, *arguments, **keywords)
-    if unused := [key for key in getattr(report, "unexpected_keys", ()) if "lora_" in key]:
-        _refuse_target(min(unused))
+    # Other keys may be left over, as PEFT saves a resized table twice.
+    packed = {f"{name}.weight" for name, module in model.named_modules() if _is_ours(module)}
+    for key in sorted(getattr(report, "unexpected_keys", ())):
+        if "lora_" in key or key in packed:
+            _refuse_target(key)
+    for key in sorted(getattr(report, "missing_keys", ())):
+        if ".modules_to_save." in key or ".trainable_tokens_delta." in key:
+            raise ValueError(
+                f"the adapter's tensor {key!r} was not loaded; with transformers 5.17, use "
+                "peft.PeftModel.from_pretrained"
+            )
     return report
 
 
