@@ -133,13 +133,51 @@ def test_a_request_that_cannot_be_honoured(folder, quantize, error, cause):
 
 
 def test_options_that_would_be_ignored_are_refused(folder, tmp_path):
-    with pytest.raises(ValueError, match="num_experts_per_tok is 1"):
-        auto(folder, num_experts_per_tok=1)
+    for key in ("num_experts_per_tok", "num_experts", "moe_intermediate_size"):
+        with pytest.raises(ValueError, match=f"{key} is 1,"):
+            auto(folder, **{key: 1})
+    config = read_config(short := shutil.copytree(folder, tmp_path / "short"))
+    del config["norm_topk_prob"]
+    (short / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ValueError, match="norm_topk_prob is True"):
+        auto(short, norm_topk_prob=True)
     own_model(folder).save_pretrained(shutil.copytree(folder, tmp_path / "two"), variant="other")
     with pytest.raises(tn.CheckpointError, match=r"model\.other\.safetensors"):
         auto(tmp_path / "two", variant="other")
     with pytest.raises(ValueError, match="device_map is 'auto'"):
         load(folder, device_map="auto")
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"batch_invariant": 1}, "batch_invariant is 1"),
+        ({"cpu_experts": "no"}, "cpu_experts is 'no'"),
+        ({"group_size": "64"}, "w4 has no group size '64'"),
+    ],
+)
+def test_an_option_of_another_type_is_refused_before_loading(options, cause):
+    with pytest.raises(TypeError, match=cause):
+        TurnoutConfig("w4", **options)
+
+
+def test_only_plain_tables_are_resized(folder):
+    model = auto(folder, {"lm_head": "w8"})
+    with pytest.raises(ValueError, match="'lm_head' is packed"):
+        model.resize_token_embeddings(40)
+    assert model.get_input_embeddings().num_embeddings == 32
+    model = auto(folder, "w8")
+    model.resize_token_embeddings(40, mean_resizing=False)
+    assert model(TOKENS).logits.shape[-1] == 40
+
+
+def test_a_model_built_around_it_leaves_its_weights(folder):
+    model = auto(folder, {"embed_tokens": "w8", "*": "w8"})
+    expected = model(TOKENS).logits
+    outer = transformers.PreTrainedModel(transformers.PreTrainedConfig())
+    outer.inner = model
+    outer.post_init()
+    assert torch.equal(model(TOKENS).logits, expected)
 
 
 def test_models_with_another_head_or_none(folder):

@@ -206,6 +206,12 @@ def test_it_writes_the_model_as_it_now_is(tmp_path, source):
     assert load(tmp_path).generation_config.max_new_tokens == 7
 
 
+def test_it_makes_the_folders_above_and_leaves_out_how_to_compile(tmp_path, source):
+    model = load(source("qwen3"), "w8")
+    model.generation_config.compile_config = transformers.CompileConfig()
+    assert_saves(model, tmp_path / "runs" / "first" / "model")
+
+
 # The reciprocals of floats just above one skip every other float below it.
 NO_RECIPROCAL = 1 - 2**-24
 

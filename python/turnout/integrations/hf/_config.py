@@ -47,6 +47,13 @@ def language_model(checkpoint: _core.Checkpoint) -> tuple[Any, Any]:
     return classes[type(config)], config
 
 
+def stored_text_config(checkpoint: _core.Checkpoint, config_class: Any) -> Any:
+    """The language model's config by config.json alone, with the defaults for keys left out."""
+    outer = _with_floats(checkpoint.config)
+    fields = outer.get("text_config") or outer
+    return config_class.from_dict(_with_declared_numbers(fields, config_class))
+
+
 def own_model(checkpoint: _core.Checkpoint, folder: Path) -> tuple[Any, Any] | None:
     """The class and the config in the code that comes with a checkpoint, which this runs."""
     reference = (checkpoint.config.get("auto_map") or {}).get("AutoModelForCausalLM")

@@ -42,6 +42,8 @@ class Formats:
         self.is_mapping = isinstance(quantize, Mapping)
         table: Any = {} if quantize is None else quantize
         if isinstance(quantize, str):
+            if not quantize.startswith(names := (*PRESETS, *_core.formats)):
+                raise ValueError(f"quantize is {quantize!r}, but must be one of {', '.join(names)}")
             table = PRESETS.get(quantize, {"*": quantize})
         if not isinstance(table, Mapping) or not all(isinstance(key, str) for key in table):
             raise TypeError(
@@ -94,5 +96,8 @@ def _format(pattern: str, given: Any, group_size: int | None, rounding: str) -> 
             "(format, group_size) or to None"
         )
     format = Format(pair[0], pair[1], rounding)
-    format.bytes_per_weight()  # It refuses an unknown format, and a group that the format lacks.
+    try:
+        format.bytes_per_weight()  # It refuses an unknown format, and a group that it lacks.
+    except TypeError:
+        raise TypeError(f"{pair[0]} has no group size {pair[1]!r}") from None
     return format

@@ -16,6 +16,7 @@ from turnout import _core
 from turnout.integrations.hf._load import PACKED_COUNT, Request
 from turnout.integrations.hf._quantizer import METHOD, TurnoutConfig, TurnoutQuantizer
 from turnout.integrations.hf._save import save
+from turnout.integrations.torch._packed import PackedModule
 from turnout.integrations.torch._wrapping import wraps
 from turnout.torch import Embedding
 
@@ -132,6 +133,19 @@ def _save(original: Any, model: Any, *arguments: Any, **keywords: Any) -> Any:
     if not is_ours or model._hf_peft_config_loaded:
         return original(model, *arguments, **keywords)
     return save(model, inspect.signature(original).bind(model, *arguments, **keywords).arguments)
+
+
+@wraps(transformers.PreTrainedModel, "resize_token_embeddings")
+def _resize(original: Any, model: Any, *arguments: Any, **keywords: Any) -> Any:
+    """transformers would resize a plain embedding, and only then fail on a packed head."""
+    if isinstance(getattr(model, "hf_quantizer", None), TurnoutQuantizer):
+        tables = model.get_input_embeddings(), model.get_output_embeddings()
+        for name, module in model.named_modules():
+            if isinstance(module, PackedModule) and module in tables:
+                raise ValueError(
+                    f"resize_token_embeddings: {name!r} is packed, so its size is fixed"
+                )
+    return original(model, *arguments, **keywords)
 
 
 def _config_and_text(config: Any) -> tuple[Any, Any]:

@@ -133,6 +133,8 @@ class Load:
                 vars(module)[PACKED_COUNT] = _count(replacement.original) - _count(module)
             if is_spread or name in self._on_host:
                 run_in_place(module, device)
+            # A model that is built around this one would try to initialize the weight.
+            vars(module)["_is_hf_initialized"] = True
             model.set_submodule(name, module)
 
     def _keep_no_router_logits(self) -> None:

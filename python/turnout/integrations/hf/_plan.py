@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from turnout import _core
+from turnout.integrations.hf._config import stored_text_config
 from turnout.integrations.hf._embeddings import proven_scale
 from turnout.integrations.hf._experts import Experts, find_experts, routed_experts
 from turnout.integrations.hf._experts_form import refuse
@@ -16,9 +17,12 @@ from turnout.integrations.hf._replacements import Block, Projection, Replacement
 from turnout.integrations.hf._weight_uses import DESCRIPTIVE, weight_uses
 
 # Turnout's blocks read these from config.json, and not from the model's config.
-_ROUTING_KEYS = (
+_BLOCK_KEYS = (
     *("num_experts_per_tok", "norm_topk_prob", "n_group", "topk_group", "routed_scaling_factor"),
-    *("hidden_act", "swiglu_limit"),
+    *("hidden_act", "mlp_hidden_act", "swiglu_limit", "swiglu_alpha"),
+    *("num_experts", "num_local_experts", "n_routed_experts", "n_shared_experts"),
+    *("intermediate_size", "moe_intermediate_size"),
+    *("shared_expert_intermediate_size", "moe_shared_expert_intermediate_size"),
 )
 
 
@@ -70,7 +74,6 @@ class ModulePlan:
             replacement.options = format._asdict()
 
     def _add_blocks(self) -> None:
-        self._require_stored_routing()
         experts = routed_experts(self._built)
         # transformers renames some families' blocks, but each holds its `experts`.
         pattern = re.compile(rf"\blayers\.(\d+)\.({'|'.join(_core.block_names())})\.experts$")
@@ -95,15 +98,17 @@ class ModulePlan:
             raise _core.CheckpointError(
                 f"config.json makes no MoE layer of '{name}', but transformers builds one"
             )
+        self._require_stored_config()
 
-    def _require_stored_routing(self) -> None:
-        stored, config = self._checkpoint.config, self._model.config.get_text_config(decoder=True)
-        stored = stored.get("text_config") or stored
-        for key in _ROUTING_KEYS:
-            if key in stored and (given := getattr(config, key, stored[key])) != stored[key]:
+    def _require_stored_config(self) -> None:
+        config = self._model.config.get_text_config(decoder=True)
+        stored = stored_text_config(self._checkpoint, type(config))
+        for key in _BLOCK_KEYS:
+            own = getattr(stored, key, None)
+            if (given := getattr(config, key, own)) != own:
                 raise ValueError(
-                    f"{key} is {given!r}, but Turnout's MoE blocks follow config.json, which has "
-                    f"{stored[key]!r}"
+                    f"{key} is {given!r}, but Turnout's MoE blocks follow config.json, by which "
+                    f"it is {own!r}"
                 )
 
     def _add_experts(self) -> None:

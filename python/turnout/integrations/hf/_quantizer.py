@@ -64,6 +64,9 @@ class TurnoutConfig(QuantizationConfigMixin):
         cpu_experts: bool = False,
     ) -> None:
         Formats(quantize, group_size, rounding)
+        for name, flag in (("batch_invariant", batch_invariant), ("cpu_experts", cpu_experts)):
+            if not isinstance(flag, bool):
+                raise TypeError(f"TurnoutConfig: {name} is {flag!r}, but must be True or False")
         _core.check_numerics("TurnoutConfig", activation_bits)
         self.quant_method = METHOD  # type: ignore[assignment]
         self.quantize = dict(quantize) if isinstance(quantize, Mapping) else quantize

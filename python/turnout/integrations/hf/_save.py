@@ -44,9 +44,12 @@ def save(model: Any, options: dict[str, Any]) -> None:
 
     files = {}
     if model.can_generate():
-        files["generation_config.json"] = model.generation_config.to_json_string()
+        # transformers leaves this key out too, and refuses a file that has it.
+        text = model.generation_config.to_json_string(keys_to_pop=["compile_config"])
+        files["generation_config.json"] = text
     out = Path(os.fspath(options["save_directory"]))
     size = convert_file_size_to_int(options.get("max_shard_size") or "50GB")
+    out.parent.mkdir(parents=True, exist_ok=True)
     if fault := writer.write(out, files, size):
         logging.get_logger("transformers").warning(
             f"Load {out} with Turnout: transformers alone will refuse it, as {fault}."
