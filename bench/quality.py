@@ -6,6 +6,7 @@ Turnout's model has bfloat16 activations, or 8-bit ones, and the others stay on 
 
 import argparse
 import copy
+import platform
 from pathlib import Path
 from typing import Any
 
@@ -78,8 +79,9 @@ def model_options(description: str | None, tokens: int) -> argparse.ArgumentPars
 
 def windows_of(args: argparse.Namespace) -> torch.Tensor:
     tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
-    text = args.text.read_text() if args.text else _quality.default_text()
-    return _quality.windows_of(tokenizer, text, args.tokens)
+    text = args.text.read_text("utf-8-sig") if args.text else _quality.default_text()
+    config = transformers.AutoConfig.from_pretrained(args.model)
+    return _quality.windows_of(tokenizer, text, args.tokens, config)
 
 
 @torch.no_grad()
@@ -94,7 +96,10 @@ def main() -> None:
 
     original = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
     reference = log_probabilities(original, windows)
-    print(f"{windows.numel()} tokens; unquantized perplexity {perplexity(reference, windows):.3f}")
+    # The default text changes with every release of Python, and the perplexity with it.
+    source = args.text or f"Python {platform.python_version()}'s reference"
+    print(f"{windows.numel()} tokens of {source}")
+    print(f"unquantized perplexity {perplexity(reference, windows):.3f}")
     print("| Format | Perplexity | KL | Peer's perplexity | Peer's KL | Ratio of KLs |")
     for format in args.formats:
         model = hf.from_pretrained(

@@ -116,6 +116,27 @@ def test_quality_agrees_with_pytorchs_own_losses(folder, command, tmp_path):
     assert "the text has 0" in command(*words, status=1).err
 
 
+def test_quality_reads_no_further_than_the_context(tmp_path, command):
+    save_tokenizer(save_model(tmp_path, "dense"))
+    edit_json(tmp_path / "config.json", {"max_position_embeddings": 8})
+    tokens = torch.arange(24).view(3, 8) * 7 % 32
+    (text := tmp_path / "text").write_text(" ".join(f"w{number}" for number in tokens.flatten()))
+    words = ("quality", tmp_path, *ON_CPU, "--text", text, "--quantize", "w8", "--json")
+    reference = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+    expected = math.exp(reference(tokens, labels=tokens).loss.item())
+    stored = json.loads(command(*words).out)["stored"]
+    assert stored["perplexity"] == pytest.approx(expected, rel=1e-5)
+
+
+def test_text_that_cannot_be_read_is_named(folder, command, monkeypatch, capsys):
+    for name, option in (("generate", "--prompt"), ("chat", "--system")):
+        assert f"{option}: is not UTF-8" in command(name, folder, option, "caf\udce9", status=2).err
+    assert "not '0,7'" in command("chat", folder, "--temperature", "0,7", status=2).err
+    monkeypatch.setattr(sys, "stdin", None)
+    assert main(["generate", str(folder)]) == 1
+    assert "stdin is closed" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("family", "quantize"),
     [("qwen2", "mixed"), ("mixtral", "experts=affine3:64,lm_head=w8"), ("dense", "w4")],
@@ -145,11 +166,12 @@ def test_run_takes_presets_and_patterns(folder, command):
 @pytest.mark.parametrize("name", ["run", "generate", "chat", "quality", "inspect"])
 def test_every_command_names_an_option_that_it_cannot_honour(folder, command, name):
     for options, status, cause in (
-        ("--quantize int3", 2, "int3"),
+        ("--quantize int3", 2, "'int3', but must be one of mixed, nvfp4"),
         ("--quantize experts=w4:big", 2, "'experts=w4:big'"),
         ("--quantize experts=w4,experts=w8", 2, "'experts' is given twice"),
         ("--quantize expert=w4", 1, "pattern 'expert'"),
         ("--quantize nvfp4 --group-size 64", 1, "64"),
+        ("--quantize w4 --group-size 0", 2, "--group-size"),
         ("--quantize experts=none --rounding plain", 1, "plain rounding needs a format"),
     ):
         assert cause in command(name, folder, *options.split(), stdin=b"w5", status=status).err

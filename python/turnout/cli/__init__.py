@@ -17,7 +17,7 @@ _COMMANDS = {
     "chat": "talk with a whole model, one message a line",
     "quality": "report what quantizing costs a model in KL and perplexity, and saves in memory",
     "inspect": "report a checkpoint's family, formats, memory and unused tensors, from its headers",
-    "quantize": "write a checkpoint as a compressed-tensors one, in NVFP4, W8 or W4",
+    "quantize": "write a checkpoint as a compressed-tensors one, with weights of 4 or 8 bits",
     "bench": "time linear and MoE layers against the hardware's floor and other libraries",
     "doctor": "report the devices, compiler and cache found, and how to get what is missing",
     "paths": "print where the C++ headers, the libraries and the CMake package are",

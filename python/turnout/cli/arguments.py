@@ -14,6 +14,14 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def utf8(text: str) -> str:
+    """Python keeps an argument's stray bytes as surrogates, which no tokenizer takes."""
+    try:
+        return text.encode(errors="surrogateescape").decode()
+    except UnicodeError as error:
+        raise argparse.ArgumentTypeError(f"is not UTF-8: {error}") from None
+
+
 def add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--device", metavar="D", help="cpu, cuda or cuda:N (default: the current GPU, or cpu)"
@@ -47,6 +55,8 @@ def reading(name: object) -> Iterator[None]:
 
 @contextmanager
 def stdin_as_text() -> Iterator[TextIOWrapper]:
+    if sys.stdin is None:
+        raise ValueError("stdin is closed, so there is nothing to read")
     stdin = cast(TextIOWrapper, sys.stdin)
     stdin.reconfigure(encoding="utf-8-sig", newline=None)
     with reading("stdin"):

@@ -7,14 +7,14 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from turnout.cli.arguments import stdin_as_text
+from turnout.cli.arguments import stdin_as_text, utf8
 from turnout.cli.decoding import add_decoding, encode_messages, has_room, respond, seed
 from turnout.cli.whole_model import add_whole_model, load_model, open_model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_whole_model(parser)
-    parser.add_argument("--system", metavar="TEXT", help="the system message")
+    parser.add_argument("--system", type=utf8, metavar="TEXT", help="the system message")
     add_decoding(parser)
     parser.add_argument("--json", action="store_true", help="print each answer as a line of JSON")
 

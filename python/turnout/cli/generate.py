@@ -5,13 +5,13 @@ import json
 import sys
 from typing import Any
 
-from turnout.cli.arguments import size_text, stdin_as_text
+from turnout.cli.arguments import size_text, stdin_as_text, utf8
 from turnout.cli.decoding import add_decoding, encode_messages, respond, seed
 from turnout.cli.whole_model import add_whole_model, load_model, open_model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--prompt", metavar="TEXT", help="(default: all of stdin)")
+    parser.add_argument("--prompt", type=utf8, metavar="TEXT", help="(default: all of stdin)")
     add_whole_model(parser)
     parser.add_argument("--raw", action="store_true", help="do not apply the chat template")
     add_decoding(parser)

@@ -6,6 +6,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from turnout import _core
 from turnout.cli.arguments import positive, reading, size_text
 from turnout.cli.whole_model import add_whole_model, load_model, open_model
 
@@ -30,11 +31,11 @@ def main(args: argparse.Namespace) -> int:
         given = args.text.read_text("utf-8-sig") if args.text else None
     folder, tokenizer = open_model(args)
     from turnout import hf
-    from turnout.integrations.hf import _quality
+    from turnout.integrations.hf import _config, _quality
 
-    windows = _quality.windows_of(
-        tokenizer, _quality.default_text() if given is None else given, args.tokens
-    )
+    _, config = _config.language_model(_core.Checkpoint(folder))
+    text = _quality.default_text() if given is None else given
+    windows = _quality.windows_of(tokenizer, text, args.tokens, config)
     report: dict[str, Any] = {"tokens": windows.numel()}
 
     def measure(name: str, model: Any) -> list[Any]:

@@ -13,7 +13,7 @@ from typing import Any
 
 from turnout import _core, _hub
 from turnout.cli.arguments import add_model, positive, size_text
-from turnout.cli.quantizing import add_rounding, parse_quantize
+from turnout.cli.quantizing import add_group_size, add_rounding, parse_quantize
 from turnout.integrations.hf._formats import PRESETS, Formats, Quantize
 
 # Terminals and job schedulers end a process with these.
@@ -52,13 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="F",
         help=f"{', '.join(_NAMES)}; or PATTERN=F,... where F may be w4:64 or none",
     )
-    parser.add_argument(
-        "--group-size",
-        type=int,
-        choices=[16, 32, 64, 128, -1],
-        metavar="N",
-        help="for w8 and w4: 32 (the default), 64, 128, or -1 for one scale per row, also in fp8",
-    )
+    add_group_size(parser)
     parser.add_argument("--zero-points", action="store_true", help="for w4: give each group one")
     add_rounding(parser)
     parser.add_argument(

@@ -17,13 +17,19 @@ def add_quantize(parser: argparse.ArgumentParser, default: str | None = "as stor
         "or patterns, as in 'experts=w4:64,o_proj=none,*=w8'"
         + (f" (default: {default})" if default else ""),
     )
+    add_group_size(parser)
+    add_rounding(parser)
+
+
+def add_group_size(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--group-size",
         type=int,
+        choices=[16, 32, 64, 128, -1],
         metavar="N",
-        help="columns that share a scale, or -1 for a whole row (default: the format's own)",
+        help="columns that share a scale: for w4 and w8 32, 64 or 128, or -1 for a whole row, "
+        "also in fp8 (default: the format's own)",
     )
-    add_rounding(parser)
 
 
 def add_rounding(parser: argparse.ArgumentParser) -> None:

@@ -13,10 +13,11 @@ def default_text() -> str:
     return "\n".join(topics[key] for key in sorted(topics))
 
 
-def windows_of(tokenizer: Any, text: str, most_tokens: int) -> torch.Tensor:
-    """Runs of tokens [windows, length], spread over the whole text."""
+def windows_of(tokenizer: Any, text: str, most_tokens: int, config: Any) -> torch.Tensor:
+    """Runs of tokens [windows, length], spread over the whole text, that fit a model's context."""
     tokens = torch.tensor(tokenizer(text, verbose=False).input_ids)
-    length = min(_WINDOW, most_tokens, len(tokens))
+    context = getattr(config, "max_position_embeddings", None) or 0
+    length = min(context if 1 < context < _WINDOW else _WINDOW, most_tokens, len(tokens))
     if length < 2:
         raise ValueError(
             f"a prediction needs 2 tokens, but the text has {len(tokens)} and the limit is "
