@@ -20,6 +20,7 @@ void bind_checkpoint_tools(nanobind::module_& module);
 void bind_comm(nanobind::module_& module);
 void bind_parallel(nanobind::module_& module);
 void bind_dispatcher(nanobind::module_& module);
+void bind_buffers(nanobind::module_& module);
 void bind_frameworks(nanobind::module_& module);
 void bind_model_writer(nanobind::module_& module);
 void bind_system(nanobind::module_& module);

@@ -12,7 +12,6 @@
 #include "checkpoint/layer_experts.hpp"
 #include "extras.hpp"
 #include "gil.hpp"
-#include "importer.hpp"
 #include "load_options.hpp"
 #include "moe/buffers.hpp"
 #include "pytorch.hpp"
@@ -22,56 +21,6 @@ namespace turnout::python {
 namespace {
 
 using namespace nb::literals;
-
-using ReturnsBuffers = Returns<"tuple[list[StridedView], str]">;
-
-ReturnsBuffers as_views(const detail::Buffers& buffers) {
-  nb::list views;
-  for (const Array& array : buffers.memory) views.append(view_of(array));
-  return nb::make_tuple(views, buffers.descriptor);
-}
-
-template <class Packed>
-ReturnsBuffers buffers_of(const Packed& packed) {
-  return as_views(detail::buffers_of(packed));
-}
-
-template <class Part>
-ReturnsBuffers copies_in(const Part& part) {
-  return as_views(detail::copies_in(part));
-}
-
-constexpr Name kPackedBuffer{"turnout.torch", "a packed buffer"};
-
-/// Two formats or shapes may pack to the same size, so a module labels its buffers with its
-/// descriptor.
-void check_label(nb::handle tensor, const nb::str& descriptor) {
-  static const nb::handle attribute = PyUnicode_InternFromString("turnout_descriptor");
-  const nb::object label = nb::getattr(tensor, attribute, descriptor);
-  if (label.is(descriptor) || label.equal(descriptor)) return;
-  raise(PyExc_ValueError, kPackedBuffer,
-        " is that of a module with another shape, format or routing; use load_state_dict");
-}
-
-/// A module calls this on each of its own calls. The result keeps the tensors alive, but does not
-/// follow them to other memory.
-template <auto kMake>
-auto over_buffers(Arg<"collections.abc.Sequence[_Tensor]"> buffers, const nb::str& descriptor) {
-  const nb::tuple tensors(buffers);
-  const std::shared_ptr<const void> owner = share(tensors);
-  std::vector<Array> memory;
-  memory.reserve(tensors.size());
-  for (const nb::handle tensor : tensors) {
-    const Library library = library_of(tensor, kPackedBuffer);
-    if (library.kind != Library::Kind::PyTorch)
-      raise(PyExc_TypeError, kPackedBuffer, " is a ", name_of_type(tensor), ", not a torch.Tensor");
-    const Imported imported = import_tensor(tensor, library, Use::Packed, nullptr, kPackedBuffer);
-    memory.emplace_back(to_tensor(imported.description, kPackedBuffer), owner);
-  }
-  auto packed = kMake(memory, nb::cast<std::string_view>(descriptor));
-  for (const nb::handle tensor : tensors) check_label(tensor, descriptor);
-  return packed;
-}
 
 void check_no_tangent(TensorArg tensor, std::string_view operation) {
   pytorch::check_no_tangent(tensor, {operation, "an input"});
@@ -215,14 +164,6 @@ void bind_layer_experts(nb::module_& module) {
 }  // namespace
 
 void bind_frameworks(nb::module_& module) {
-  module.def("buffers_of", buffers_of<Weight>, "packed"_a);
-  module.def("buffers_of", buffers_of<MoE>, "packed"_a);
-  module.def("buffers_of", buffers_of<Experts>, "packed"_a);
-  module.def("copies_in", copies_in<Router>, "part"_a);
-  module.def("copies_in", copies_in<Experts>, "part"_a);
-  module.def("weight_over", over_buffers<detail::weight_over>, "buffers"_a, "descriptor"_a);
-  module.def("layer_over", over_buffers<detail::layer_over>, "buffers"_a, "descriptor"_a);
-  module.def("experts_over", over_buffers<detail::experts_over>, "buffers"_a, "descriptor"_a);
   module.def("experts_arguments", experts_arguments, "experts"_a);
   module.def("experts_bias_names", experts_bias_names, "experts"_a);
   module.def("check_no_tangent", check_no_tangent, "tensor"_a, "operation"_a);

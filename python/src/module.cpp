@@ -22,6 +22,7 @@ NB_MODULE(_core, module) {
   bind_comm(module);
   bind_parallel(module);
   bind_dispatcher(module);
+  bind_buffers(module);
   bind_frameworks(module);
   bind_model_writer(module);
   bind_system(module);

@@ -105,6 +105,25 @@ def test_buffers_of_another_format_are_refused_though_their_size_fits():
         torch.func.functional_call(module, dict(other.named_buffers()), random(2, 128))
 
 
+def test_memory_may_pass_to_a_module_of_another_format():
+    module, other, x = linear("cpu", "bf16"), linear("cpu", "fp16"), random(2, 128)
+    expected = other(x)
+    module(x)
+    for freed, buffer in zip(module.buffers(), other.buffers(), strict=True):
+        buffer.data = freed.copy_(buffer)
+    assert torch.equal(other(x), expected)
+
+
+@each_module
+def test_a_call_keeps_buffers_that_another_thread_replaces(make):
+    module = make("cpu")._apply(torch.clone)
+    buffers, view = [weakref.ref(buffer) for buffer in module.buffers()], module._borrowed()
+    module._apply(torch.clone)
+    assert all(buffer() is not None for buffer in buffers)
+    del view
+    assert all(buffer() is None for buffer in buffers)
+
+
 @each_module
 @pytest.mark.parametrize("kept", [0, 64])
 def test_a_resized_storage_is_refused_until_it_is_restored(device, make, kept):

@@ -21,6 +21,7 @@ class PackedExperts(PackedModule[_core.Experts]):
 
     _STATE_NAMES = ("gate_up", "down")
     _over = staticmethod(_core.experts_over)
+    _for_call = staticmethod(_core.experts_for_call)
     from_flat_stacks = False  # Whether checkpoints hold them so, as DBRX's do.
 
     def __init__(self, experts: _core.Experts, identities: bool = False) -> None:

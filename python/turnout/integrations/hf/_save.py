@@ -87,7 +87,7 @@ def _add_packed(writer: _core.ModelWriter, model: Any) -> None:
         if device.type == "cuda":
             torch.cuda.synchronize(device)  # The writer reads on a stream of its own.
     for name, module in packed.items():
-        native = module._borrowed()
+        native = module._over(module._packed(), module._descriptor)
         if isinstance(module, MoE):
             writer.add_layer(_stored_name(model, name).rpartition(".")[0], native)
         elif isinstance(module, PackedExperts):

@@ -35,6 +35,7 @@ class MoE(PackedModule[_core.MoE]):
 
     _STATE_NAMES = ("router", "gate_up", "down", "shared")
     _over = staticmethod(_core.layer_over)
+    _for_call = staticmethod(_core.layer_for_call)
 
     def __init__(
         self, layer: _core.MoE, *, activation_bits: int = 16, batch_invariant: bool = False

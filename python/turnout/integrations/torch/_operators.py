@@ -129,7 +129,7 @@ def _experts_gradient(alone: bool) -> Gradient:
 linear = register(
     f"linear(Tensor x, Tensor[] packed, str descriptor, Tensor? bias, {_NUMERICS}) -> Tensor",
     lambda x, packed, descriptor, bias, *numerics: _core.linear(
-        x, _core.weight_over(packed, descriptor), bias, **_named(numerics)
+        x, _core.weight_for_call(packed, descriptor), bias, **_named(numerics)
     ),
     lambda x, packed, descriptor, *_: x.new_empty(_result_shape(x, descriptor)),
     Gradient(_linear_gradient, keeps_x=False),
@@ -140,7 +140,7 @@ linear_three = register(
     lambda x, packed, q, k, v, *numerics: _core.linear_three(
         x,
         *(
-            _core.weight_over([one], descriptor)
+            _core.weight_for_call([one], descriptor)
             for one, descriptor in zip(packed, (q, k, v), strict=True)
         ),
         **_named(numerics),
@@ -150,7 +150,7 @@ linear_three = register(
 )
 moe = register(
     f"moe(Tensor x, Tensor[] packed, str descriptor, {_NUMERICS}) -> Tensor",
-    lambda x, packed, descriptor, *numerics: _core.layer_over(packed, descriptor)(
+    lambda x, packed, descriptor, *numerics: _core.layer_for_call(packed, descriptor)(
         x, **_named(numerics)
     ),
     lambda x, *_: x.new_empty(x.shape),
@@ -158,7 +158,7 @@ moe = register(
 )
 route = register(
     f"route(Tensor x, Tensor[] packed, str descriptor, {_NUMERICS}) -> (Tensor, Tensor)",
-    lambda x, packed, descriptor, *numerics: _core.layer_over(packed, descriptor).route(
+    lambda x, packed, descriptor, *numerics: _core.layer_for_call(packed, descriptor).route(
         x, **_named(numerics)
     ),
     lambda x, packed, descriptor, *_: (
@@ -170,7 +170,7 @@ route = register(
 _CHOSEN = f"(Tensor x, Tensor ids, Tensor weights, Tensor[] packed, str descriptor, {_NUMERICS})"
 experts = register(
     f"experts{_CHOSEN} -> Tensor",
-    lambda x, ids, weights, packed, descriptor, *numerics: _core.layer_over(
+    lambda x, ids, weights, packed, descriptor, *numerics: _core.layer_for_call(
         packed, descriptor
     ).experts(x, ids, weights, **_named(numerics)),
     lambda x, *_: x.new_empty(x.shape),
@@ -178,16 +178,16 @@ experts = register(
 )
 experts_alone = register(
     f"experts_alone{_CHOSEN} -> Tensor",
-    lambda x, ids, weights, packed, descriptor, *numerics: _core.experts_over(packed, descriptor)(
-        x, ids, weights, **_named(numerics)
-    ),
+    lambda x, ids, weights, packed, descriptor, *numerics: _core.experts_for_call(
+        packed, descriptor
+    )(x, ids, weights, **_named(numerics)),
     lambda x, *_: x.new_empty(x.shape),
     _experts_gradient(alone=True),
 )
 embedding = register(
     "embedding(Tensor ids, Tensor[] packed, str descriptor, int width, ScalarType dtype) -> Tensor",
     lambda ids, packed, descriptor, width, dtype: _core.embedding(
-        ids, _core.weight_over(packed, descriptor), dtype
+        ids, _core.weight_for_call(packed, descriptor), dtype
     ),
     lambda ids, packed, descriptor, width, dtype: ids.new_empty((*ids.shape, width), dtype=dtype),
 )
@@ -203,7 +203,7 @@ def multiply_runs(x: Tensor, ids: Tensor, stack: _core.Weight, **numerics: Any) 
 grouped_linear = register(
     f"grouped_linear(Tensor x, Tensor ids, Tensor[] packed, str descriptor, {_NUMERICS}) -> Tensor",
     lambda x, ids, packed, descriptor, *numerics: multiply_runs(
-        x, ids, _core.weight_over(packed, descriptor), **_named(numerics)
+        x, ids, _core.weight_for_call(packed, descriptor), **_named(numerics)
     ),
     lambda x, ids, packed, descriptor, *_: x.new_empty(_result_shape(x, descriptor)),
     Gradient(

@@ -47,6 +47,7 @@ class PackedModule(torch.nn.Module, Generic[Native]):
     _packed_names: tuple[str, ...] = ()
     _STATE_NAMES: tuple[str, ...]  # The first words of the keys that `_to_state` gives.
     _over: Callable[[list[Any], str], Native]  # A view of buffers that have this descriptor.
+    _for_call: Callable[[list[Any], str], Native]  # The same sooner, but its parts own nothing.
 
     def __init__(self, activation_bits: int = 16, batch_invariant: bool = False) -> None:
         torch.nn.Module.__init__(self)  # That of nn.Linear would allocate a weight.
@@ -78,7 +79,7 @@ class PackedModule(torch.nn.Module, Generic[Native]):
             packed: list[Any] = [buffers[name] for name in self._packed_names]
         except KeyError:  # It was made a parameter, or was parametrized.
             packed = self._packed()
-        return self._over(packed, self._descriptor)
+        return self._for_call(packed, self._descriptor)
 
     def _owned(self) -> Native:
         """A view that keeps its memory alive, for a user."""

@@ -8,6 +8,7 @@ class WeightModule(PackedModule[_core.Weight]):
 
     _STATE_NAMES = ("weight",)
     _over = staticmethod(_core.weight_over)
+    _for_call = staticmethod(_core.weight_for_call)
 
     def __init__(
         self, weight: _core.Weight, activation_bits: int = 16, batch_invariant: bool = False
