@@ -1,13 +1,38 @@
 #include "comm/control_plane.hpp"
 
 #include <poll.h>
+#include <pthread.h>
 
 #include <algorithm>
 #include <map>
+#include <set>
 
 #include "base/fail.hpp"
 
 namespace turnout::comm {
+namespace {
+
+/// A forked child closes its copies of these. Otherwise a rank's death would go unseen while, say,
+/// a data loader's worker lives on.
+struct OpenSockets {
+  std::mutex mutex;
+  std::set<int> numbers;
+};
+
+OpenSockets& open_sockets() {
+  static OpenSockets* const all = [] {
+    pthread_atfork([] { open_sockets().mutex.lock(); }, [] { open_sockets().mutex.unlock(); },
+                   [] {
+                     for (const int number : std::exchange(open_sockets().numbers, {}))
+                       close(number);
+                     open_sockets().mutex.unlock();
+                   });
+    return new OpenSockets;
+  }();
+  return *all;
+}
+
+}  // namespace
 
 ControlPlane::ControlPlane(std::vector<Link> links, int rank, const Team& local, Health& health)
     : links_(std::move(links)),
@@ -19,6 +44,10 @@ ControlPlane::ControlPlane(std::vector<Link> links, int rank, const Team& local,
       last_pongs_(links_.size()),
       calls_(static_cast<int>(links_.size()), rank, health) {
   if (links_.size() > 1) listener_ = std::thread([this] { listen(); });
+  const std::scoped_lock lock(open_sockets().mutex);
+  for (const Link& link : links_) {
+    if (link.socket()) open_sockets().numbers.insert(link.socket().number());
+  }
 }
 
 void ControlPlane::send(int peer, const Frame& frame, const Deadline& deadline,
@@ -220,6 +249,8 @@ void ControlPlane::close() noexcept {
   // The other ranks' reports are forwarded too, so that no peer takes this close for the cause.
   send_reports(true);
   send_to_all({Frame::Kind::Goodbye});
+  const std::scoped_lock lock(open_sockets().mutex);
+  for (const Link& link : links_) open_sockets().numbers.erase(link.socket().number());
   links_.clear();
   received_.clear();
 }

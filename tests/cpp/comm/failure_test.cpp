@@ -204,5 +204,22 @@ TEST(Forked, AChildNeitherUsesNorEndsItsParentsCommunicator) {
   });
 }
 
+TEST(Forked, AChildDoesNotHideItsParentsDeath) {
+  run_ranks({.device = Device::cpu(), .nodes = {2}, .processes = true, .victim = 1},
+            [](Rank& rank) {
+              pid_t child = rank.index == 1 ? fork() : -1;
+              if (child == 0) {
+                std::this_thread::sleep_for(60s);
+                _exit(0);
+              }
+              const Tensor id(&child, DType::Int32, {1});
+              rank.comm.broadcast(id, id, 1);
+              if (rank.index == 1) raise(SIGKILL);
+              expect_comm_error(1, "has died", [&] { rank.comm.barrier(); });
+              ASSERT_GT(child, 0);
+              kill(child, SIGKILL);
+            });
+}
+
 }  // namespace
 }  // namespace turnout::test
