@@ -131,11 +131,17 @@ ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t* part
                            ncclConfig_t* config) {
   return grouped(__func__, [&] {
     const std::shared_ptr<Rank> parent = Rank::of(comm);
-    comm::Communicator& whole = parent->joined().comm;
-    ncclComm_t& handle = given("newcomm", part) = nullptr;
-    static_cast<void>(is_blocking(config));
+    Joined& joined = parent->joined();
+    comm::Communicator& whole = joined.comm;
+    try {
+      given("newcomm", part) = nullptr;
+      static_cast<void>(is_blocking(config));
+    } catch (const std::exception& error) {
+      add_set_up(parent, refusal(joined, error));
+      throw;
+    }
     if (color < 0) return add_set_up(parent, [&whole] { static_cast<void>(whole.split(-1)); });
-    add_join(parent, Rank::create(), handle,
+    add_join(parent, Rank::create(), *part,
              [&whole, color, key] { return std::move(*whole.split(color, key)); });
   });
 }

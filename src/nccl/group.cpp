@@ -109,9 +109,8 @@ void refuse_bad_streams(Group& group) {
   } catch (const UsageError& error) {
     group.error = std::current_exception();
     for (Batch& batch : group.batches) {
-      std::ranges::fill(batch.calls, [&batch, reason = std::string(error.what())] {
-        batch.rank->joined().state().refuse(reason);
-      });
+      if (!batch.calls.empty())
+        std::ranges::fill(batch.calls, refusal(batch.rank->joined(), error));
       batch.message_streams.clear();
     }
   }
@@ -176,6 +175,10 @@ void add_message(const std::shared_ptr<Rank>& rank, Stream stream, const comm::M
   add_stream(batch.streams, stream);
   add_stream(batch.message_streams, stream);
   (sends ? batch.sends : batch.receives).push_back(message);
+}
+
+std::function<void()> refusal(const Joined& joined, const std::exception& error) {
+  return [&joined, reason = std::string(error.what())] { joined.state().refuse(reason); };
 }
 
 ncclResult_t grouped(const char* function, const std::function<void()>& add) {

@@ -17,6 +17,9 @@ void add_collective(const std::shared_ptr<Rank>& rank, Stream stream, std::funct
 void add_message(const std::shared_ptr<Rank>& rank, Stream stream, const comm::Message& message,
                  bool sends);
 
+/// Takes a refused call's place, so that no later one pairs with a peer's earlier one.
+[[nodiscard]] std::function<void()> refusal(const Joined& joined, const std::exception& error);
+
 /// Runs `add`, which adds a call to the thread's group or else to one that ends at once.
 ncclResult_t grouped(const char* function, const std::function<void()>& add);
 

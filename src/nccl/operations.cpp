@@ -2,6 +2,7 @@
 #include <array>
 #include <vector>
 
+#include "comm/messages/envelope.hpp"
 #include "comm/tensor_checks.hpp"
 #include "nccl/group.hpp"
 #include "nccl/results.hpp"
@@ -32,8 +33,6 @@ constexpr auto kTypes = std::to_array<TypeRow>({{"ncclInt8", DType::Int8},
 /// In the order of ncclRedOp_t.
 constexpr std::array kReductions = {Reduction::Sum, Reduction::Product, Reduction::Max,
                                     Reduction::Min, Reduction::Average};
-/// A program's own messages have tag 0, so one that meets a gather's or a scatter's is an error.
-constexpr int kCollectiveTag = 1;
 
 /// A call's arguments, checked as far as the library's own calls do not check them.
 struct Call {
@@ -89,10 +88,7 @@ ncclResult_t collective(const char* function, size_t count, ncclDataType_t type,
       if (op != nullptr) call.reduce_by(*op, type);
       add_collective(rank, stream, [=] { run(call); });
     } catch (const std::exception& error) {
-      // In its place among the group's calls, so that no later one pairs with a peer's earlier one.
-      add_collective(rank, stream, [&joined, reason = std::string(error.what())] {
-        joined.state().refuse(reason);
-      });
+      add_collective(rank, stream, refusal(joined, error));
       throw;
     }
   });
@@ -109,14 +105,14 @@ void exchange_with_root(const Call& call, const char* operation, const void* own
     if (is_root)
       comm::check_tensor(operation, "the root's buffer", call.whole(parts), call.comm.device());
     const bool in_place = is_root && call.part(parts, root).data() == own;
-    std::vector<comm::Message> with_root;
-    std::vector<comm::Message> with_all;
-    if (!in_place) with_root.push_back({call.part(own), root, kCollectiveTag});
-    for (int peer = 0; is_root && peer < call.comm.size(); ++peer) {
-      if (peer != root || !in_place)
-        with_all.push_back({call.part(parts, peer), peer, kCollectiveTag});
-    }
     state.run_in_sequence(operation, 1, [&] {
+      const int tag = comm::collective_tag(gathers, ++call.joined.gathers_and_scatters);
+      std::vector<comm::Message> with_root;
+      std::vector<comm::Message> with_all;
+      if (!in_place) with_root.push_back({call.part(own), root, tag});
+      for (int peer = 0; is_root && peer < call.comm.size(); ++peer) {
+        if (peer != root || !in_place) with_all.push_back({call.part(parts, peer), peer, tag});
+      }
       call.joined.mailboxes.exchange(gathers ? with_root : with_all, gathers ? with_all : with_root,
                                      call.context);
     });

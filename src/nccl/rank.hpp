@@ -23,6 +23,7 @@ struct Joined {
 
   comm::Communicator comm;
   comm::Mailboxes mailboxes;
+  u64 gathers_and_scatters = 0;  ///< So far. Changed under the communicator's lock.
 };
 
 /// Its handle exists before it has joined, in a group or without `blocking`. Any thread may use it.

@@ -268,6 +268,27 @@ TEST_P(Nccl, ACallThatOneRankRefusesPairsWithNoLaterOne) {
   expect_nccl_error(state_after(comms_[0], ncclSuccess), ncclRemoteError, "rank 1 refused a call");
 }
 
+TEST_P(Nccl, ASplitThatOneRankRefusesPairsWithNoLaterOne) {
+  std::array<ncclComm_t, kSize> parts{};
+  const ncclResult_t result = in_group([&](int rank, ncclComm_t comm, cudaStream_t /*stream*/) {
+    if (rank == 1) ncclCommSplit(comm, 0, 0, nullptr, nullptr);
+    ncclCommSplit(comm, 0, 0, &parts[rank], nullptr);
+  });
+  expect_nccl_error(result, ncclInvalidArgument, "newcomm is null");
+  ASSERT_EQ(parts, (std::array<ncclComm_t, kSize>{}));
+  expect_nccl_error(state_after(comms_[0], ncclSuccess), ncclRemoteError, "rank 1 refused a call");
+}
+
+TEST_P(Nccl, AGatherPairsWithNoScatter) {
+  const auto x = buffers(kSize);
+  const auto out = buffers(kSize);
+  in_group([&](int rank, ncclComm_t comm, cudaStream_t stream) {
+    (rank == 1 ? ncclScatter : ncclGather)(x[rank], out[rank], 1, ncclInt, rank % 2, comm, stream);
+  });
+  expect_nccl_error(state_after(comms_[0], ncclSuccess), ncclRemoteError,
+                    "rank 1 sent a part of a scatter (number 1 of");
+}
+
 TEST_P(Nccl, BadCallsAreNamedAndTheRanksCarryOn) {
   const auto x = buffers(2);
   const auto expect_refused = [&](ncclResult_t code, const std::string& words, const auto& call) {
