@@ -2,7 +2,9 @@
 
 import os
 import sys
+import time
 
+import numpy as np
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
@@ -80,6 +82,11 @@ class Program:
             out = self.random(sum(received), 3)
             dist.all_to_all_single(out, self.random(sum(sent), 3), received, sent, **self.on)
             yield out
+        out, splits = self.random(6 * size), np.full(size, 2)
+        dist.all_to_all_single(out, self.random(2 * size, 3), 3 * splits, splits, **self.on)
+        yield out
+        dist.all_reduce(x := self.random(*[1] * (rank == 0)), **self.on)
+        yield x
 
     def messages(self):
         after, before = (rank + 1) % size, (rank - 1) % size
@@ -108,6 +115,15 @@ class Program:
             yield by_sender
         else:
             dist.send(x, 1, tag=3, **self.on)
+        for tags in ((10, 11), (12, 13)):
+            by_tag = {tag: self.random(tag) for tag in tags}
+            if rank == 0:
+                for work in [dist.irecv(by_tag[tag], tag=tag, **self.on) for tag in tags]:
+                    work.wait()
+            elif rank == 1:
+                for tag in reversed(tags):
+                    dist.send(by_tag[tag], 0, tag=tag, **self.on)
+            yield from by_tag.values()
 
     def objects(self):
         everyones, one = [None] * size, [{"rank": rank}, "text" * rank]
@@ -145,10 +161,11 @@ class Program:
             if hook:
                 model.register_comm_hook(self.on["group"], hook)
             optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-            for _ in range(3):
-                optimizer.zero_grad()
-                model(self.random(16, 32, dtype=torch.float64)).square().mean().backward()
-                optimizer.step()
+            with model.join():
+                for _ in range(2 + rank):
+                    optimizer.zero_grad()
+                    model(self.random(16, 32, dtype=torch.float64)).square().mean().backward()
+                    optimizer.step()
             yield torch.nn.utils.parameters_to_vector(model.parameters()).detach(), hook
 
 
@@ -180,6 +197,43 @@ if rank == 0:
 elif rank == 1:
     dist.recv((columns := table.new_zeros(size, 2))[:, 1], 0)
     assert columns.T.tolist() == [[0] * size, table[1].tolist()]
+
+scales = [torch.full((2,), 2.0**peer).to(torch.float8_e8m0fnu) for peer in range(size)]
+gathered = [scales[0].to(ours.device, copy=True) for _ in counts]
+dist.all_gather(gathered, scales[rank].to(ours.device))
+assert [part.cpu().float().tolist() for part in gathered] == [[2**p] * 2 for p in range(size)]
+
+# Rank 0 is late, so the others' calls are still queued when their arguments change.
+time.sleep(0.1 * (rank == 0))
+dist.barrier(async_op=True)
+with torch.inference_mode():
+    x, parts = torch.tensor([rank], device=ours.device), [table.new_zeros(1).long() for _ in counts]
+work = dist.gather(own := x.clone(), listed := [*parts] if rank == 1 else None, 1, async_op=True)
+own.data = own + 100
+if listed:
+    listed.clear()
+work.wait()
+assert rank != 1 or torch.cat(parts).tolist() == list(range(size))
+
+
+def after_a_while(second):
+    def callback(_):
+        time.sleep(0.05 * (rank != 1))
+        return dist.all_reduce(second, async_op=True).get_future().wait()
+
+    return callback
+
+
+# A callback's collective keeps its place, as PowerSGD needs, on ranks that get there early or late.
+first, second, third = (torch.tensor([value], device=ours.device) for value in (1, 10, 100))
+dist.barrier()
+time.sleep(0.1 * (rank == 1))
+work = dist.all_reduce(first, async_op=True)
+time.sleep(0.05 * (rank == 1))
+future = work.get_future().then(after_a_while(second))
+dist.all_reduce(third)
+future.wait()
+assert [first.item(), second.item(), third.item()] == [size, 10 * size, 100 * size]
 
 if ours.device != "cpu":
     x, everyones = ours.random(70001), ours.random(size)

@@ -34,10 +34,11 @@ def test_mixed_calls_stay_right_and_take_no_more_memory(tmp_path):
 
 
 FAILURES = """
-import os, signal, sys, torch, torch.distributed as dist, turnout.distributed
+import os, signal, sys, threading, torch, torch.distributed as dist, turnout.distributed
 rank, device = int(sys.argv[1]), sys.argv[3]
 dist.init_process_group("turnout", f"file://{sys.argv[2]}", rank=rank, world_size=3)
 x = torch.ones(6, device=device)
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 def fails(call, *words, ranks=(0, 1, 2)):
     group = dist.new_group(list(ranks))
@@ -54,8 +55,13 @@ odd, ops = rank == 1, dist.ReduceOp
 fails(lambda g: dist.all_reduce(x, ops.MAX if odd else ops.SUM, g), "with max")
 fails(lambda g: dist.reduce(x, int(odd), group=g), "to rank 1")
 fails(lambda g: dist.all_reduce(x, ops.BAND if odd else ops.SUM, g), "band")
-fails(lambda g: dist.all_gather_into_tensor(x.new_empty(18 + odd), x, g), "size 19")
+fails(lambda g: dist.all_gather_into_tensor(x.new_empty(18 + odd), x, g), "shape [19], which")
 fails(lambda g: dist.all_reduce(x.to_sparse() if odd else x, group=g), "must be dense")
+fails(lambda g: dist.reduce(x.cfloat(), 0, ops.PRODUCT, g), "but no product")
+fails(lambda g: dist.all_reduce(x.to(torch.float8_e8m0fnu), group=g), "are not reduced")
+fails(lambda g: dist.all_gather([x + 0] * 2, x, g), "2 tensors, for 3 ranks")
+fails(lambda g: dist.reduce_scatter(x[:5], [x + 0] * 3, group=g), "whose tensor has 5")
+fails(lambda g: dist.all_to_all_single(x[:5] + 0, x[:5], group=g), "do not split evenly")
 splits = [1, 2, 3] if odd else [2, 2, 2]
 fails(lambda g: dist.all_to_all_single(x + 0, x, None, splits, g), "rank 1 sends 1 elements")
 message = lambda g: dist.send(x, 2, g) if odd else dist.recv(x[:5], 1, g)
@@ -69,6 +75,16 @@ try:
 except TypeError:  # Every rank has refused it, so they carry on.
     dist.all_reduce(total := torch.ones(1, device=device))
 assert total.item() == 3
+
+interrupted = dist.new_group()
+if odd:
+    try:
+        work = dist.barrier(interrupted, async_op=True)
+        threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+        work.wait()
+    except KeyboardInterrupt:
+        dist.destroy_process_group(interrupted)  # It does not wait for the timeout.
+dist.barrier()
 
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(6, 1).to(device))
 loss = model(x).sum()
