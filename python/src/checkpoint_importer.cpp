@@ -27,10 +27,8 @@ struct BoundImporter {
   std::shared_ptr<const checkpoint::Importer> importer;
 };
 
-/// FP4 pairs and E8M0 exponents become bytes.
 Tensor as_tensor(Description description, Name name) {
-  if (description.dtype.code == kDLFloat8_e8m0fnu || same_dtype(description.dtype, kFloat4Pairs))
-    description.dtype = kBytes;
+  description.dtype = codes_as_bytes(description.dtype);
   return to_tensor(description, name);
 }
 

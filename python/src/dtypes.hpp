@@ -30,4 +30,11 @@ inline constexpr DLDataType kFloat4Pairs{kDLFloat4_e2m1fn, 4, 2};
 /// Empty for a type that a Tensor cannot have.
 [[nodiscard]] std::optional<DType> to_dtype(DLDataType dtype);
 
+/// PyTorch's FP4 pairs are 4-bit codes, byte for byte, and its E8M0 is MXFP4's scales.
+[[nodiscard]] inline DLDataType codes_as_bytes(DLDataType dtype) {
+  const bool is_code =
+      same_dtype(dtype, kFloat4Pairs) || same_dtype(dtype, {kDLFloat8_e8m0fnu, 8, 1});
+  return is_code ? kBytes : dtype;
+}
+
 }  // namespace turnout::python

@@ -6,6 +6,7 @@
 #include <tuple>
 
 #include "array_interface.hpp"
+#include "dtypes.hpp"
 #include "exporter.hpp"
 #include "pytorch.hpp"
 #include "view.hpp"
@@ -157,6 +158,7 @@ Imported import_tensor(nb::handle tensor, Library library, Use use, Stream strea
   if (use == Use::Write && imported.description.readonly) {
     raise(PyExc_ValueError, name, " is read-only, but must be writable");
   }
+  if (use == Use::Encode) imported.description.dtype = codes_as_bytes(imported.description.dtype);
   return imported;
 }
 

@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "arguments.hpp"
-#include "dtypes.hpp"
 #include "pytorch.hpp"
 #include "runtime/stream.hpp"
 #include "view.hpp"
@@ -77,10 +76,6 @@ std::optional<Tensor> Operands::add_optional(std::string_view argument, nb::hand
 
 Tensor Operands::keep(Imported imported, Name name) {
   if (imported.keeper.is_valid()) keepers_.push_back(std::move(imported.keeper));
-  // PyTorch's FP4 pairs are 4-bit codes, byte for byte, and its E8M0 is MXFP4's scales.
-  DLDataType& dtype = imported.description.dtype;
-  if (same_dtype(dtype, kFloat4Pairs) || same_dtype(dtype, {kDLFloat8_e8m0fnu, 8, 1}))
-    dtype = kBytes;
   return to_tensor(imported.description, name);
 }
 

@@ -103,6 +103,8 @@ def test_errors():
     def work(comm):
         with pytest.raises(TypeError, match="x is int16"):
             comm.all_reduce(np.zeros(3, np.int16))
+        with pytest.raises(TypeError, match="x is float8_e8m0fnu"):
+            comm.all_reduce(torch.ones(3).to(torch.float8_e8m0fnu))
         with pytest.raises(ValueError, match=r"shape \[4, 3\].*3 ranks"):
             comm.reduce_scatter(np.zeros((4, 3), np.float32))
         with pytest.raises(ValueError, match="sideways"):
