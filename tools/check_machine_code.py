@@ -93,6 +93,7 @@ def early_releases(code: list[Instruction], labels: dict[str, int]) -> Iterator[
     """The arrivals at a barrier, on any path, that may overtake a load from shared memory.
 
     TMA can then refill the memory before it is read. Loads end in order, so only the last counts.
+    A barrier among the block's threads comes after it.
     """
     paths: list[tuple[int, int | None]] = [(0, None)]
     seen = set()
@@ -102,7 +103,8 @@ def early_releases(code: list[Instruction], labels: dict[str, int]) -> Iterator[
             continue
         seen.add(state)
         instruction = code[place]
-        if pending is not None and instruction.awaits(pending):
+        is_block_barrier = instruction.name.startswith("BAR.SYNC") and not instruction.guarded
+        if pending is not None and (is_block_barrier or instruction.awaits(pending)):
             pending = None
         if instruction.name.startswith("LDS") and instruction.operands[0] != "RZ":
             pending = instruction.scoreboard()

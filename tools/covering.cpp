@@ -181,16 +181,19 @@ void add_gemvs(const plan::Hardware& hardware, std::vector<cuda::KernelSource>& 
   }
 }
 
-/// With each source of slots and each feature, as the encodings go by.
+/// With each source of slots and each feature, as the encodings go by. Each decoder is scheduled
+/// differently, so each needs the check of its machine code.
 void add_fused_layers(const plan::Hardware& hardware, std::vector<cuda::KernelSource>& sources) {
   static constexpr float kBias = 0;
   constexpr std::array kScorings = {backend::Scoring::Softmax, backend::Scoring::SigmoidGroups,
                                     backend::Scoring::SigmoidInput};
-  for (std::size_t turn = 0; 3 * turn < kEncodings.size(); ++turn) {
+  std::vector<quant::Encoding> encodings(kEncodings.begin(), kEncodings.end());
+  encodings.push_back(kAffine[1].first);
+  for (std::size_t turn = 0; turn < encodings.size(); ++turn) {
     const bool odd = turn % 2 == 1;
     const i64 count = odd ? 512 : 128;
     const i64 width = odd ? 4096 : 128;
-    const quant::Encoding& encoding = kEncodings.at(3 * turn);
+    const quant::Encoding& encoding = encodings[turn];
     const backend::PackedExperts experts = {
         .first = {nullptr, {encoding, 0, count, 2 * width, 128}},
         .down = {nullptr, {encoding, 0, count, 128, width}},
@@ -201,7 +204,7 @@ void add_fused_layers(const plan::Hardware& hardware, std::vector<cuda::KernelSo
                                           count,
                                           1,
                                           {.scoring = kScorings.at(turn % 3)}};
-    const backend::ExpertsOp op = {experts, 1, false, turn < 4 ? &router : nullptr, count};
+    const backend::ExpertsOp op = {experts, 1, false, turn % 5 < 4 ? &router : nullptr, count};
     const DType dtype = odd ? DType::Float16 : DType::BFloat16;
     if (const auto plan = plan::plan_fused(op, 1 + turn % 4 * 2, {}, hardware))
       const FusedExperts unloaded(op, dtype, *plan, {dtype, 1 << turn % 3}, listing(sources));
