@@ -301,7 +301,7 @@ void check_given_ids(const Variant& variant, const Features& features, int top_k
   EXPECT_TRUE(matches_moe(out, expected));
 }
 
-TURNOUT_SUITE_OF_VARIANTS(SmallFeatures, {kMxfp4}, {kBFloat16, kFloat32}, {1, 3, 40, 301});
+TURNOUT_SUITE_OF_VARIANTS(SmallFeatures, {kMxfp4}, {kBFloat16, kFloat32}, {1, 3, 13, 40, 301});
 INSTANTIATE_TEST_SUITE_P(CpuReordered, SmallFeatures,
                          ::testing::ValuesIn(variants(Device::cpu(), {kReordered}, {kBFloat16},
                                                       {1, 40})),
