@@ -1,24 +1,42 @@
 #include "base/cores.hpp"
 
+#include <pthread.h>
 #include <sched.h>
 
 #include <algorithm>
 #include <array>
 #include <fstream>
 #include <limits>
+#include <thread>
+#include <utility>
+#include <vector>
 
 #include "base/integers.hpp"
+#include "base/openmp.hpp"
 
 namespace turnout {
 namespace {
 
 constexpr int kUnlimited = std::numeric_limits<int>::max();
 
-int affinity_cores() {
-  // One cpu_set_t holds 1024 cores, and the kernel refuses a mask shorter than its own.
-  std::array<cpu_set_t, 8> mask{};
-  if (sched_getaffinity(0, sizeof(mask), mask.data()) != 0) return 1;
-  return CPU_COUNT_S(sizeof(mask), mask.data());
+/// One cpu_set_t holds 1024 cores, and the kernel refuses a mask shorter than its own.
+using CoreMask = std::array<cpu_set_t, 8>;
+
+/// It is empty if it cannot be read.
+CoreMask usable_mask() {
+  const std::vector<std::vector<int>> places = openmp_places();
+  CoreMask own{};
+  sched_getaffinity(0, sizeof own, own.data());
+  // With OMP_PROC_BIND, loading the runtime is enough to bind the main thread to one core.
+  CoreMask all{};
+  bool bound = false;
+  for (const std::vector<int>& place : places) {
+    CoreMask mask{};
+    for (const int core : place) CPU_SET_S(core, sizeof mask, mask.data());
+    CPU_OR_S(sizeof all, all.data(), all.data(), mask.data());
+    bound = bound || CPU_EQUAL_S(sizeof mask, mask.data(), own.data());
+  }
+  return bound ? all : own;
 }
 
 // Version 2 has one file and version 1 two. Without a quota they hold "max" and -1.
@@ -62,8 +80,16 @@ std::optional<int> cgroup_cores(const std::string& membership, const std::string
 }
 
 int usable_cores() {
-  return std::min(affinity_cores(),
-                  cgroup_cores("/proc/self/cgroup", "/sys/fs/cgroup").value_or(kUnlimited));
+  const CoreMask mask = usable_mask();
+  return std::clamp(CPU_COUNT_S(sizeof mask, mask.data()), 1,
+                    cgroup_cores("/proc/self/cgroup", "/sys/fs/cgroup").value_or(kUnlimited));
+}
+
+void start_on_usable_cores(std::function<void()> work) {
+  const CoreMask mask = usable_mask();
+  std::thread thread(std::move(work));
+  pthread_setaffinity_np(thread.native_handle(), sizeof mask, mask.data());
+  thread.detach();
 }
 
 }  // namespace turnout

@@ -96,6 +96,19 @@ void end_team() {
 
 }  // namespace
 
+std::vector<std::vector<int>> openmp_places() {
+  auto* const count = loaded_function<int()>("omp_get_num_places");
+  auto* const size = loaded_function<int(int)>("omp_get_place_num_procs");
+  auto* const read = loaded_function<void(int, int*)>("omp_get_place_proc_ids");
+  if (count == nullptr || size == nullptr || read == nullptr) return {};
+  std::vector<std::vector<int>> places(count());
+  for (int place = 0; place < std::ssize(places); ++place) {
+    places[place].resize(size(place));
+    read(place, places[place].data());
+  }
+  return places;
+}
+
 int openmp_threads() {
   if (forked_since_loading || !openmp().usable || openmp().level() > 0) return 0;
   return punctuality.is_trusted() ? openmp().max_threads() : 0;

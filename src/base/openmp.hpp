@@ -3,7 +3,12 @@
 // the cores. The library does not link one.
 #pragma once
 
+#include <vector>
+
 namespace turnout {
+
+/// The sets of cores to which it binds threads, if it does.
+[[nodiscard]] std::vector<std::vector<int>> openmp_places();
 
 /// The size of this thread's team. It is 0 without a runtime, inside a region, after a fork, and
 /// while the machine is too busy for a team.

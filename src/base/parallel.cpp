@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <cfenv>
 #include <charconv>
 #include <chrono>
 #include <exception>
@@ -63,6 +64,22 @@ void relax() {
   asm volatile("yield");
 #endif
 }
+
+/// Tasks run with subnormals, rounding to nearest and no traps, whatever their thread had set.
+/// Decoders pass small codes through subnormals, which `torch.set_flush_denormal` would make zero.
+class DefaultFloatModes {
+ public:
+  DefaultFloatModes() {
+    fegetmode(&saved_);
+    fesetmode(FE_DFL_MODE);
+  }
+  ~DefaultFloatModes() { fesetmode(&saved_); }
+  DefaultFloatModes(const DefaultFloatModes&) = delete;
+  DefaultFloatModes& operator=(const DefaultFloatModes&) = delete;
+
+ private:
+  femode_t saved_{};
+};
 
 /// A counter that threads wait on: they spin briefly, then sleep. It calls the futex itself because
 /// std::atomic::wait neither spins long enough nor wakes a chosen number of threads.
@@ -190,7 +207,8 @@ class Pool {
 
   void start_workers(int wanted) noexcept {
     try {
-      for (; workers_ < wanted; ++workers_) std::thread(&Pool::serve, this, workers_ + 1).detach();
+      for (; workers_ < wanted; ++workers_)
+        start_on_usable_cores([this, thread = workers_ + 1] { serve(thread); });
     } catch (const std::exception&) {
       return;  // The threads that exist do all the work.
     }
@@ -207,6 +225,7 @@ class Pool {
   }
 
   void work(int thread) noexcept {
+    const DefaultFloatModes modes;
     const Job job = job_;
     int visited = 0;
     i64 index = claim(thread, visited);
@@ -269,6 +288,7 @@ int thread_count() {
 void detail::run_tasks(i64 count, void (*run)(const void* task, i64 index, int thread),
                        const void* task, bool in_runs) {
   const Job job = {run, task, count, Interruptible::current(), in_runs && count < Run::kNone};
+  const DefaultFloatModes modes;
   // While another call has the pool, this one makes progress alone.
   for (i64 index = 0; index < count; ++index) {
     if (count - index > 1 && thread_count() > 1 && pool().try_run(job, index)) return;

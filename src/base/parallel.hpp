@@ -14,7 +14,8 @@ void run_tasks(i64 count, void (*run)(const void* task, i64 index, int thread), 
 
 /// Calls `task(index, thread)` for every index in [0, count), and rethrows the first exception.
 /// `thread` is below `thread_count()` and is unique among this call's running tasks. It may be
-/// called from several threads at once, from inside a task, and after a fork.
+/// called from several threads at once, from inside a task, and after a fork. Tasks have the
+/// default floating-point modes.
 template <class Task>
 void parallel_for(i64 count, const Task& task) {
   detail::run_tasks(

@@ -25,7 +25,10 @@ template <class Task>
 void share_out(i64 count, i64 bytes, const Task& task) {
   constexpr i64 kFewestBytes = 64 * 1024;
   if (bytes >= kFewestBytes) return parallel_for_in_runs(count, task);
-  for (i64 index = 0; index < count; ++index) task(index);
+  // As one task, so that it has the same floating-point modes.
+  parallel_for_in_runs(1, [&](i64 /*only*/) {
+    for (i64 index = 0; index < count; ++index) task(index);
+  });
 }
 
 /// Calls `visit(row)` for every row, in tasks that are large enough to be worth a thread.
