@@ -132,12 +132,12 @@ bool enable_amx() {
 #endif
 
 template <KernelSource kExact, KernelSource kBytes = kExact>
-Path path(std::string_view name) {
+Path path(std::string_view name, int vector_bytes) {
   static const CpuBackend backends[2][2] = {
       {CpuBackend(kExact), CpuBackend(bytes_or_exact<kBytes, kExact>)},
       {CpuBackend(invariant<kExact>), CpuBackend(invariant<bytes_or_exact<kBytes, kExact>>)}};
   return {
-      name, [](const Numerics& numerics) -> const backend::Backend& {
+      name, vector_bytes, [](const Numerics& numerics) -> const backend::Backend& {
         return backends[numerics.batch_invariant ? 1 : 0][numerics.activation_bits == 8 ? 1 : 0];
       }};
 }
@@ -153,18 +153,18 @@ std::vector<Path> detect_paths() {
                       __builtin_cpu_supports("avx512vl");
   const bool vnni = __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512vbmi");
   const auto add_avx512 = [&]<KernelSource kExact>(std::string_view name) {
-    paths.push_back(vnni ? path<kExact, avx512vnni_byte_kernel>(name) : path<kExact>(name));
+    paths.push_back(vnni ? path<kExact, avx512vnni_byte_kernel>(name, 64) : path<kExact>(name, 64));
   };
   const bool bf16 = avx512 && __builtin_cpu_supports("avx512bf16");
   // The permission is the whole process's, and makes its signal frames larger.
   const std::string wanted = environment("TURNOUT_CPU_ISA");
   if (bf16 && vnni && (wanted.empty() || wanted == "amx") && enable_amx())
-    paths.push_back(path<amx_kernel, amx_byte_kernel>("amx"));
+    paths.push_back(path<amx_kernel, amx_byte_kernel>("amx", 64));
   if (bf16) add_avx512.operator()<avx512bf16_kernel>("avx512bf16");
   if (avx512) add_avx512.operator()<avx512_kernel>("avx512");
-  if (avx2) paths.push_back(path<avx2_kernel, avx2_byte_kernel>("avx2"));
+  if (avx2) paths.push_back(path<avx2_kernel, avx2_byte_kernel>("avx2", 32));
 #endif
-  paths.push_back(path<portable_kernel>("portable"));
+  paths.push_back(path<portable_kernel>("portable", 16));
   return paths;
 }
 

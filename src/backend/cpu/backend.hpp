@@ -10,6 +10,7 @@ namespace turnout::cpu {
 /// The back ends for one instruction set.
 struct Path {
   std::string_view name;
+  int vector_bytes;
   const backend::Backend& (*backend)(const Numerics& numerics);
 };
 

@@ -1,10 +1,12 @@
 #pragma once
 
+#include <array>
 #include <span>
 
 #include "base/float_bits.hpp"
 #include "base/integers.hpp"
 #include "base/rows.hpp"
+#include "quant/layout.hpp"
 
 namespace turnout::cpu {
 
@@ -29,9 +31,14 @@ auto with_float_type(DType dtype, const Visit& visit) {
   return visit(Half<bf16_to_float, float_to_bf16>{});
 }
 
+template <class Type>
+auto* element_of(const Rows& rows, i64 row, i64 column) {
+  return static_cast<typename Type::Element*>(rows.data) + row * rows.stride + column;
+}
+
 /// Fills `values` from one row of float32, float16 or bfloat16, starting at `column`. Whatever lies
 /// past the end of the row reads as zero.
-void read_floats(const Rows& rows, i64 row, i64 column, std::span<float> values);
+[[gnu::noinline]] void read_floats(const Rows& rows, i64 row, i64 column, std::span<float> values);
 
 /// The same for the row whose columns are `order[0]`, `order[1]` and so on of this one.
 void read_floats_in_order(const Rows& rows, i64 row, const u32* order, i64 column,
@@ -39,6 +46,28 @@ void read_floats_in_order(const Rows& rows, i64 row, const u32* order, i64 colum
 
 /// The reverse of `read_floats`, rounding to nearest even. Whatever lies past the end of the row is
 /// dropped.
-void write_floats(const Rows& rows, i64 row, i64 column, std::span<const float> values);
+[[gnu::noinline]] void write_floats(const Rows& rows, i64 row, i64 column,
+                                    std::span<const float> values);
+
+/// A row's values in one panel.
+struct alignas(64) PanelFloats : std::array<float, quant::kPanelRows> {};
+
+// These two do the same within `vectorized`, where a whole panel takes a few instructions.
+
+inline void read_panel(const Rows& rows, i64 row, i64 column, PanelFloats& values) {
+  if (rows.width - column < quant::kPanelRows) return read_floats(rows, row, column, values);
+  with_float_type(rows.dtype, [&]<class Type>(Type) {
+    const auto* from = element_of<Type>(rows, row, column);
+    for (int i = 0; i < quant::kPanelRows; ++i) values[i] = Type::widen(from[i]);
+  });
+}
+
+inline void write_panel(const Rows& rows, i64 row, i64 column, const PanelFloats& values) {
+  if (rows.width - column < quant::kPanelRows) return write_floats(rows, row, column, values);
+  with_float_type(rows.dtype, [&]<class Type>(Type) {
+    auto* to = element_of<Type>(rows, row, column);
+    for (int i = 0; i < quant::kPanelRows; ++i) to[i] = Type::narrow(values[i]);
+  });
+}
 
 }  // namespace turnout::cpu

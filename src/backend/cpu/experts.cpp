@@ -14,6 +14,7 @@
 #include "backend/cpu/routing.hpp"
 #include "backend/cpu/row_maps.hpp"
 #include "backend/cpu/tasks.hpp"
+#include "backend/cpu/vectorized.hpp"
 
 namespace turnout::cpu {
 namespace {
@@ -165,15 +166,18 @@ class ExpertsBatch {
               gated ? sigmoid(any_floats(logits)[token * logits.stride + op_.logits()->count - 1])
                     : 1;
           const i64 count = std::min(kColumns, out.width - column);
-          float sums[kColumns] = {};
+          alignas(kCacheLineBytes) float sums[kColumns];
           const auto add = [&](float share, const float* result) {
             for (i64 i = 0; i < count; ++i) sums[i] += share * result[column + i];
           };
-          for (int rank = 0; rank < top_k; ++rank) {
-            const int row = sort_.row_of(token * top_k + rank);
-            if (row != ExpertSort::kSkipped) add(shares[rank], results_ + row * out.width);
-          }
-          if (op_.with_shared) add(gate, shared_results_ + token * out.width);
+          vectorized([&] {
+            std::ranges::fill(sums, 0.0F);
+            for (int rank = 0; rank < top_k; ++rank) {
+              const int row = sort_.row_of(token * top_k + rank);
+              if (row != ExpertSort::kSkipped) add(shares[rank], results_ + row * out.width);
+            }
+            if (op_.with_shared) add(gate, shared_results_ + token * out.width);
+          });
           write_floats(out, token, column, sums);
         });
   }

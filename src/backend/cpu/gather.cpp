@@ -52,7 +52,7 @@ struct Scatter {
   const GroupedRows& sorted;
 
   void operator()(Place place, PartSums<kParts>& parts) const {
-    write_floats(out, sorted.input(place.row), place.panel * kPanelRows, parts[0]);
+    write_panel(out, sorted.input(place.row), place.panel * kPanelRows, parts[0]);
   }
 };
 
@@ -116,9 +116,10 @@ class StridedTile {
   const StridedProduct& product_;
   std::span<const int> slots_;
   i64 first_column_;
-  float a_[kBlockRows][kFloatDepth];
-  alignas(kCacheLineBytes) PanelSums b_[kFloatDepth];
-  alignas(kCacheLineBytes) PanelSums sums_[kBlockRows];
+  // A thread's stack may be too small for these.
+  float (*a_)[kFloatDepth] = reinterpret_cast<float (*)[kFloatDepth]>(thread_memory().activations);
+  PanelSums* b_ = thread_memory().sums[1];
+  PanelSums* sums_ = thread_memory().sums[0];
 };
 
 }  // namespace

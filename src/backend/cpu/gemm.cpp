@@ -2,18 +2,12 @@
 
 #include <memory>
 
-#include "backend/cpu/vectorized.hpp"
-
 namespace turnout::cpu {
-namespace {
 
-/// It is no part of the workspace, so that it stays mapped and in its core's cache between calls.
 BlockMemory& thread_memory() {
   thread_local const auto memory = std::make_unique_for_overwrite<BlockMemory>();
   return *memory;
 }
-
-}  // namespace
 
 BlockSums::BlockSums(const Kernel& kernel, std::span<const std::byte* const> tokens,
                      const quant::PackedWeight& weight, int expert, PanelRange range, int parts)
@@ -37,15 +31,6 @@ BlockSums::BlockSums(const Kernel& kernel, std::span<const std::byte* const> tok
   }
   for (i64 i = 0; i < count; ++i)
     kernel.multiply({panels[i], layout.chunks(), tokens, memory_.sums[i]});
-}
-
-void BlockSums::read(int row, i64 panel, std::span<PanelFloats> parts) const {
-  for (PanelFloats& part : parts) {
-    vectorized([sums = memory_.sums[panel][row], scales = row_scales_[panel], &part] {
-      for (int i = 0; i < quant::kPanelRows; ++i) part[i] = sums[i] * scales[i];
-    });
-    panel += panels_;
-  }
 }
 
 DenseRows dense_rows(const Kernel& kernel, i64 rows, i64 panels) {

@@ -9,9 +9,13 @@
 #include "backend/cpu/row_maps.hpp"
 #include "backend/cpu/staged.hpp"
 #include "backend/cpu/tasks.hpp"
+#include "backend/cpu/vectorized.hpp"
 #include "quant/layout.hpp"
 
 namespace turnout::cpu {
+
+/// It is no part of the workspace, so that it stays mapped and in its core's cache between calls.
+[[nodiscard]] BlockMemory& thread_memory();
 
 /// Panels of one part of a weight.
 struct PanelRange {
@@ -26,7 +30,14 @@ class BlockSums {
             const quant::PackedWeight& weight, int expert, PanelRange range, int parts);
 
   /// One row's sums for one panel of each part, times their row scales.
-  void read(int row, i64 panel, std::span<PanelFloats> parts) const;
+  void read(int row, i64 panel, std::span<PanelFloats> parts) const {
+    for (PanelFloats& part : parts) {
+      const float* sums = memory_.sums[panel][row];
+      const float* scales = row_scales_[panel];
+      for (int i = 0; i < quant::kPanelRows; ++i) part[i] = sums[i] * scales[i];
+      panel += panels_;
+    }
+  }
 
  private:
   BlockMemory& memory_;
@@ -59,13 +70,15 @@ void gemm(const Staged& x, const quant::PackedWeight& weight, const RowMap& rows
     for (int i = 0; i < block.count; ++i) inputs[i] = x.row(rows.input(block.first + i));
     const BlockSums sums(x.kernel(), {inputs, inputs + block.count}, weight, block.expert, own,
                          Epilogue::kParts);
-    for (int row = 0; row < block.count; ++row) {
-      for (i64 panel = 0; panel < own.count; ++panel) {
-        PartSums<Epilogue::kParts> parts;
-        sums.read(row, panel, parts);
-        epilogue(Place{block.first + row, own.first + panel, block.expert}, parts);
+    vectorized([&] {
+      for (int row = 0; row < block.count; ++row) {
+        for (i64 panel = 0; panel < own.count; ++panel) {
+          PartSums<Epilogue::kParts> parts;
+          sums.read(row, panel, parts);
+          epilogue(Place{block.first + row, own.first + panel, block.expert}, parts);
+        }
       }
-    }
+    });
   });
 }
 

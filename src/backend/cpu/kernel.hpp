@@ -13,6 +13,8 @@ namespace turnout::cpu {
 inline constexpr int kCacheLineBytes = 64;
 
 inline constexpr int kMaxStagedChunkBytes = quant::kChunkColumns * sizeof(float) + 16;
+/// The most chunks that one call stages.
+inline constexpr int kStageChunks = 16;
 
 /// One token's sums for the rows of one panel.
 using PanelSums = float[quant::kPanelRows];
@@ -70,9 +72,9 @@ struct PairDecoding {
 /// The vector code for one encoding and one activation type.
 struct Kernel {
   int staged_chunk_bytes = 0;
-  /// Puts one chunk of activations in the order and the precision in which `multiply` reads them.
-  void (*stage)(const float* values, std::byte* staged) = nullptr;
-  /// The same for whole chunks of bfloat16. It is null unless that is quicker.
+  /// Puts chunks of activations in the order and the precision in which `multiply` reads them.
+  void (*stage)(const float* values, i64 chunks, std::byte* staged) = nullptr;
+  /// The same for any number of chunks of bfloat16. It is null unless that is quicker.
   void (*stage_bfloat16)(const u16* values, i64 chunks, std::byte* staged) = nullptr;
   /// A token's sums do not depend on the other tokens of a product.
   void (*multiply)(const PanelProduct& product) = nullptr;

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <type_traits>
 
+#include "backend/cpu/activations.hpp"
 #include "backend/cpu/convert.hpp"
-#include "backend/cpu/epilogues.hpp"
 #include "backend/cpu/tasks.hpp"
 
 namespace turnout::cpu {
@@ -42,7 +42,7 @@ struct GroupIo {
     for (int i = 0; i < std::min(room, kWidth); ++i) place[i * step] = Type::narrow(row.at[i]);
   }
   static float round(float value) { return Type::widen(Type::narrow(value)); }
-  static float silu(float value) { return cpu::silu(value); }
+  static float silu(float value) { return VectorMath::silu(value, 1); }
   static float multiply_add(float a, float b, float c) { return a * b + c; }
 };
 

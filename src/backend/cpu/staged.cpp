@@ -25,7 +25,9 @@ Staged::Staged(std::byte* memory, const Kernel& kernel, i64 columns)
 Staged Staged::in_floats(std::byte* memory, i64 columns) {
   static constexpr int kChunkBytes = quant::kChunkColumns * sizeof(float);
   Kernel copier = {};
-  copier.stage = [](const float* values, std::byte* out) { std::memcpy(out, values, kChunkBytes); };
+  copier.stage = [](const float* values, i64 chunks, std::byte* out) {
+    std::memcpy(out, values, chunks * kChunkBytes);
+  };
   copier.staged_chunk_bytes = kChunkBytes;
   return {memory, copier, columns};
 }
@@ -45,14 +47,17 @@ void Staged::fill_row(i64 row, const Rows& x, i64 x_row, const u32* order) const
     kernel_.stage_bfloat16(static_cast<const u16*>(x.data) + x_row * x.stride, chunk,
                            memory_ + row * stride_);
   }
-  for (; chunk * quant::kChunkColumns < x.width; ++chunk) {
-    float values[quant::kChunkColumns];
+  for (const i64 end = ceil_div(x.width, quant::kChunkColumns); chunk < end;
+       chunk += kStageChunks) {
+    const i64 chunks = std::min<i64>(kStageChunks, end - chunk);
+    alignas(kCacheLineBytes) float room[kStageChunks * quant::kChunkColumns];
+    const std::span values(room, chunks * quant::kChunkColumns);
     if (order == nullptr) {
       read_floats(x, x_row, chunk * quant::kChunkColumns, values);
     } else {
       read_floats_in_order(x, x_row, order, chunk * quant::kChunkColumns, values);
     }
-    store(row, chunk, values);
+    store(row, chunk, room, chunks);
   }
 }
 

@@ -24,8 +24,8 @@ class Staged {
   /// Stages every row of `x`, on all threads, with its columns in `order` if that is not null.
   void fill(const Rows& x, const u32* order = nullptr) const;
   void fill_row(i64 row, const Rows& x, i64 x_row, const u32* order = nullptr) const;
-  void store(i64 row, i64 chunk, const float* values) const {
-    kernel_.stage(values, memory_ + row * stride_ + chunk * kernel_.staged_chunk_bytes);
+  void store(i64 row, i64 chunk, const float* values, i64 chunks = 1) const {
+    kernel_.stage(values, chunks, memory_ + row * stride_ + chunk * kernel_.staged_chunk_bytes);
   }
 
   [[nodiscard]] const std::byte* row(i64 index) const { return memory_ + index * stride_; }

@@ -71,13 +71,6 @@ struct Avx2Bytes : Avx2 {
     return Words(_mm256_shuffle_epi8(_mm256_set_m128i(entries, entries), __m256i(nibbles)));
   }
 
-  static Bytes narrow(Ints lanes) {
-    const auto ints = __m256i(lanes);
-    const __m128i shorts =
-        _mm_packs_epi32(_mm256_castsi256_si128(ints), _mm256_extracti128_si256(ints, 1));
-    return Bytes(_mm_cvtsi128_si64(_mm_packs_epi16(shorts, shorts)));
-  }
-
   static Shorts swap_halves(Shorts a) {
     return __builtin_shufflevector(a, a, 1, 0, 3, 2, 5, 4, 7, 6, 9, 8, 11, 10, 13, 12, 15, 14);
   }

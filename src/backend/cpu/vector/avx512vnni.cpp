@@ -22,8 +22,6 @@ struct Avx512Vnni : Avx512 {
     return Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(weights), __m512i(x)));
   }
 
-  static Bytes narrow(Ints lanes) { return __builtin_convertvector(lanes, Bytes); }
-
   static Words pick_bytes(Words words, u32 starts) {
     const u64 both = starts | u64{starts + 0x20202020U} << 32;
     return Words(

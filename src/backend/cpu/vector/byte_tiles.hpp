@@ -117,7 +117,7 @@ class ByteRounding : public SlabCopy<Isa> {
     // A base is its group's step x 1.5 x 2^23. This keeps a byte's multiple of it finite.
     constexpr float kShrink = 0x1p-7F;
     Floats steps[kSpanChunks];
-    Ints largest[] = {Ints(Floats{} + 0x1p-100F)};
+    auto largest = Ints(Floats{} + 0x1p-100F);
     for (int i = 0; i < chunks; ++i) {
       const auto* last_words = reinterpret_cast<const u8*>(staged + i + 1) - sizeof(Floats);
       steps[i] =
@@ -125,22 +125,21 @@ class ByteRounding : public SlabCopy<Isa> {
       __m512i bytes = _mm512_abs_epi8(load<__m512i, Isa>(staged[i].operands));
       bytes = _mm512_max_epu8(bytes, __m512i(Words(bytes) << 16));
       bytes = _mm512_max_epu8(bytes, __m512i(Words(bytes) << 8));
-      largest[0] =
-          larger(largest[0], __builtin_convertvector(Ints(Words(bytes) >> 24), Floats) * steps[i]);
+      largest =
+          larger(largest, __builtin_convertvector(Ints(Words(bytes) >> 24), Floats) * steps[i]);
     }
-    across_lanes<Isa, true>(largest);
-    const float inverse = kTop * kUnit / Floats(largest[0])[0];
-    Ints total[1] = {};
+    const float top = Floats(across_lanes<Isa, true>(largest))[0];
+    const float inverse = kTop * kUnit / top;
+    Ints total = {};
     for (int i = 0; i < chunks; ++i) {
       const Shorts factors = to_shorts(steps[i] * inverse);
       lines[i][row] = rescale_bytes<Isa>(load<Words, Isa>(staged[i].operands) ^ 0x80808080U,
                                          Words(factors), Words(terms_for(factors, 128, i)));
       if constexpr (kWeightZero > 0)
-        total[0] = Isa::multiply_add(Floats(Words{} + kWeightZero * 0x01010101U),
-                                     Floats(lines[i][row]), total[0]);
+        total = Isa::multiply_add(Floats(Words{} + kWeightZero * 0x01010101U),
+                                  Floats(lines[i][row]), total);
     }
-    across_lanes<Isa, false>(total);
-    return {Floats(largest[0])[0] * (1 / (kTop * kShrink * 0x1.8p23F)), -total[0][0]};
+    return {top * (1 / (kTop * kShrink * 0x1.8p23F)), -across_lanes<Isa, false>(total)[0]};
   }
 
   Ints base_places_ = {};  ///< For each operand of a staged chunk, where in its end its base is.

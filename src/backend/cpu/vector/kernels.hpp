@@ -22,10 +22,9 @@
 //
 //   look_up_floats(words, table)     for each lane, the entry at its lowest four or five bits
 //
-// With a `kPacking` of 4, it gives the first two of these, and the next two or the last three:
+// With a `kPacking` of 4, it gives the first of these, and the next two or the last three:
 //
 //   kByteBits                        the widest codes that it can multiply as bytes
-//   narrow(ints)                     lanes that fit signed bytes, as `Bytes`
 //   look_up_bytes(words, table)      for each byte, the entry at its lowest six bits
 //   pick_bytes(words, starts)        byte i of each word starts at the bit in byte i of `starts`
 //   look_up_nibbles(shorts, table)   for each byte, which is below 16, its entry
@@ -33,6 +32,7 @@
 //   multiply_high(shorts, factor)    the high halves of the products
 #pragma once
 
+#include "backend/cpu/vector/byte_staging.hpp"
 #include "backend/cpu/vector/decode_loop.hpp"
 #include "backend/cpu/vector/decoders.hpp"
 #include "backend/cpu/vector/expanded_loop.hpp"
@@ -86,14 +86,14 @@ consteval Kernel kernel_of() {
   Kernel kernel = {sizeof(StagedChunk<Isa>)};
   if constexpr (Isa::kPacking == 4) {
     if constexpr (requires(Decoder decoder) { decoder.bytes(0, 0); }) {
-      kernel.stage = &stage_chunk<Isa, kGroups, Decoder::kByteUnit, Decoder::kByteZero>;
+      kernel.stage = &ByteStaging<Isa, kGroups, Decoder::kByteUnit, Decoder::kByteZero>::run;
       kernel.multiply = &multiply_encoded<Isa, kEncoding>;
       if constexpr (requires { requires kGroups >= Tiles::kFewestGroups; })
         use_tiles<Isa, Tiles, kEncoding>(kernel);
     }
   } else if constexpr (Isa::kPacking == 1 || Decoder::kBits <= 8 ||
                        kEncoding.element == quant::Element::BFloat16) {
-    kernel.stage = &stage_chunk<Isa, kGroups, 1, 0>;
+    kernel.stage = &stage_floats<Isa, kGroups>;
     if constexpr (Isa::kPacking == 2 && kEncoding.offset == quant::Offset::None)
       kernel.stage_bfloat16 = &stage_pairs<Isa, kGroups>;
     kernel.multiply = &multiply_encoded<Isa, kEncoding>;

@@ -75,6 +75,24 @@ constexpr int alternately(int lane, int lanes) {
   return lane % 2 * lanes + kHalf * lanes / 2 + lane / 2;
 }
 
+template <int kDistance>
+constexpr int partner(int lane, int /*lanes*/) {
+  return lane ^ kDistance;
+}
+
+template <class Isa, bool kLargest, class Ints>
+[[gnu::always_inline]] inline Ints largest_or_sum(Ints a, Ints b) {
+  return kLargest ? (a > b ? a : b) : a + b;
+}
+
+/// Puts the largest or the sum of each `kWidth` neighbouring lanes in all of them.
+template <class Isa, bool kLargest, int kWidth = kLanes<Isa>, class Ints>
+[[gnu::always_inline]] inline Ints across_lanes(Ints lanes) {
+  lanes = largest_or_sum<Isa, kLargest>(lanes, permute<Isa, partner<kWidth / 2>>(lanes, lanes));
+  if constexpr (kWidth > 2) return across_lanes<Isa, kLargest, kWidth / 2>(lanes);
+  return lanes;
+}
+
 /// Word `index` of each lane, from records of `kWords` words that follow each other.
 template <class Isa, int kWords>
 [[gnu::always_inline]] inline auto load_field(const u8* records, int index) {

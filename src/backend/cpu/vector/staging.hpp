@@ -49,88 +49,10 @@ inline constexpr auto kStagedColumns = []() consteval {
   return columns;
 }();
 
-template <int kDistance>
-constexpr int partner(int lane, int /*lanes*/) {
-  return lane ^ kDistance;
-}
-
-/// Puts the largest or the sum of each vector's lanes in all of them. The vectors take turns, since
-/// each step waits for the one before.
-template <class Isa, bool kLargest, int kDistance = kLanes<Isa> / 2, class Ints, int kCount>
-[[gnu::always_inline]] inline void across_lanes(Ints (&vectors)[kCount]) {
-  TURNOUT_UNROLL
-  for (Ints& lanes : vectors) {
-    const Ints others = permute<Isa, partner<kDistance>>(lanes, lanes);
-    lanes = kLargest ? (lanes > others ? lanes : others) : lanes + others;
-  }
-  if constexpr (kDistance > 1) across_lanes<Isa, kLargest, kDistance / 2>(vectors);
-}
-
-/// Rounds a chunk to signed bytes. A code is (byte - `zero`) / `unit`.
 template <class Isa, int kGroups>
-[[gnu::always_inline]] inline void round_to_bytes(const float* values, int unit, int zero,
-                                                  u8* bytes, ByteGroup* groups) {
-  using Floats = typename Isa::Floats;
-  using Ints = typename Isa::Ints;
-  using Words = typename Isa::Words;
+void stage_floats(const float* values, i64 chunks, std::byte* memory) {
   constexpr int kCount = quant::kChunkColumns / kGroups;
-  Ints fields[kGroups] = {};
-  TURNOUT_UNROLL
-  for (int i = 0; i < quant::kChunkColumns; i += kLanes<Isa>) {
-    const Ints magnitudes = load<Ints, Isa>(values + i) & 0x7fffffff;
-    Ints& largest = fields[i / kCount];
-    largest = magnitudes > largest ? magnitudes : largest;
-  }
-  across_lanes<Isa, true>(fields);
-  TURNOUT_UNROLL
-  for (Ints& field : fields) {
-    // The sum carries into the exponent just when the largest would round to 128 steps.
-    field = Ints((Words(field) + 0x10000) >> 23) - 6;
-    field = field > 2 ? field : 2;
-  }
-  Ints totals[kGroups] = {};
-  TURNOUT_UNROLL
-  for (int i = 0; i < quant::kChunkColumns; i += kLanes<Isa>) {
-    const auto inverse = Floats((254 - fields[i / kCount]) << 23);
-    const Ints steps = Ints(Words(load<Floats, Isa>(values + i) * inverse + 0x1.8p23F) << 24) >> 24;
-    const auto narrow = Isa::narrow(steps);
-    std::memcpy(bytes + i, &narrow, sizeof narrow);
-    totals[i / kCount] += steps;
-  }
-  across_lanes<Isa, false>(totals);
-  TURNOUT_UNROLL
-  for (int group = 0; group < kGroups; ++group) {
-    const int total = totals[group][0];
-    const float step = quant::float_from_magnitude(fields[group][0] << 23);
-    // Infinity and NaN overflow the base.
-    const float base = step * (0x1.8p23F / static_cast<float>(unit));
-    groups[group] = {static_cast<float>(total) * step, std::isinf(base) ? NAN : base,
-                     bits_of(base) - static_cast<u32>(zero * total)};
-  }
-}
-
-/// Half a chunk's bytes, whose order is the same in both halves.
-template <class Isa, int kGroups, std::size_t... kAt>
-[[gnu::always_inline]] inline void order_bytes(const u8* bytes, u32* operands,
-                                               std::index_sequence<kAt...>) {
-  using Half [[gnu::vector_size(quant::kChunkColumns / 2)]] = u8;
-  const auto plain = load<Half, Isa>(bytes);
-  const Half ordered = __builtin_shufflevector(plain, plain, kStagedColumns<Isa, kGroups>[kAt]...);
-  std::memcpy(operands, &ordered, sizeof ordered);
-}
-
-template <class Isa, int kGroups, int kByteUnit, int kByteZero>
-void stage_chunk(const float* values, std::byte* memory) {
-  auto& staged = *reinterpret_cast<StagedChunk<Isa>*>(memory);
-  if constexpr (Isa::kPacking == 4) {
-    constexpr int kHalf = quant::kChunkColumns / 2;
-    u8 bytes[quant::kChunkColumns];
-    round_to_bytes<Isa, kGroups>(values, kByteUnit, kByteZero, bytes, staged.groups);
-    for (int i = 0; i < quant::kChunkColumns; i += kHalf)
-      order_bytes<Isa, kGroups>(bytes + i, staged.operands + i / 4,
-                                std::make_index_sequence<kHalf>());
-  } else {
-    constexpr int kCount = quant::kChunkColumns / kGroups;
+  for (auto& staged : std::span(reinterpret_cast<StagedChunk<Isa>*>(memory), chunks)) {
     float ordered[quant::kChunkColumns];
     TURNOUT_PRAGMA(GCC unroll 64)
     for (int i = 0; i < quant::kChunkColumns; ++i)
@@ -153,6 +75,7 @@ void stage_chunk(const float* values, std::byte* memory) {
       }
       staged.groups[group].total = own[0];
     }
+    values += quant::kChunkColumns;
   }
 }
 
