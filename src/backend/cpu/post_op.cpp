@@ -6,6 +6,7 @@
 #include "backend/cpu/activations.hpp"
 #include "backend/cpu/convert.hpp"
 #include "backend/cpu/tasks.hpp"
+#include "backend/cpu/vectorized.hpp"
 
 namespace turnout::cpu {
 namespace {
@@ -46,6 +47,21 @@ struct GroupIo {
   static float multiply_add(float a, float b, float c) { return a * b + c; }
 };
 
+/// The convolutions gain little from wide vectors, as the compiler copies their rows in pieces.
+template <class Io>
+struct VectorSwiGluOp {
+  static void apply(const backend::PostOpParams& given, int begin, int end, int column) {
+    if (given.width - column < Io::kWidth)
+      return backend::SwiGluOp<Io>::apply(given, begin, end, column);
+    vectorized([&given, begin, end, column] {
+      // The compiler makes each row a vector only if it sees here that the strip is whole.
+      const backend::PostOpParams params = given;
+      if (params.width - column >= Io::kWidth)
+        backend::SwiGluOp<Io>::apply(params, begin, end, column);
+    });
+  }
+};
+
 template <template <class> class PostOp>
 void run_with(DType dtype, const backend::PostOpParams& params) {
   constexpr i64 kRunTokens = 32;
@@ -69,7 +85,7 @@ void run_post_op(backend::PostOp post_op, DType dtype, const backend::PostOpPara
   if (post_op == backend::PostOp::CausalConv) return run_with<backend::CausalConvOp>(dtype, params);
   if (post_op == backend::PostOp::GroupedConv)
     return run_with<backend::GroupedConvOp>(dtype, params);
-  run_with<backend::SwiGluOp>(dtype, params);
+  run_with<VectorSwiGluOp>(dtype, params);
 }
 
 }  // namespace turnout::cpu
