@@ -1,15 +1,13 @@
 #include "backend/cpu/experts.hpp"
 
-#include <sys/mman.h>
-
 #include <algorithm>
-#include <cstdint>
 #include <optional>
 #include <span>
 
 #include "backend/cpu/convert.hpp"
 #include "backend/cpu/epilogues.hpp"
 #include "backend/cpu/gemm.hpp"
+#include "backend/cpu/huge_pages.hpp"
 #include "backend/cpu/logits.hpp"
 #include "backend/cpu/routing.hpp"
 #include "backend/cpu/row_maps.hpp"
@@ -20,15 +18,6 @@ namespace turnout::cpu {
 namespace {
 
 using backend::ExpertsOp;
-
-/// `malloc` maps a large workspace anew for each call, and faulting that in through small pages
-/// takes a fifth of a layer's time. A refusal costs only speed.
-void prefer_huge_pages(std::byte* begin, const std::byte* end) {
-  constexpr i64 kPageBytes = i64{2} << 20;
-  const auto skipped = static_cast<i64>(-reinterpret_cast<std::uintptr_t>(begin) % kPageBytes);
-  const i64 pages = (end - begin - skipped) / kPageBytes;
-  if (pages >= 4) madvise(begin + skipped, pages * kPageBytes, MADV_HUGEPAGE);
-}
 
 Rows contiguous(void* data, DType dtype, i64 count, i64 width) {
   return {data, dtype, count, width, width};

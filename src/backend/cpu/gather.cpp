@@ -4,6 +4,7 @@
 
 #include "backend/cpu/convert.hpp"
 #include "backend/cpu/gemm.hpp"
+#include "backend/cpu/huge_pages.hpp"
 #include "backend/cpu/tasks.hpp"
 
 namespace turnout::cpu {
@@ -135,6 +136,7 @@ void gather_qmm(KernelSource kernels, const Rows& x, const quant::PackedWeight& 
   Scratch scratch(arena, out.count, weight.layout.experts, x.width);
   const GroupedRows sorted = scratch.sort(gathering);
   const Staged input(scratch.staged_x, kernels(weight.layout.encoding, x.dtype), x.width);
+  prefer_huge_pages(input.row(0), input.row(std::min(out.count, kBatchTokens)));
   for (std::span<const Block> left = sorted.list; !left.empty();) {
     const int first = left.front().first;
     std::size_t blocks = 0;

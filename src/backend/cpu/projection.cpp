@@ -4,6 +4,7 @@
 
 #include "backend/cpu/epilogues.hpp"
 #include "backend/cpu/gemm.hpp"
+#include "backend/cpu/huge_pages.hpp"
 #include "backend/cpu/post_op.hpp"
 #include "backend/cpu/tasks.hpp"
 
@@ -24,6 +25,7 @@ class DenseProduct {
   void operator()(KernelSource kernels, const Rows& x, const Target& target,
                   const EpilogueFor& epilogue_for) const {
     const Staged input(staged_x_, kernels(target.weight.layout.encoding, x.dtype), x.width);
+    prefer_huge_pages(input.row(0), input.row(std::min(x.count, kBatchTokens)));
     for (i64 first = 0; first < x.count; first += kBatchTokens) {
       const Rows batch = batch_of(x, first);
       input.fill(batch, target.weight.order());
