@@ -84,6 +84,8 @@ class Ggml:
     def weight(self, matrices: Sequence[torch.Tensor], kind: int) -> Handle:
         """In the first type of buffer that can multiply it, as llama.cpp loads a weight."""
         rows, columns = matrices[0].shape
+        if columns % (block := self("blck_size", kind)) != 0:
+            raise SystemExit(f"K is {columns}, but ggml's format needs a multiple of {block}")
         for buffer_type in self._buffer_types:
             context = self.context()
             weight = self("new_tensor_3d", context, kind, columns, rows, len(matrices))
