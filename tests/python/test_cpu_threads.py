@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import assert_close, random, values_of
 
 import turnout as tn
+from support import assert_close, random, values_of
 
 PROGRAM = """
 import ctypes, hashlib, os, signal, sys

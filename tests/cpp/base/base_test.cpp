@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <cfenv>
 #include <cmath>
 #include <stdexcept>
 #include <thread>
@@ -100,6 +101,16 @@ TEST(Parallel, StopsOnceItsCallerHasCancelled) {
                            [] { parallel_for(i64{1} << 60, [](i64, int) {}); }));
   }
   EXPECT_EQ(nested_count(), 600);
+}
+
+TEST(Parallel, TasksRoundToNearestWhateverTheCallerDoes) {
+  std::vector<int> modes(1000, FE_UPWARD);
+  std::fesetround(FE_UPWARD);
+  parallel_for(1, [&](i64, int) { modes[0] = std::fegetround(); });
+  parallel_for_in_runs(999, [&](i64 index) { modes[index + 1] = std::fegetround(); });
+  EXPECT_EQ(std::fegetround(), FE_UPWARD);
+  std::fesetround(FE_TONEAREST);
+  EXPECT_EQ(modes, std::vector<int>(1000, FE_TONEAREST));
 }
 
 TEST(Parallel, WorksAfterAFork) {
