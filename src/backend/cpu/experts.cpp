@@ -1,33 +1,23 @@
 #include "backend/cpu/experts.hpp"
 
-#include <sys/mman.h>
-
 #include <algorithm>
-#include <cstdint>
 #include <optional>
 #include <span>
 
 #include "backend/cpu/convert.hpp"
 #include "backend/cpu/epilogues.hpp"
 #include "backend/cpu/gemm.hpp"
+#include "backend/cpu/huge_pages.hpp"
 #include "backend/cpu/logits.hpp"
 #include "backend/cpu/routing.hpp"
 #include "backend/cpu/row_maps.hpp"
 #include "backend/cpu/tasks.hpp"
+#include "backend/cpu/vectorized.hpp"
 
 namespace turnout::cpu {
 namespace {
 
 using backend::ExpertsOp;
-
-/// `malloc` maps a large workspace anew for each call, and faulting that in through small pages
-/// takes a fifth of a layer's time. A refusal costs only speed.
-void prefer_huge_pages(std::byte* begin, const std::byte* end) {
-  constexpr i64 kPageBytes = i64{2} << 20;
-  const auto skipped = static_cast<i64>(-reinterpret_cast<std::uintptr_t>(begin) % kPageBytes);
-  const i64 pages = (end - begin - skipped) / kPageBytes;
-  if (pages >= 4) madvise(begin + skipped, pages * kPageBytes, MADV_HUGEPAGE);
-}
 
 Rows contiguous(void* data, DType dtype, i64 count, i64 width) {
   return {data, dtype, count, width, width};
@@ -165,15 +155,18 @@ class ExpertsBatch {
               gated ? sigmoid(any_floats(logits)[token * logits.stride + op_.logits()->count - 1])
                     : 1;
           const i64 count = std::min(kColumns, out.width - column);
-          float sums[kColumns] = {};
+          alignas(kCacheLineBytes) float sums[kColumns];
           const auto add = [&](float share, const float* result) {
             for (i64 i = 0; i < count; ++i) sums[i] += share * result[column + i];
           };
-          for (int rank = 0; rank < top_k; ++rank) {
-            const int row = sort_.row_of(token * top_k + rank);
-            if (row != ExpertSort::kSkipped) add(shares[rank], results_ + row * out.width);
-          }
-          if (op_.with_shared) add(gate, shared_results_ + token * out.width);
+          vectorized([&] {
+            std::ranges::fill(sums, 0.0F);
+            for (int rank = 0; rank < top_k; ++rank) {
+              const int row = sort_.row_of(token * top_k + rank);
+              if (row != ExpertSort::kSkipped) add(shares[rank], results_ + row * out.width);
+            }
+            if (op_.with_shared) add(gate, shared_results_ + token * out.width);
+          });
           write_floats(out, token, column, sums);
         });
   }

@@ -4,6 +4,7 @@
 
 #include "backend/cpu/convert.hpp"
 #include "backend/cpu/gemm.hpp"
+#include "backend/cpu/huge_pages.hpp"
 #include "backend/cpu/tasks.hpp"
 
 namespace turnout::cpu {
@@ -52,7 +53,7 @@ struct Scatter {
   const GroupedRows& sorted;
 
   void operator()(Place place, PartSums<kParts>& parts) const {
-    write_floats(out, sorted.input(place.row), place.panel * kPanelRows, parts[0]);
+    write_panel(out, sorted.input(place.row), place.panel * kPanelRows, parts[0]);
   }
 };
 
@@ -116,9 +117,10 @@ class StridedTile {
   const StridedProduct& product_;
   std::span<const int> slots_;
   i64 first_column_;
-  float a_[kBlockRows][kFloatDepth];
-  alignas(kCacheLineBytes) PanelSums b_[kFloatDepth];
-  alignas(kCacheLineBytes) PanelSums sums_[kBlockRows];
+  // A thread's stack may be too small for these.
+  float (*a_)[kFloatDepth] = reinterpret_cast<float (*)[kFloatDepth]>(thread_memory().activations);
+  PanelSums* b_ = thread_memory().sums[1];
+  PanelSums* sums_ = thread_memory().sums[0];
 };
 
 }  // namespace
@@ -134,6 +136,7 @@ void gather_qmm(KernelSource kernels, const Rows& x, const quant::PackedWeight& 
   Scratch scratch(arena, out.count, weight.layout.experts, x.width);
   const GroupedRows sorted = scratch.sort(gathering);
   const Staged input(scratch.staged_x, kernels(weight.layout.encoding, x.dtype), x.width);
+  prefer_huge_pages(input.row(0), input.row(std::min(out.count, kBatchTokens)));
   for (std::span<const Block> left = sorted.list; !left.empty();) {
     const int first = left.front().first;
     std::size_t blocks = 0;
