@@ -69,16 +69,29 @@ void relax() {
 /// Decoders pass small codes through subnormals, which `torch.set_flush_denormal` would make zero.
 class DefaultFloatModes {
  public:
-  DefaultFloatModes() {
-    fegetmode(&saved_);
-    fesetmode(FE_DFL_MODE);
+#ifdef __x86_64__  // The portable calls take ten times as long, since they save the x87's state
+                   // too.
+  DefaultFloatModes() : saved_(__builtin_ia32_stmxcsr()) {
+    constexpr unsigned kOnlyTrapsMasked = 0x1f80;
+    __builtin_ia32_ldmxcsr(kOnlyTrapsMasked);
   }
-  ~DefaultFloatModes() { fesetmode(&saved_); }
+  ~DefaultFloatModes() { __builtin_ia32_ldmxcsr(saved_); }
+#else
+  DefaultFloatModes() {
+    std::fegetenv(&saved_);
+    std::fesetenv(FE_DFL_ENV);
+  }
+  ~DefaultFloatModes() { std::fesetenv(&saved_); }
+#endif
   DefaultFloatModes(const DefaultFloatModes&) = delete;
   DefaultFloatModes& operator=(const DefaultFloatModes&) = delete;
 
  private:
-  femode_t saved_{};
+#ifdef __x86_64__
+  unsigned saved_;
+#else
+  std::fenv_t saved_{};
+#endif
 };
 
 /// A counter that threads wait on: they spin briefly, then sleep. It calls the futex itself because

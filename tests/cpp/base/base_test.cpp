@@ -104,13 +104,19 @@ TEST(Parallel, StopsOnceItsCallerHasCancelled) {
 }
 
 TEST(Parallel, TasksRoundToNearestWhateverTheCallerDoes) {
-  std::vector<int> modes(1000, FE_UPWARD);
+  const auto sum = [] {
+    const volatile float tiny = 1e-20F;
+    const volatile float rounded = 1 + tiny;
+    return rounded;
+  };
+  std::vector<float> sums(1000);
   std::fesetround(FE_UPWARD);
-  parallel_for(1, [&](i64, int) { modes[0] = std::fegetround(); });
-  parallel_for_in_runs(999, [&](i64 index) { modes[index + 1] = std::fegetround(); });
-  EXPECT_EQ(std::fegetround(), FE_UPWARD);
+  parallel_for(1, [&](i64, int) { sums[0] = sum(); });
+  parallel_for_in_runs(999, [&](i64 index) { sums[index + 1] = sum(); });
+  const float own = sum();
   std::fesetround(FE_TONEAREST);
-  EXPECT_EQ(modes, std::vector<int>(1000, FE_TONEAREST));
+  EXPECT_GT(own, 1);
+  EXPECT_EQ(sums, std::vector<float>(1000, 1));
 }
 
 TEST(Parallel, WorksAfterAFork) {
