@@ -14,6 +14,7 @@ std::optional<std::string> read_quantization_file(const Json& config, const Path
 std::shared_ptr<const Importer> importer_for(const Json& config,
                                              const std::optional<std::string>& file_text,
                                              const Path& folder) {
+  refuse_rotations(config);
   std::optional<Json> settings = config.find("quantization_config");
   if (!settings) settings = text_config(config).find("quantization_config");
   if (!settings) settings = config.find("compression_config");  // Early compressed-tensors.

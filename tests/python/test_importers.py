@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import turnout as tn
+from models import write_model
 from producers import PRODUCERS, pack_gpt_oss
 from support import random, values_of
 from turnout._core import Importer
@@ -211,6 +212,62 @@ def test_a_scheme_that_does_not_load_is_refused_before_any_tensor(change, cause)
     config["config_groups"]["group_0"]["weights"] |= change
     with pytest.raises(tn.CheckpointError, match=f"{NAME}.*{cause}"):
         Importer(config).scheme(NAME)
+
+
+@pytest.mark.parametrize("producer", ["modelopt", "awq", "gptq", "fp8-blocks", "ct-w4a16"])
+def test_rotations_are_refused_under_any_quant_method(producer):
+    config = PRODUCERS[producer].config()
+    for change, key in [
+        ({"rotation_config": {"block_size": 32}}, "rotation_config"),
+        ({"transform_config": {"config_groups": {}}}, "transform_config"),
+        ({"rotation": "hadamard"}, "rotation"),
+        ({"spinquant_config": {"r4": True}}, "spinquant_config.r4"),
+        ({"spinquant_config": {"r1": True, "online_r1_rotation": True}}, "online_r1_rotation"),
+    ]:
+        with pytest.raises(tn.CheckpointError, match=f"{key} changes what the weights compute"):
+            Importer(config | change)
+    folded = {"r1": True, "r2": True, "r3": True, "r4": False, "online_r1_rotation": False}
+    unset = {"spinquant_config": folded, "transform_config": {}, "rotation": None}
+    assert Importer(config | unset).scheme(NAME) == Importer(config).scheme(NAME)
+
+
+def test_the_rotation_of_an_unquantized_model_is_refused(tmp_path):
+    config = {"model_type": "llama", "rotation_config": {"block_size": 32}}
+    checkpoint = tn.Checkpoint(write_model(tmp_path, {f"{NAME}.weight": random(8, 32)}, config))
+    with pytest.raises(tn.CheckpointError, match="rotation_config changes"):
+        checkpoint.weight(NAME)
+
+
+def test_fp8_scales_that_divide_are_refused():
+    config = PRODUCERS["fp8-blocks"].config() | {"weight_scale_semantics": "multiplier"}
+    assert Importer(config | {"dynamic": {"-:up": False}}).scheme(NAME)["format"] == "fp8"
+    divide = {"weight_scale_semantics": "inverse"}
+    for change, cause in [
+        (divide, 'weight_scale_semantics is "inverse"'),
+        ({"dynamic": {"up": divide}}, 'up.weight_scale_semantics is "inverse"'),
+        ({"dynamic": {"up": {"weight_block_size": [96, 128]}}}, r"is \[96,128\]"),
+    ]:
+        with pytest.raises(tn.CheckpointError, match=cause):
+            Importer(config | change)
+
+
+@pytest.mark.parametrize(("key", "value"), [("expert_dtype", "fp4"), ("store_dtype", "mxfp4")])
+def test_4_bit_experts_of_an_fp8_model_are_refused_by_name(key, value):
+    importer = Importer(PRODUCERS["fp8-blocks"].config() | {key: value})
+    assert importer.scheme("model.layers.0.self_attn.q_proj")["format"] == "fp8"
+    with pytest.raises(tn.CheckpointError, match=f'{key} is "{value}"'):
+        importer.scheme(NAME)
+    with pytest.raises(tn.CheckpointError, match=f'{key} is "{value}"'):
+        importer.codes(NAME, {"weight": torch.ones(256, 256).char()}, SHAPE)
+
+
+def test_other_spellings_of_a_config():
+    nested = {"quant_method": "modelopt", "quantization": {"quant_algo": "MXFP8"}}
+    assert Importer(nested).scheme(NAME)["format"] == "mxfp8"
+    config = PRODUCERS["ct-fp8-blocks"].config()
+    expected = Importer(config).scheme(NAME)
+    config["config_groups"]["group_0"]["weights"]["block_structure"] = "128x128"
+    assert Importer(config).scheme(NAME) == expected
 
 
 def test_bad_configs_are_refused():

@@ -250,6 +250,8 @@ def test_a_symmetric_module_among_asymmetric_ones_keeps_its_zero_points():
     [
         ("awq", {"version": "gemv_fast"}, 'version is "gemv_fast"'),
         ("awq", {"backend": "llm-awq"}, 'backend is "llm-awq"'),
+        ("awq", {"pack_method": "order"}, 'pack_method is "order"'),
+        ("awq", {"export": {"pack_method": "order"}}, 'export.pack_method is "order"'),
         ("awq", {"bits": 8, "zero_point": False}, "has bits 8"),
         ("gptq", {"bits": 6}, "has bits 6"),
         ("gptq", {"group_size": 16}, "group_size 16"),

@@ -35,7 +35,6 @@ Packing auto_round_packing(const Json& settings) {
 }
 
 void require_plain_integers(const Json& settings) {
-  refuse_transforms(settings, {"rotation_config", "hadamard_config", "transform_config"});
   const std::optional<Json> type = settings.find("data_type");
   if (type && !type->string().starts_with("int"))
     type->reject("is ", type->excerpt(), ", but of AutoRound's types only \"int\" loads");
@@ -51,6 +50,7 @@ class AutoRound final : public KFirstImporter {
     for (const auto& [key, entry] : members_of(settings, "extra_config")) {
       std::optional<Scheme> scheme;
       if (entry.integer_or("bits", 1, 64, usual.bits) < 16) {
+        refuse_transforms(entry);
         require_plain_integers(entry);
         allow(scheme.emplace(read_integer_scheme(entry, packing(), usual)));
       }

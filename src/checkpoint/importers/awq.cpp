@@ -20,7 +20,11 @@ class Awq final : public KFirstImporter {
     }
     if (settings.string_or("backend", "") == "llm-awq")
       settings.at("backend").reject("is \"llm-awq\", but only AutoAWQ's packing loads");
-    refuse_transforms(settings, {"rotation", "adapter"});
+    // Quark may pack a word's outputs in their natural order.
+    std::optional<Json> method = settings.find("pack_method");
+    if (!method) method = settings.find("export").value_or(settings).find("pack_method");
+    if (method && method->string() != "reorder")
+      method->reject("is ", method->excerpt(), R"(, but only "reorder", AutoAWQ's packing, loads)");
     allow(read_integer_scheme(settings, Packing::Awq, {"int", 4, 128, true}));
   }
 

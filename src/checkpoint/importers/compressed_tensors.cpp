@@ -18,8 +18,7 @@ constexpr int kZeroPointsPerWord = 8;
 
 // The config.
 
-void refuse_other_compression(const Json& settings) {
-  refuse_transforms(settings, {"transform_config", "moe_sparsity_config"});
+void refuse_sparse_storage(const Json& settings) {
   const std::optional<Json> sparsity = settings.find("sparsity_config");
   if (sparsity && sparsity->string_or("format", "dense") != "dense") {
     sparsity->reject("has the format ", sparsity->at("format").excerpt(),
@@ -42,7 +41,7 @@ std::optional<Scheme> read_scheme(const Json& weights) {
 }
 
 std::vector<Scheme> read_schemes(const Json& settings) {
-  refuse_other_compression(settings);
+  refuse_sparse_storage(settings);
   std::vector<Scheme> schemes;
   for (const auto& [name, group] : members_of(settings, "config_groups")) {
     const std::optional<Json> weights = group.find("weights");

@@ -17,7 +17,9 @@ void require_dtype(const NamedTensor& tensor, std::initializer_list<DType> allow
 void require_float(const NamedTensor& tensor);
 
 /// Whether a block size in a config is the one that loads.
-[[nodiscard]] inline bool is_fp8_block(const Json& block) { return block.excerpt() == "[128,128]"; }
+[[nodiscard]] inline bool is_fp8_block(const Json& block) {
+  return block.excerpt() == "[128,128]" || block.excerpt() == R"("128x128")";
+}
 
 /// The steps that importers share to fill in a StoredWeight, and to check it against the config.
 class Describer {

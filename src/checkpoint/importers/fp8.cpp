@@ -16,16 +16,32 @@ int block_size(const Json& settings) {
   return block ? kFp8Block : 0;
 }
 
+/// GPTQModel writes this layout too, with a `weight_scale_inv` that may really be an inverse.
+void require_multipliers(const Json& settings) {
+  const std::optional<Json> meaning = settings.find("weight_scale_semantics");
+  if (meaning && in_upper_case(meaning->string()) != "MULTIPLIER")
+    meaning->reject("is ", meaning->excerpt(), ", but only FP8 scales that multiply load");
+}
+
 class FineGrainedFp8 final : public Importer {
  public:
   explicit FineGrainedFp8(const Json& settings)
-      : Importer(kFineGrainedFp8, {{"float", 8, block_size(settings)}}), settings_(settings) {}
+      : Importer(kFineGrainedFp8, {{"float", 8, block_size(settings)}}), settings_(settings) {
+    require_multipliers(settings);
+    if (!settings.find("weight_scale_semantics")) return;
+    for (const auto& [pattern, entry] : members_of(settings, "dynamic")) {
+      if (pattern.starts_with("-:")) continue;
+      require_multipliers(entry);
+      static_cast<void>(block_size(entry));  // Other blocks may give the scales the same shape.
+    }
+  }
 
   [[nodiscard]] Declaration declare(const ModuleName& module) const override {
     // Configs need not list the head, the embeddings or the routers.
     if (module.name.ends_with("lm_head") || !is_projection(module.name) ||
         module.is_listed(settings_, {"modules_to_not_convert", "ignored_layers"}))
       return {};
+    check_supported(module.name);
     const int block = block_size(settings_);
     Declaration declared = {
         Format::Fp8,
@@ -39,6 +55,17 @@ class FineGrainedFp8 final : public Importer {
   }
 
  private:
+  void check_supported(const std::string& module) const override {
+    if (module.find(".experts.") == std::string::npos && !module.ends_with(".experts")) return;
+    for (const char* key : {"expert_dtype", "store_dtype"}) {
+      const std::optional<Json> type = settings_.find(key);
+      if (type && type->string().ends_with("fp4")) {
+        type->reject("is ", type->excerpt(),
+                     ", but under this quant_method only experts in FP8 load");
+      }
+    }
+  }
+
   void recognize(Describer& describer) const override {
     if (describer.codes.dtype == DType::Float8E4M3) return describer.take_fp8("scale_inv");
     describer.take_unquantized();

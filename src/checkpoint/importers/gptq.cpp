@@ -43,7 +43,6 @@ class Gptq final : public KFirstImporter {
       : KFirstImporter(kGptq, gptq_packing(settings), gptq_may_reorder(settings)),
         head_(settings.boolean_or("lm_head", false)),
         chosen_(strings_of(settings, "modules_in_block_to_quantize")) {
-    refuse_transforms(settings, {"rotation", "adapter"});
     const Scheme usual = read_integer_scheme(settings, packing());
     allow(usual);
     for (const auto& [key, entry] : members_of(settings, "dynamic")) {
@@ -51,7 +50,7 @@ class Gptq final : public KFirstImporter {
         skipped_.emplace_back(key.substr(2));
         continue;
       }
-      refuse_transforms(entry, {"adapter"});
+      refuse_transforms(entry);
       const Scheme scheme = read_integer_scheme(entry, packing(), usual);
       allow(scheme);
       overrides_.push_back({std::string(key.substr(key.starts_with("+:") ? 2 : 0)), entry, scheme});

@@ -135,6 +135,8 @@ class Importer : public std::enable_shared_from_this<Importer> {
  protected:
   /// For a constructor: adds to `schemes`.
   void allow(const Scheme& scheme);
+  /// Refuses a module that the config gives a storage that does not load.
+  virtual void check_supported(const std::string& /*module*/) const {}
   /// Fills in the weight, whose codes have been found. By default it takes FP8 and float weights.
   virtual void recognize(Describer& describer) const;
 

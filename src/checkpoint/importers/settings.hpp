@@ -1,7 +1,6 @@
 // What importers share to read a quantization config.
 #pragma once
 
-#include <initializer_list>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -20,8 +19,11 @@ namespace turnout::checkpoint {
 /// The strings of a member that is one string, or lists of them at any depth.
 [[nodiscard]] std::vector<std::string> strings_of(const Json& settings, std::string_view key);
 
-/// Refuses any of these keys that is set. Each turns on a rotation, an adapter or the like.
-void refuse_transforms(const Json& settings, std::initializer_list<const char*> keys);
+/// Refuses a key that turns on a rotation, an adapter or the like. Tools write each other's
+/// layouts, so any of these keys may come with any quant_method.
+void refuse_transforms(const Json& settings);
+/// The same for a model's whole config, where AutoRound names the rotations of an unquantized one.
+void refuse_rotations(const Json& config);
 
 /// Whether settings that have no quant_method are MLX's.
 [[nodiscard]] bool is_mlx(const Json& settings);

@@ -42,16 +42,20 @@ bool is_written_by(const Producer& producer, const StoredWeight& weight) {
 
 std::shared_ptr<const Importer> open_importer(const std::optional<Json>& settings) {
   if (!settings) return kUnquantized.open(Json::parse("{}", {}));
-  // hf_quant_config.json and some of ModelOpt's other exports have no quant_method.
-  if (!settings->find("quant_method")) {
+  const bool has_method = settings->find("quant_method").has_value();
+  // MLX's other keys are the names of modules.
+  if (!has_method && !settings->find("quant_algo") && is_mlx(*settings))
+    return kMlx.open(*settings);
+  refuse_transforms(*settings);
+  // hf_quant_config.json has no quant_method, and nests its settings. vLLM adds one, such as
+  // "modelopt_fp4".
+  if (!has_method || settings->at("quant_method").string().starts_with(kModelOpt.quant_method)) {
     if (settings->find("quant_algo")) return kModelOpt.open(*settings);
     if (const std::optional<Json> nested = settings->find("quantization"))
       return kModelOpt.open(*nested);
-    if (is_mlx(*settings)) return kMlx.open(*settings);
+    if (has_method) return kModelOpt.open(*settings);
   }
   const Json method = settings->at("quant_method");
-  // vLLM writes "modelopt_fp4" and the like.
-  if (method.string().starts_with(kModelOpt.quant_method)) return kModelOpt.open(*settings);
   std::string known;
   for (const Producer* producer : kProducers) {
     if (method.string() == producer->quant_method) return producer->open(*settings);
@@ -61,6 +65,7 @@ std::shared_ptr<const Importer> open_importer(const std::optional<Json>& setting
 }
 
 StoredWeight Importer::describe(const Module& module) const {
+  check_supported(module.name);
   const NamedTensor& codes =
       module.tensors.at(codes_name(module.tensors, module.name).value_or(module.name + ".weight"));
   StoredWeight weight;
