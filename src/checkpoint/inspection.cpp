@@ -8,6 +8,7 @@
 #include "checkpoint/checkpoint_data.hpp"
 #include "checkpoint/contents.hpp"
 #include "checkpoint/language_model.hpp"
+#include "checkpoint/mlx_changes.hpp"
 #include "checkpoint/stored_layer.hpp"
 
 namespace turnout::checkpoint {
@@ -62,6 +63,10 @@ class Inspector {
   Inspection run() && {
     for (const std::string& name : store_.names_under("")) {
       if (is_needed(name)) attempt("the index", [&] { (void)store_.at(name); });
+    }
+    for (const StoredTensor* tensor : tensors_) {
+      if (model_.name_of(tensor->name))
+        attempt("MLX", [&] { refuse_if_changed_by_mlx(config_, *tensor); });
     }
     if (result_.architecture) {
       for (const int layer : result_.architecture->moe_layers)

@@ -24,13 +24,14 @@ struct ExpertNames {
   const char* down;
 };
 
-constexpr std::array<ExpertNames, 6> kExpertNames = {{
+constexpr std::array<ExpertNames, 7> kExpertNames = {{
     {"experts.", "gate_proj", "up_proj", "down_proj"},
     {"experts.", "w1", "w3", "w2"},
     {"experts.", "gate_up_proj", nullptr, "down_proj"},
     {"", "input_linear", nullptr, "output_linear"},
     {"switch_mlp.", "gate_proj", "up_proj", "down_proj"},
     {"switch_mlp.", "fc1", nullptr, "fc2"},
+    {"experts.switch_glu.", "gate_proj", "up_proj", "down_proj"},
 }};
 
 /// Finds the tensors of one block, and checks their shapes.

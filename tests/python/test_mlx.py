@@ -8,9 +8,11 @@ from safetensors.torch import load_file
 
 import turnout as tn
 from models import assert_matches_transformers, read_config, save_model, write_model
+from moe_types import errors, load, own_model, save_shrunk
 from producers import pack_mlx
 from support import random, values_of
 from turnout._core import Importer, model_contents
+from turnout.cli import main
 
 NAME = "model.layers.0.self_attn.q_proj"
 AFFINE = [(2, 64), (3, 32), (4, 64), (5, 128), (6, 64), (8, 32)]
@@ -110,6 +112,43 @@ def test_gpt_oss_has_separate_stacks_with_biases(tmp_path):
     assert_matches_transformers(tn.Checkpoint(folder).moe(1), plain)
 
 
+def test_gemma4_has_its_stacks_under_switch_glu(tmp_path):
+    plain = save_shrunk(tmp_path / "plain", "gemma4_text")
+    tensors = load_file(plain / "model.safetensors")
+    stored = {name: tensor for name, tensor in tensors.items() if ".experts." not in name}
+    for name in tensors.keys() - stored.keys():
+        parts, tensors[name] = pack_mlx(tensors[name], SCHEMES[1])
+        halves = ["gate", "up"] if name.endswith("gate_up_proj") else ["down"]
+        for index, half in enumerate(halves):
+            module = f"{name.rpartition('.')[0]}.switch_glu.{half}_proj"
+            stored |= {f"{module}.{k}": t.chunk(len(halves), 1)[index] for k, t in parts.items()}
+    config = read_config(plain)
+    write_model(plain, tensors, config)
+    folder = write_model(tmp_path / "mlx", stored, config | {"quantization": SCHEMES[1]})
+    assert errors(load(folder), own_model(plain)).max() < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "shape", "cause"),
+    [
+        ("qwen3.5", "linear_attn.conv1d", (256, 4, 1), "transposed the convolutions"),
+        ("deepseek", "self_attn.unembed_out", (2, 128, 128), "split kv_b_proj"),
+        ("qwen3-next", "mlp.switch_mlp.down_proj", (6, 256, 128), "added 1 to the norms"),
+    ],
+)
+def test_a_model_that_mlx_has_rewritten_is_refused(tmp_path, capsys, family, name, shape, cause):
+    folder = save_model(tmp_path / "model", family)
+    tensors = load_file(folder / "model.safetensors")
+    tensors[f"model.layers.0.{name}.weight"] = random(*shape)
+    write_model(folder, tensors, read_config(folder))
+    with pytest.raises(tn.CheckpointError, match=cause):
+        load(folder)
+    for words in (["inspect", folder], ["quantize", folder, tmp_path / "out", "--format", "w8"]):
+        assert main([str(word) for word in words]) == 1
+        assert name in capsys.readouterr().err
+    assert tn.Checkpoint(folder).moe(1).hidden_size == 256
+
+
 @pytest.mark.parametrize(
     ("settings", "change", "cause"),
     [
@@ -124,6 +163,7 @@ def test_gpt_oss_has_separate_stacks_with_biases(tmp_path):
         ({}, {"biases": None}, "no tensor.*biases"),
         ({}, {"biases": torch.zeros(8, 1)}, "biases' has the shape"),
         ({}, {"biases": torch.full((8, 2), torch.nan)}, r"bias at \[0, 0\] is NaN"),
+        ({}, {"global_scale": torch.ones(1)}, "global_scale' would change the result"),
         ({}, {"lora_a": torch.ones(128, 2)}, "lora_a' would change the result"),
     ],
 )

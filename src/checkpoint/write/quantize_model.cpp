@@ -11,6 +11,7 @@
 
 #include "checkpoint/checkpoint_data.hpp"
 #include "checkpoint/contents.hpp"
+#include "checkpoint/mlx_changes.hpp"
 #include "checkpoint/model_folder.hpp"
 #include "checkpoint/quantizing.hpp"
 #include "checkpoint/stored_layer.hpp"
@@ -78,6 +79,7 @@ class Plan {
       add_experts(layers_.emplace_back(finder_, architecture_, layer));
     const std::vector<const StoredTensor*> tensors = source_.store.tensors_under("");
     for (const StoredTensor* tensor : tensors) {
+      if (decoder_layer_of(tensor->name)) refuse_if_changed_by_mlx(source_.config, *tensor);
       if (method_ != "none" && !replaced_.contains(tensor)) claim_companions(*tensor);
     }
     for (const StoredTensor* tensor : tensors) {
