@@ -141,6 +141,34 @@ Weight load_stack(const Checkpoint& source, const std::string& module, bool tran
       [&] { return checkpoint::load_weight(finder.find(module, transposed), options); });
 }
 
+// These raise what loading would, if the options are at fault. They need only the headers.
+
+void check_experts(const checkpoint::LayerExperts& stored, std::string_view quantize,
+                   std::optional<int> group_size, std::string_view rounding) {
+  stored.check(load_options(Device::cpu(), quantize, group_size, rounding));
+}
+
+checkpoint::WeightFinder header_finder(const Checkpoint& source) {
+  checkpoint::WeightFinder finder = detail::CheckpointData::of(source).finder();
+  finder.headers_only = true;
+  return finder;
+}
+
+void check_block(const Checkpoint& source, int layer, std::string_view quantize,
+                 std::optional<int> group_size, std::string_view rounding) {
+  const auto architecture =
+      checkpoint::read_architecture(detail::CheckpointData::of(source).config);
+  checkpoint::StoredLayer(header_finder(source), architecture, layer)
+      .check(load_options(Device::cpu(), quantize, group_size, rounding));
+}
+
+void check_matrix(const Checkpoint& source, const std::string& module, bool transposed,
+                  std::string_view quantize, std::optional<int> group_size,
+                  std::string_view rounding) {
+  checkpoint::check_options(header_finder(source).find(module, transposed),
+                            load_options(Device::cpu(), quantize, group_size, rounding));
+}
+
 void bind_layer_experts(nb::module_& module) {
   using checkpoint::LayerExperts;
   nb::class_<LayerExperts>(module, "LayerExperts", nb::is_final(),
@@ -153,11 +181,16 @@ void bind_layer_experts(nb::module_& module) {
       .def_prop_ro("is_stacked", &LayerExperts::is_stacked)
       .def_prop_ro("is_quantized", &LayerExperts::is_quantized)
       .def_prop_ro("loaded_bytes", &LayerExperts::loaded_bytes)
+      .def("check", check_experts, "quantize"_a, "group_size"_a.none(), "rounding"_a)
       .def("load", load_experts, "half_activations"_a, "quantize"_a = nb::none(),
            "group_size"_a = nb::none(), "rounding"_a = "search");
   module.def("load_stack", load_stack, "checkpoint"_a, "module"_a, "transposed"_a,
              "half_activations"_a, "quantize"_a = nb::none(), "group_size"_a = nb::none(),
              "rounding"_a = "search");
+  module.def("check_block", check_block, "checkpoint"_a, "layer"_a, "quantize"_a,
+             "group_size"_a.none(), "rounding"_a);
+  module.def("check_matrix", check_matrix, "checkpoint"_a, "module"_a, "transposed"_a, "quantize"_a,
+             "group_size"_a.none(), "rounding"_a);
   module.def("expert_prefixes", expert_prefixes, "checkpoint"_a);
 }
 

@@ -40,6 +40,7 @@ class LayerExperts {
   /// Of their weights in memory, in the formats that they are stored in.
   [[nodiscard]] i64 loaded_bytes() const { return stored_.loaded_bytes(); }
 
+  void check(const LoadOptions& options) const { stored_.check(options); }
   [[nodiscard]] Experts load(const LoadOptions& options) const;
 
  private:

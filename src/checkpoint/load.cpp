@@ -15,23 +15,6 @@ std::string describe_storage(const StoredWeight& weight) {
   return weight.is_quantized() ? weight.describe() : "unquantized " + weight.codes->dtype_name;
 }
 
-/// Raises what is wrong with the request, so that any later error is the file's.
-void check_options(const StoredWeight& weight, const LoadOptions& options) {
-  check_group_size_has_format(options);
-  if (!options.quantize) return;
-  if (weight.is_quantized()) {
-    const bool same_groups = options.group_size == 0 || options.group_size == weight.group_size;
-    const bool same_bits = options.bits == 0 || options.bits == weight.bits;
-    if (options.quantize == weight.format && same_groups && same_bits) return;
-    fail(ErrorCode::InvalidArgument, "Checkpoint: '", without_controls(weight.module),
-         "' is already ", weight.describe(), "; load it without quantizing it again to ",
-         *options.quantize, options.bits == 0 ? "" : concat(options.bits));
-  }
-  (void)detail::quantized_layout("Checkpoint: '" + without_controls(weight.module) + "'",
-                                 *options.quantize, {options.group_size, false, options.bits},
-                                 weight.shape);
-}
-
 /// 16-bit activations have no use for wider weights.
 Format for_halves(Format stored) { return stored == Format::Float32 ? Format::BFloat16 : stored; }
 
@@ -79,6 +62,22 @@ void check_group_size_has_format(const LoadOptions& options) {
   if (options.quantize || options.group_size == 0) return;
   fail(ErrorCode::InvalidArgument, "Checkpoint: group_size ", options.group_size,
        " needs a format to quantize to");
+}
+
+void check_options(const StoredWeight& weight, const LoadOptions& options) {
+  check_group_size_has_format(options);
+  if (!options.quantize) return;
+  if (weight.is_quantized()) {
+    const bool same_groups = options.group_size == 0 || options.group_size == weight.group_size;
+    const bool same_bits = options.bits == 0 || options.bits == weight.bits;
+    if (options.quantize == weight.format && same_groups && same_bits) return;
+    fail(ErrorCode::InvalidArgument, "Checkpoint: '", without_controls(weight.module),
+         "' is already ", weight.describe(), "; load it without quantizing it again to ",
+         *options.quantize, options.bits == 0 ? "" : concat(options.bits));
+  }
+  (void)detail::quantized_layout("Checkpoint: '" + without_controls(weight.module) + "'",
+                                 *options.quantize, {options.group_size, false, options.bits},
+                                 weight.shape);
 }
 
 void check_same_storage(std::span<const StoredMatrix> matrices) {

@@ -17,6 +17,8 @@ namespace turnout::checkpoint {
                                  bool interleaved = false);
 
 void check_group_size_has_format(const LoadOptions& options);
+/// Raises what is wrong with the request, so that any later error is the file's.
+void check_options(const StoredWeight& weight, const LoadOptions& options);
 
 /// Refuses matrices that cannot be joined into one weight.
 void check_same_storage(std::span<const StoredMatrix> matrices);

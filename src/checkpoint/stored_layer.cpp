@@ -325,6 +325,10 @@ Array StoredLayer::router() const {
   return rows;
 }
 
+void StoredLayer::check(const LoadOptions& options) const {
+  for (const Role role : {Role::Gate, Role::Down}) check_options(*matrix(role, 0).weight, options);
+}
+
 Weight StoredLayer::gate_up(const LoadOptions& options, Experts experts) const {
   return load_weight(
       matrices(first_roles(), experts),

@@ -56,6 +56,8 @@ class StoredLayer {
   /// Some of the experts, in this order. Empty means all.
   using Experts = std::span<const int>;
 
+  /// Throws what loading the routed experts would, if the options are at fault.
+  void check(const LoadOptions& options) const;
   /// The stacks [E,2I,H], or [E,I,H] without a gate, and [E,H,I].
   [[nodiscard]] Weight gate_up(const LoadOptions& options, Experts experts = {}) const;
   [[nodiscard]] Weight down(const LoadOptions& options, Experts experts = {}) const;

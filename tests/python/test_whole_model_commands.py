@@ -10,6 +10,7 @@ import torch
 import transformers
 
 from models import edit_json, save_model, save_tokenizer
+from moe_types import save_shrunk
 from turnout import hf
 from turnout.cli import main
 
@@ -152,9 +153,19 @@ def test_inspect_foresees_the_memory_of_loading(tmp_path, command, family, quant
 
 
 def test_inspect_refuses_to_quantize_again(folder, command, tmp_path):
-    command("quantize", folder, tmp_path / "w8", "--format", "w8")
-    printed = command("inspect", tmp_path / "w8", "--quantize", "nvfp4", status=1)
-    assert "quantized already" in printed.err
+    other = save_shrunk(tmp_path / "other", "phimoe")  # Its family has no row.
+    for source in (folder, other):
+        out = tmp_path / f"{source.name}-packed"
+        command("quantize", source, out, "--format", "experts=w4:32,*=w8:64")
+        command("inspect", out, "--quantize", "experts=w4:32,*=w8:64")
+        for quantize, stored in [
+            ("nvfp4", ""),
+            ("experts=w4:64", "w4 (group 32)"),
+            ("experts=w8:64", "w4 (group 32)"),
+            ("q_proj=w8:32", "w8 (group 64)"),
+        ]:
+            printed = command("inspect", out, "--quantize", quantize, status=1)
+            assert f"is already {stored}" in printed.err
 
 
 def test_run_takes_presets_and_patterns(folder, command):
