@@ -91,12 +91,11 @@ detail::Scaling scaling_of(std::span<const StoredMatrix> matrices, Format format
   detail::Scaling scaling = {scale_type_of(first, format)};
   const quant::FormatInfo& info = quant::info_of(format);
   if (!info.has_global_scale()) return scaling;
-  float largest = 0;
-  for (const StoredMatrix& matrix : matrices)
-    largest = std::max(largest, largest_of(matrix, format));
+  std::vector<float> maxima;
+  for (const StoredMatrix& matrix : matrices) maxima.push_back(largest_of(matrix, format));
   for (const StoredWeight& other : first.fused_with)
-    largest = std::max(largest, largest_of(StoredMatrix(other), format));
-  scaling.global_scale = quant::global_scale_for(info.element, largest);
+    maxima.push_back(largest_of(StoredMatrix(other), format));
+  scaling.global_scale = detail::global_scale_over(info.element, maxima);
   return scaling;
 }
 

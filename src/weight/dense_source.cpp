@@ -65,7 +65,19 @@ std::vector<short> importance_of(std::span<const float> sizes, std::size_t group
   return importance;
 }
 
+/// It compares bits, since the caller's thread may take subnormals for zero.
+float largest_among(std::span<const float> magnitudes) {
+  return std::ranges::max(magnitudes, {}, quant::magnitude_bits);
+}
+
 }  // namespace
+
+float global_scale_over(Element element, std::span<const float> magnitudes) {
+  const float largest = largest_among(magnitudes);
+  // Every subnormal has the scale of the smallest normal number.
+  return quant::global_scale_for(element,
+                                 bits_of(largest) == 0 ? 0 : quant::at_least_normal(largest));
+}
 
 Scaling scaling_for(Format format, DType dtype) {
   const quant::FormatInfo& info = quant::info_of(format);
@@ -114,16 +126,14 @@ DenseSource::DenseSource(std::string_view name, const Tensor& values, const quan
                  stream);
   }
   if (maxima.empty()) return;
-  largest_ = std::ranges::max(maxima);
+  largest_ = largest_among(maxima);
 
   if (!info.has_global_scale()) return;
   rows_.global_scale = scaling.global_scale;
   if (scaling.global_scale != 0) return;
   std::vector<float> own(tiles[0]);
-  for (i64 matrix = 0; matrix < tiles[0]; ++matrix) {
-    own[matrix] = quant::global_scale_for(
-        info.element, std::ranges::max(maxima.subspan(matrix * tiles[1], tiles[1])));
-  }
+  for (i64 matrix = 0; matrix < tiles[0]; ++matrix)
+    own[matrix] = global_scale_over(info.element, maxima.subspan(matrix * tiles[1], tiles[1]));
   const Dims shape = {tiles[0], 1, 1};
   rows_.global_scales =
       rows_of(global_scales_.emplace(parameter_memory(DType::Float32, shape, device)));

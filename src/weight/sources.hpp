@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -57,6 +58,8 @@ struct Scaling {
 
 /// For a model of this dtype: integer codes get scales that survive a cast to it.
 [[nodiscard]] Scaling scaling_for(Format format, DType dtype);
+/// For matrices whose rows or parts have these largest magnitudes, in any floating-point mode.
+[[nodiscard]] float global_scale_over(quant::Element element, std::span<const float> magnitudes);
 
 /// Float values on any device, which are quantized as they are read.
 class DenseSource {

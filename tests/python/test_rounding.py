@@ -197,3 +197,22 @@ def test_a_rounding_that_cannot_apply_is_named(tmp_path):
     ):
         with pytest.raises(ValueError, match=cause):
             call()
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "w4", "fp8", "affine4"])
+@pytest.mark.parametrize("exponent", [-120, -130])
+def test_flushing_subnormals_changes_no_code(tmp_path, format, exponent):
+    dense = random(70, 256, dtype=torch.float32) * 2.0**exponent
+    checkpoint = tn.Checkpoint(write_model(tmp_path, {"up_proj.weight": dense}, {}))
+
+    def values():
+        weights = tn.quantize(dense, format), checkpoint.weight("up_proj", quantize=format)
+        return [torch.from_dlpack(weight.dequantize()).view(torch.int32) for weight in weights]
+
+    expected = values()
+    assert torch.set_flush_denormal(True)
+    try:
+        found = values()
+    finally:
+        torch.set_flush_denormal(False)
+    assert all(map(torch.equal, found, expected))
