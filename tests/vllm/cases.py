@@ -30,6 +30,18 @@ READ_BY_VLLM = {
     "glm": {"head_dim": 128},
     "deepseek": {"topk_method": "noaux_tc", "scoring_func": "sigmoid"},
 }
+# Llama-4 without experts, since those are stacked.
+OTHER_FAMILIES = {
+    "llama4": (
+        "llama4_text",
+        {"interleave_moe_layer_step": 4, "intermediate_size_mlp": 128, "num_local_experts": 6},
+    ),
+    "gemma": ("gemma", {"head_dim": 128}),
+    "gemma4": (
+        "gemma4_text",
+        {"head_dim": 128, "global_head_dim": 128, "hidden_size_per_layer_input": 0},
+    ),
+}
 KEPT = ["lm_head", "*.gate", "*.shared_expert_gate", "*.router"]
 MLX_NAMES = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
 MLX_ROUTER = Mlx(bits=8, group_size=64)
@@ -37,7 +49,7 @@ MLX_ROUTER = Mlx(bits=8, group_size=64)
 
 def save_floats(folder, family, seed, sizes):
     """Norms near one give logits of about one, so that a wrong layer shows."""
-    model_type, settings = FAMILIES[family]
+    model_type, settings = (FAMILIES | OTHER_FAMILIES)[family]
     settings = SIZES | {"vocab_size": 256} | settings | READ_BY_VLLM.get(family, {})
     config = transformers.AutoConfig.for_model(model_type, **settings | sizes)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
@@ -56,7 +68,8 @@ def quantization_config(producer):
     if "quant_method" not in config:  # MLX, whose routers are wider.
         return config | {f"model.layers.{n}.mlp.gate": MLX_ROUTER.config() for n in (0, 1)}
     if config["quant_method"] == "compressed-tensors":
-        return config | {"ignore": ["lm_head", r"re:.*\.(shared_expert_)?gate$"]}
+        kept = ["lm_head", r"re:.*\.(shared_expert_)?gate$", r"re:.*\.per_layer_"]
+        return config | {"ignore": kept}
     return config | {"ignore": KEPT} if config["quant_method"] == "modelopt" else config
 
 
@@ -147,6 +160,13 @@ class Case:
             self.options = {"additional_config": {"turnout": {"quantize": producer}}}
         self.folder = write_model(folder / "stored", stored, config)
         self.expected = reference(folder / "decoded")
+
+    def changed(self, folder, change, settings=None):
+        """A job for a copy of the checkpoint, whose tensors `change` gives from the old ones."""
+        config = read_config(self.folder)
+        config["quantization_config"] |= settings or {}
+        write_model(folder, change(load_file(self.folder / "model.safetensors")), config)
+        return self.job() | {"folder": str(folder)}
 
     def job(self, options=None, **others):
         options = self.options | (options or {})

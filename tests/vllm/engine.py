@@ -1,8 +1,8 @@
 """Runs in vLLM's environment: `engine.py` reads jobs as JSON lines, and answers each with one.
 
 A job has a `folder`, the `options` of vllm.LLM, `requests` of a prompt and a token to repeat after
-it, and perhaps a level to `sleep` at, a folder to `reload`, the arguments of a lone `layer`, or
-`memory` to have its loading watched.
+it, and perhaps a level to `sleep` at, a folder to `reload`, a function of lone_layer.py with its
+arguments as `lone`, or `memory` to have its loading watched.
 """
 
 import contextlib
@@ -21,10 +21,10 @@ STEPS = 4
 class Probe:
     """vLLM mixes this into its workers."""
 
-    def turnout_layer(self, *arguments):
-        from lone_layer import relative_error
+    def turnout_lone(self, function, *arguments):
+        import lone_layer
 
-        return relative_error(self, *arguments)
+        return getattr(lone_layer, function)(self, *arguments)
 
     def turnout_pooled(self, tensor):
         """Whether sleep frees it."""
@@ -64,6 +64,11 @@ class Probe:
             "addresses": [p.data_ptr() for p in packed if p.numel()],
             "outside_pool": sum(p.numel() for p in packed if not self.turnout_pooled(p)),
             "kv_b_proj": read_by_mla,
+            "table_types": [
+                str(getattr(model.get_submodule(name).weight, "dtype", None))
+                for name in kinds
+                if kinds[name] == "TurnoutEmbeddingMethod"
+            ],
         }
 
 
@@ -128,10 +133,10 @@ def watching_memory(figures):
         yield
 
 
-def run(llm, requests, sleep=None, reload=None, layer=None):
+def run(llm, requests, sleep=None, reload=None, lone=None):
     answer = observe(llm, requests)
-    if layer:
-        (answer["layer_error"],) = llm.collective_rpc("turnout_layer", args=tuple(layer))
+    if lone:
+        (answer["lone"],) = llm.collective_rpc("turnout_lone", args=tuple(lone))
     if sleep:
         llm.sleep(sleep)
         llm.wake_up()
@@ -161,6 +166,11 @@ def main():
         if llm is not None:
             llm.llm_engine.engine_core.shutdown()
             torch.compiler.reset()
+        else:  # A dense model's groups of ranks would not do for the next, which has experts.
+            from vllm.distributed import destroy_distributed_environment, destroy_model_parallel
+
+            destroy_model_parallel()
+            destroy_distributed_environment()
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ import host_runner
 # Nothing reads these kernels' results. The last two serve only a warm-up with random sampling.
 UNUSED = (
     "init_cpu_memory_env",
+    "gelu_tanh_and_mul",
     "silu_and_mul",
     "get_scheduler_metadata",
     "sample_recovered_tokens_kernel_impl",

@@ -1,4 +1,4 @@
-"""One of vLLM's MoE layers with no model around it, for options that no small family has."""
+"""One of vLLM's layers with no model around it, for options that no small family has."""
 
 from unittest import mock
 
@@ -17,32 +17,61 @@ FUNCTIONS = {
 }
 
 
-def relative_error(worker, prefix, activation, weights_on_input, with_biases=False):
-    """The checkpoint's config must leave `prefix` in floats, or give it FP8 with a scale a row."""
+def build(worker, hidden, width, **options):
     from vllm.config import set_current_vllm_config
     from vllm.model_executor.layers import fused_moe
     from vllm.platforms import current_platform
 
     config, block = worker.vllm_config, torch.nn.Module()
     factory = getattr(fused_moe, "FusedMoEFactory", None) or fused_moe.FusedMoE
+    options |= {"params_dtype": torch.bfloat16, "quant_config": config.quant_config}
     # vLLM allows experts with no gate only on the platforms where its own kernels have them.
     allow_no_gate = mock.patch.object(current_platform, "is_xpu", return_value=True)
     with set_current_vllm_config(config), worker.device, allow_no_gate:
-        block.experts = factory(
-            EXPERTS,
-            1,
-            HIDDEN,
-            WIDTH,
-            params_dtype=torch.bfloat16,
-            quant_config=config.quant_config,
-            prefix=prefix,
-            activation=activation,
-            apply_router_weight_on_input=weights_on_input,
-            has_bias=with_biases,
-            ckpt_names=("gate_proj", "down_proj", None if "no_mul" in activation else "up_proj"),
-            **(CLAMP if "oai" in activation else {}),
-        )
-    layer, generator = block.experts.routed_experts, torch.Generator().manual_seed(0)
+        block.experts = factory(EXPERTS, 1, hidden, width, **options)
+    return block.experts.routed_experts
+
+
+def error_of(worker, layer, x, weights, ids, expected):
+    layer.quant_method.process_weights_after_loading(layer)
+    inputs = (x.bfloat16(), weights, ids[:, None].int())
+    found = layer.forward_modular(*(tensor.to(worker.device) for tensor in inputs)).cpu()
+    return float((found - expected).norm() / expected.norm())
+
+
+def error_of_transposed_stacks(worker):
+    """[experts, K, N] with FP8's scales in the same order, as Qwen3-VL is published."""
+    hidden, width, generator = 512, 256, torch.Generator().manual_seed(0)
+    layer = build(worker, hidden, width, prefix="lone.experts", is_fused_checkpoint_transposed=True)
+
+    def stack(name, inputs, outputs):
+        codes = torch.randn(EXPERTS, inputs, outputs, generator=generator).to(torch.float8_e4m3fn)
+        scales = torch.rand(EXPERTS, inputs // 128, outputs // 128, generator=generator) / 8
+        assert list(layer.load_weights([(name, codes), (f"{name}_scale_inv", scales)]))
+        return codes.float() * scales.repeat_interleave(128, 1).repeat_interleave(128, 2)
+
+    first, down = stack("gate_up_proj", hidden, 2 * width), stack("down_proj", width, hidden)
+    x = torch.randn(TOKENS, hidden, generator=generator).bfloat16().float()
+    ids = torch.arange(TOKENS) % EXPERTS
+    gate, up = torch.einsum("tk,tkn->tn", x, first[ids]).chunk(2, 1)
+    expected = torch.einsum("tk,tkn->tn", functional.silu(gate) * up, down[ids])
+    return error_of(worker, layer, x, torch.ones(TOKENS, 1), ids, expected)
+
+
+def relative_error(worker, prefix, activation, weights_on_input, with_biases=False):
+    """The checkpoint's config must leave `prefix` in floats, or give it FP8 with a scale a row."""
+    layer = build(
+        worker,
+        HIDDEN,
+        WIDTH,
+        prefix=prefix,
+        activation=activation,
+        apply_router_weight_on_input=weights_on_input,
+        has_bias=with_biases,
+        ckpt_names=("gate_proj", "down_proj", None if "no_mul" in activation else "up_proj"),
+        **(CLAMP if "oai" in activation else {}),
+    )
+    generator = torch.Generator().manual_seed(0)
 
     def normal(*shape):
         return torch.randn(shape, generator=generator).bfloat16().float()
@@ -68,10 +97,28 @@ def relative_error(worker, prefix, activation, weights_on_input, with_biases=Fal
     x, weights, ids = normal(TOKENS, HIDDEN), normal(TOKENS, 1), torch.arange(TOKENS) % EXPERTS
     gate, up = (projection(shard, WIDTH, HIDDEN) for shard in ("w1", "w3"))
     down = projection("w2", HIDDEN, WIDTH)
-    layer.quant_method.process_weights_after_loading(layer)
-
-    inputs = (x.bfloat16(), weights, ids[:, None].int())
-    found = layer.forward_modular(*(tensor.to(worker.device) for tensor in inputs)).cpu()
     before, after = (weights, 1) if weights_on_input else (1, weights)
     expected = down(FUNCTIONS[activation](gate(x * before), up(x * before))) * after
-    return float((found - expected).norm() / expected.norm())
+    return error_of(worker, layer, x, weights, ids, expected)
+
+
+def own_experts(worker):
+    from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+
+    own = type("OwnExperts", (RoutedExperts,), {})
+    build(worker, HIDDEN, WIDTH, prefix="lone.experts", routed_experts_cls=own)
+
+
+def loaded_cache_scale(worker, cache_dtype):
+    """The scale that attention uses for its keys, if the checkpoint has one of 0.25."""
+    from vllm.model_executor.layers.attention import Attention
+    from vllm.model_executor.layers.attention.attention import _init_kv_cache_quant
+
+    layer = object.__new__(Attention)  # The CPU has no back end for these caches.
+    torch.nn.Module.__init__(layer)
+    layer.kv_cache_dtype, layer.calculate_kv_scales = cache_dtype, False
+    _init_kv_cache_quant(layer, worker.vllm_config.quant_config, "lone.attn")
+    for param in (layer.k_scale, layer.v_scale):
+        param.weight_loader(param, torch.tensor(0.25))
+    layer.quant_method.process_weights_after_loading(layer)
+    return float(layer._k_scale)

@@ -112,14 +112,14 @@ def test_mla_reads_its_projection(run, tmp_path):
     [("gelu", False), ("gelu_tanh", True), ("relu2_no_mul", False)],
 )
 def test_activations_on_unquantized_experts(run, tmp_path, activation, weights_on_input):
-    layer = ["lone.router.experts", activation, weights_on_input]
-    assert check(run, Case(tmp_path, "qwen3", "modelopt"), layer=layer)["layer_error"] < 0.01
+    lone = ["relative_error", "lone.router.experts", activation, weights_on_input]
+    assert check(run, Case(tmp_path, "qwen3", "modelopt"), lone=lone)["lone"] < 0.01
 
 
 @pytest.mark.parametrize("activation", ["swigluoai_uninterleave", "gelu"])
 def test_biases_and_clamps_on_quantized_experts(run, tmp_path, activation):
-    layer = ["lone.experts", activation, False, True]
-    assert check(run, Case(tmp_path, "qwen3", "ct-fp8-row"), layer=layer)["layer_error"] < 0.01
+    lone = ["relative_error", "lone.experts", activation, False, True]
+    assert check(run, Case(tmp_path, "qwen3", "ct-fp8-row"), lone=lone)["lone"] < 0.01
 
 
 def test_merged_projections_of_different_bits(run, tmp_path):
@@ -139,6 +139,60 @@ def test_a_quantized_head_and_embeddings_and_mixed_formats(run, tmp_path, device
     answer = check(run, old, options, reload=str(new.folder))
     assert new.error_of(answer["after"]) < TOLERANCE
     assert answer["after"]["addresses"] == answer["addresses"]
+
+
+@pytest.mark.parametrize("tables", [["embed_tokens"], []], ids=["both packed", "one packed"])
+def test_a_head_is_tied_to_the_right_one_of_two_tables(run, tmp_path, tables):
+    special = dict.fromkeys([*tables, "embed_tokens_per_layer"], "ct-w8a16")
+    sizes = {"hidden_size_per_layer_input": 128, "vocab_size_per_layer_input": 256}
+    check(run, Case(tmp_path, "gemma4", "ct-nvfp4", special=special, **sizes))
+
+
+def test_a_model_may_ask_a_packed_table_for_its_type(run, tmp_path, release):
+    """Gemma's factor is the root of this width, which is no integer.
+
+    Its tied head gives logits of about 14, which bfloat16 rounds to sixteenths.
+    """
+    if release < (0, 35):
+        pytest.skip("in this release Gemma keeps its embeddings from plug-ins")
+    old, new = (Case(tmp_path / str(s), "gemma", "mlx-3", s, hidden_size=192) for s in (0, 1))
+    answer = run(old.job(reload=str(new.folder)))
+    assert max(old.error_of(answer), new.error_of(answer["after"])) < 2 * TOLERANCE
+    assert answer["table_types"] == answer["after"]["table_types"] == ["torch.bfloat16"]
+
+
+@pytest.mark.parametrize("producer", ["ct-w4a16", "modelopt", "fp8-blocks", "w8"])
+def test_llama4_reorders_q_and_k(run, tmp_path, producer):
+    check(run, Case(tmp_path, "llama4", producer))
+
+
+def test_auto_round_names_modules_as_the_checkpoint_does(run, tmp_path):
+    """vLLM drops `language_model` from this model's names."""
+    case = Case(tmp_path / "source", "gemma4", "auto-round", special={"o_proj": "auto-round-8"})
+    layers = "model.language_model.layers"
+    wider = {"bits": 8, "group_size": 64, "sym": True}
+    settings = {
+        "block_name_to_quantize": layers,
+        "extra_config": {f"{layers}.{n}.self_attn.o_proj": wider for n in (0, 1)},
+    }
+
+    def renamed(tensors):
+        return {n.replace("model.", "model.language_model.", 1): t for n, t in tensors.items()}
+
+    assert case.error_of(run(case.changed(tmp_path, renamed, settings))) < TOLERANCE
+
+
+def test_stacked_experts_in_transposed_blocks(run, tmp_path, release):
+    if release < (0, 35):
+        pytest.skip("this release tells the order by the shapes")
+    case = Case(tmp_path, "qwen3", "fp8-blocks")
+    assert check(run, case, lone=["error_of_transposed_stacks"])["lone"] < 0.01
+
+
+@pytest.mark.parametrize("cache_dtype", ["fp8", "nvfp4"])
+def test_a_quantized_cache_gets_its_scales(run, tmp_path, cache_dtype):
+    case = Case(tmp_path, "qwen3", "modelopt")
+    assert check(run, case, lone=["loaded_cache_scale", cache_dtype])["lone"] == 0.25
 
 
 def test_eight_bits(run, tmp_path, device):

@@ -3,10 +3,8 @@
 import subprocess
 
 import pytest
-from safetensors.torch import load_file
 
-from cases import Case
-from models import read_config, write_model
+from cases import Case, quantization_config
 
 
 @pytest.fixture(scope="module")
@@ -41,25 +39,79 @@ def test_settings(run, case, options, words):
     ],
 )
 def test_checkpoints(run, case, tmp_path, dropped, settings, words):
-    tensors, config = load_file(case.folder / "model.safetensors"), read_config(case.folder)
-    if dropped:
-        del tensors[f"model.layers.{dropped}"]
-    config["quantization_config"] |= settings
-    write_model(tmp_path, tensors, config)
-    assert words in run(case.job() | {"folder": str(tmp_path)})["error"]
+    def without(tensors):
+        return {name: t for name, t in tensors.items() if name != f"model.layers.{dropped}"}
+
+    assert words in run(case.changed(tmp_path, without, settings))["error"]
+
+
+@pytest.mark.parametrize(
+    ("producer", "special", "words"),
+    [
+        ("ct-w4a16", {"o_proj": "ct-w8a16"}, "o_proj.weight_packed: it has shape [256, 64]"),
+        ("ct-w8a16", {"down_proj": "ct-w4a16"}, "w2_weight_packed: it has shape [256, 16]"),
+    ],
+    ids=["larger", "smaller"],
+)
+def test_codes_of_another_width_than_the_config_says(run, tmp_path, producer, special, words):
+    case = Case(tmp_path / "source", "qwen3", producer, special=special)
+    job = case.changed(tmp_path, dict, quantization_config(producer))
+    assert words in run(job)["error"]
+
+
+def test_codes_that_a_model_skips(run, tmp_path, release):
+    if release >= (0, 35):
+        pytest.skip("in this release Gemma-4 itself refuses them")
+    case = Case(tmp_path / "source", "gemma4", "gptq")
+    job = case.changed(tmp_path, dict, {"dynamic": {"-:.*o_proj": {}}})
+    assert "o_proj: by the checkpoint's quantization_config it is in floats" in run(job)["error"]
+
+
+def test_a_missing_weight_in_floats(run, tmp_path):
+    case = Case(tmp_path / "source", "qwen3", "ct-nvfp4", special={"o_proj": None})
+    job = case.changed(tmp_path, lambda old: {n: t for n, t in old.items() if "o_proj" not in n})
+    assert "o_proj: by the checkpoint's quantization_config it is in floats" in run(job)["error"]
+
+
+@pytest.mark.parametrize(
+    ("producer", "suffix"),
+    [
+        ("gptq", "qweight"),
+        ("ct-w4a16-zeros", "weight_zero_point"),
+        ("mlx-3", "scales"),
+        ("ct-fp8-blocks", "weight_scale"),
+    ],
+)
+def test_rows_that_llama4_cannot_reorder(run, tmp_path, producer, suffix):
+    assert f"cannot do so in {suffix};" in run(Case(tmp_path, "llama4", producer).job())["error"]
+
+
+def test_norms_that_mlx_has_shifted(run, tmp_path, release):
+    if release < (0, 35):
+        pytest.skip("this release has no Qwen3.5 for text alone")
+    layers = {"layer_types": ["linear_attention", "full_attention"]}
+    heads = {"linear_num_key_heads": 2, "linear_num_value_heads": 2}
+    case = Case(tmp_path / "source", "qwen3.5", "mlx-3", **layers, **heads)
+
+    def converted(tensors):
+        return {name: t.mT if "conv1d" in name else t for name, t in tensors.items()}
+
+    assert "mlx-lm also adds 1" in run(case.changed(tmp_path, converted))["error"]
 
 
 def test_a_column_order_that_the_config_denies(run, tmp_path):
     case = Case(tmp_path / "source", "qwen3", "gptq-desc-act")
-    tensors, config = load_file(case.folder / "model.safetensors"), read_config(case.folder)
-    config["quantization_config"]["desc_act"] = False
-    write_model(tmp_path, tensors, config)
-    assert "g_idx that reorders columns" in run(case.job() | {"folder": str(tmp_path)})["error"]
+    job = case.changed(tmp_path, dict, {"desc_act": False})
+    assert "g_idx that reorders columns" in run(job)["error"]
 
 
 def test_a_column_order_cannot_be_cut(start):
     output, _ = start("-c", CUT_ORDER, stdout=subprocess.PIPE).communicate()
     assert "desc_act spreads each group" in output
+
+
+def test_a_models_own_class_of_experts(run, case):
+    assert "vLLM's OwnExperts is not supported" in run(case.job(lone=["own_experts"]))["error"]
 
 
 CUT_ORDER = """

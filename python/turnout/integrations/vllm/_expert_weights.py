@@ -1,6 +1,6 @@
 """Loads and packs one of the two stacks of weights that a layer's experts have."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 from weakref import WeakMethod
 
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from turnout.integrations.vllm._source import ORDER, Source, as_matrix, copy_order
-from turnout.integrations.vllm._staging import Arrivals, Staging
+from turnout.integrations.vllm._staging import Arrivals, Staging, check_shape
 
 # `Experts` takes a view of a gated weight only if its halves start at multiples of this.
 PANEL_ROWS = 64
@@ -53,12 +53,16 @@ class ExpertStack:
         self.staging = Staging(prefix, self._layout.nbytes, declared, source.is_online)
         self.weight = self._layout.view(self.staging.packed.data)
         self.arrivals = Arrivals(layer.layer_name)
+        ranks, is_down = layer.moe_config.tp_size, prefix == "w2_"
+        uncut = (self._rows, columns * ranks) if is_down else (self._rows * ranks, columns)
+        shapes = {self.staging.name_of(s): t["shape"] for s, t in source.tensors(uncut).items()}
 
         def parameter(name: str, tensor: dict[str, Any], data: Tensor) -> torch.nn.Parameter:
             param = _LoadedParameter(data, requires_grad=False)
-            sliced = "channel" if tensor["input_dim"] is None else "group"
+            # Of a stack that is stored transposed, vLLM turns only the scales of a "block".
+            sliced = "channel" if tensor["input_dim"] is None else "block"
             vars(param).update(
-                weight_loader=_checked_loader(name, layer, self.arrivals, parts),
+                weight_loader=_checked_loader(name, shapes[name], layer, self.arrivals, parts),
                 quant_method="tensor" if tensor["output_dim"] is None else sliced,
                 is_transposed=tensor["output_dim"] == 1,
             )
@@ -124,10 +128,14 @@ def _load_whole(param: Tensor, loaded_weight: Tensor) -> None:
     param.data.copy_(loaded_weight.reshape(param.shape))
 
 
-def _checked_loader(name: str, layer: Any, arrivals: Arrivals, parts: int) -> Callable[..., Any]:
+def _checked_loader(
+    name: str, shape: Sequence[int], layer: Any, arrivals: Arrivals, parts: int
+) -> Callable[..., Any]:
+    """`shape` is that of one projection's tensor in the checkpoint."""
     # vLLM keeps a parameter's attributes for as long as its layer lives.
     load = WeakMethod(layer.weight_loader)
     local_id = layer.expert_map_manager.map_global_to_local
+    module = layer.layer_name
     kind = name.replace("biases", "offsets")  # vLLM tells how to cut a tensor by its name.
 
     def load_expert(
@@ -150,8 +158,12 @@ def _checked_loader(name: str, layer: Any, arrivals: Arrivals, parts: int) -> Ca
         if shard_id is None:
             _load_whole(param, loaded_weight)
             arrivals.add(name, param, range(len(param) * parts))
-        elif load()(param, as_matrix(loaded_weight), kind, shard_id, expert_id, True):  # type: ignore[misc]
-            experts = range(len(param)) if loaded_weight.dim() == 3 else [expert_id]
+            return True
+        given = as_matrix(loaded_weight)
+        is_stack = given.dim() == 3
+        check_shape(f"{module}.{expert_id}.{name}", shape, given.shape[is_stack:])
+        if load()(param, given, kind, shard_id, expert_id, True):  # type: ignore[misc]
+            experts = range(len(param)) if is_stack else [expert_id]
             arrivals.add(name, param, [(expert, shard_id) for expert in experts])
         return True
 

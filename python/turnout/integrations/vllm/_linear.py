@@ -15,7 +15,7 @@ from turnout import _core
 from turnout.integrations.torch import _operators
 from turnout.integrations.vllm import _engine
 from turnout.integrations.vllm._source import ORDER, Source, as_matrix, copy_order, naming
-from turnout.integrations.vllm._staging import Arrivals, Staging, check_dtype
+from turnout.integrations.vllm._staging import Arrivals, Staging, check_dtype, check_shape
 
 _QKV = {"q": 0, "k": 1, "v": 2}
 
@@ -81,6 +81,7 @@ class TurnoutLinearMethod(linear.LinearMethodBase):
                 columns=shape[1:] if shape[1] < input_size else (),
             )
             self._layout, declared = self._source.layout(shape), self._source.tensors(shape)
+            uncut = self._source.tensors((shape[0], input_size))
         for suffix, tensor in declared.items():
             if suffix == ORDER:
                 tensor["shape"] = (len(parts) * shape[1],)
@@ -92,7 +93,9 @@ class TurnoutLinearMethod(linear.LinearMethodBase):
         def parameter(name: str, tensor: dict[str, Any], data: Tensor) -> Any:
             if name == ORDER:
                 return _order_parameter(layer.prefix, data, self._arrivals, len(parts))
-            loader = _checked_loader(name, weight_loader, self._arrivals, len(parts))
+            loader = _checked_loader(
+                layer.prefix, name, uncut[name], weight_loader, self._arrivals, len(parts)
+            )
             return _sliced_parameter(layer, tensor, shape[0], data=data, weight_loader=loader)
 
         self._staging.register(layer, parameter)
@@ -119,7 +122,7 @@ class TurnoutLinearMethod(linear.LinearMethodBase):
 
 
 class UnquantizedLinearMethod(linear.UnquantizedLinearMethod):
-    """vLLM's own, for a module that stays in floats, except that it refuses codes."""
+    """vLLM's own, for a module that stays in floats, but it refuses codes or a missing weight."""
 
     def create_weights(self, layer: Any, *sizes: object, **options: Any) -> None:
         load, name = WeakMethod(options.pop("weight_loader")), f"{layer.prefix}.weight"
@@ -129,6 +132,17 @@ class UnquantizedLinearMethod(linear.UnquantizedLinearMethod):
             load()(param, loaded_weight, *shard, **named)  # type: ignore[misc]
 
         super().create_weights(layer, *sizes, weight_loader=load_floats, **options)
+        # Loading overwrites this mark, even in a model that goes past the loader.
+        layer.weight.data.view(-1)[:1] = torch.nan
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        weight = layer.weight.data
+        if not weight.is_meta and weight.flatten()[:1].isnan().any():
+            raise ValueError(
+                f"Turnout cannot load {layer.prefix}: by the checkpoint's quantization_config it "
+                "is in floats, but the checkpoint has no such weight"
+            )
+        super().process_weights_after_loading(layer)
 
 
 linear.register_weight_loader_v2_supported_method(TurnoutLinearMethod)
@@ -141,8 +155,14 @@ def keep_to_method(layer: Any) -> None:
 
 
 def _checked_loader(
-    name: str, weight_loader: Callable[..., None], arrivals: Arrivals, parts: int
+    module: str,
+    name: str,
+    uncut: dict[str, Any],
+    weight_loader: Callable[..., None],
+    arrivals: Arrivals,
+    parts: int,
 ) -> Callable[..., None]:
+    """`uncut` declares the tensor with all ranks' columns."""
     # vLLM keeps a parameter's attributes for as long as its layer lives.
     load = WeakMethod(weight_loader)
 
@@ -150,8 +170,13 @@ def _checked_loader(
         arrivals.check(name, param, loaded_weight)
         if param.dim() == 1 and loaded_weight.numel() == 1:  # A scalar may be stored as [1, 1].
             loaded_weight = loaded_weight.reshape(1)
+        matrix = as_matrix(loaded_weight)
+        if (axis := uncut["input_dim"]) is not None and matrix.dim() == 2:
+            wanted = list(matrix.shape)
+            wanted[axis] = uncut["shape"][axis]
+            check_shape(f"{module}.{name}", wanted, matrix.shape)
         shard = () if loaded_shard_id is None else (loaded_shard_id,)
-        load()(param, as_matrix(loaded_weight), *shard)  # type: ignore[misc]
+        load()(param, matrix, *shard)  # type: ignore[misc]
         several = loaded_shard_id if isinstance(loaded_shard_id, tuple) else shard
         arrivals.add(name, param, several or range(parts))
 

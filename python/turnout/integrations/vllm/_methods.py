@@ -17,9 +17,10 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     ParallelLMHead,
     VocabParallelEmbedding,
 )
+from vllm.v1.kv_cache_interface import is_quantized_kv_cache
 
 from turnout import _core
-from turnout.integrations.vllm import _engine, _mlx
+from turnout.integrations.vllm import _engine, _mlx, _models
 from turnout.integrations.vllm._experts import TurnoutMoEMethod, is_interleaved
 from turnout.integrations.vllm._linear import TurnoutLinearMethod, UnquantizedLinearMethod
 from turnout.integrations.vllm._names import merged_modules
@@ -33,7 +34,7 @@ from turnout.integrations.vllm._source import Source
 
 _BY_CLASS = "compressed-tensors"
 _ENCODERS = re.compile("visual|vision|audio|projector")
-# A model's packed embedding, by its config, for a tied head that comes later.
+# A model's first packed embedding, by its config, for a tied head that comes later.
 _EMBEDDINGS: WeakValueDictionary[int, Any] = WeakValueDictionary()
 _logger = init_logger("vllm.turnout")
 
@@ -41,7 +42,7 @@ _logger = init_logger("vllm.turnout")
 def method_for(quantization: Any, layer: Any, prefix: str) -> Any:
     # Attention asks again during a reload, when there is no current config.
     if isinstance(layer, (Attention, MLAAttention)):
-        has_scales = layer.kv_cache_dtype.startswith("fp8")
+        has_scales = is_quantized_kv_cache(layer.kv_cache_dtype)
         return BaseKVCacheMethod(quantization) if has_scales else None
     config = get_current_vllm_config()
     _engine.check_supported(config)
@@ -69,15 +70,19 @@ def method_for(quantization: Any, layer: Any, prefix: str) -> Any:
         if is_mlx and _mlx.is_gate(prefix):
             return UnquantizedLinearMethod()
         modules = merged_modules(prefix, quantization.packed_modules_mapping)
+        sources, is_encoder = list(map(source_of, modules)), _ENCODERS.search(prefix)
+        if not is_encoder:
+            _models.check_rotary_order(config, layer, sources)
         if not are_alike(modules):
-            return TurnoutMixedMethod(config, prefix, list(map(source_of, modules)))
-        source = source_of(modules[0])
+            return TurnoutMixedMethod(config, prefix, sources)
+        source = sources[0]
         # Routers and other gates are the replicated layers.
-        is_sensitive = isinstance(layer, ReplicatedLinear) or _ENCODERS.search(prefix)
+        is_sensitive = isinstance(layer, ReplicatedLinear) or is_encoder
         if source.encode is None or (source.is_online and not is_sensitive):
             return TurnoutLinearMethod(config, source)
         return UnquantizedLinearMethod()
     if isinstance(layer, RoutedExperts):
+        _models.check_experts(layer, prefix)
         first, down = _expert_modules(layer, prefix)
         if is_mlx and not is_interleaved(layer):
             first, down = _mlx.expert_modules(prefix, layer.activation.is_gated)
@@ -100,7 +105,7 @@ def method_for(quantization: Any, layer: Any, prefix: str) -> Any:
         source = source_of(prefix or "embed_tokens", "Embedding")
         if source.encode is None:
             if is_tied:
-                _EMBEDDINGS[id(quantization)] = layer
+                _EMBEDDINGS.setdefault(id(quantization), layer)
             return TurnoutEmbeddingMethod(config, source.module, [source])
     return None
 

@@ -57,9 +57,21 @@ def translate_while_loading() -> None:
         methods = [getattr(module, "quant_method", None) for module in model.modules()]
         has_table = any(isinstance(method, TurnoutEmbeddingMethod) for method in methods)
         floats = _GATES if has_table else (*_GATES, "embed_tokens")
-        return _with_experts_apart(_with_decoded(tensors, floats, importer), model)
+        decoded = _with_decoded(_with_plain_norms(tensors), floats, importer)
+        return _with_experts_apart(decoded, model)
 
     DefaultModelLoader.get_all_weights = get_all_weights
+
+
+def _with_plain_norms(tensors: Named) -> Iterator[tuple[str, Tensor]]:
+    """mlx-lm marks the norms that it has shifted only by the order of a convolution's axes."""
+    for name, tensor in tensors:
+        if name.endswith("linear_attn.conv1d.weight") and tensor.shape[-1] == 1:
+            raise ValueError(
+                f"Turnout cannot load {name}: it is in mlx-lm's order, and for Qwen3-Next and "
+                "Qwen3.5 mlx-lm also adds 1 to the norms' weights, which vLLM would add again"
+            )
+        yield name, tensor
 
 
 def _with_experts_apart(tensors: Named, model: torch.nn.Module) -> Iterator[tuple[str, Tensor]]:

@@ -6,6 +6,8 @@ from typing import Any
 # vLLM rewrites these in the config that it passes on.
 _QUANT_METHODS = {"modelopt_fp4": "modelopt", "gpt_oss_mxfp4": "mxfp4"}
 _MODULE_LISTS = {"ignore", "exclude_modules", "ignored_layers", "modules_to_not_convert", "targets"}
+_MODULE_KEYS = {"quantized_layers", "extra_config"}
+_BLOCK_LISTS = {"block_name_to_quantize", "to_quant_block_names"}
 # Some models merge these without saying so in their `packed_modules_mapping`.
 _MERGED = {"qkv_proj": ["q_proj", "k_proj", "v_proj"], "gate_up_proj": ["gate_proj", "up_proj"]}
 
@@ -25,11 +27,20 @@ def with_vllm_names(settings: dict[str, Any], rename: Rename) -> dict[str, Any]:
     for key, value in settings.items():
         if key in _MODULE_LISTS and isinstance(value, list):
             result[key] = [name for entry in value for name in _spellings(entry, rename)]
-        elif key == "quantized_layers":
+        elif key in _BLOCK_LISTS and value:
+            result[key] = [name for block in _blocks(value) for name in _spellings(block, rename)]
+        elif key in _MODULE_KEYS and value:
             result[key] = {name: value[old] for old in value for name in _spellings(old, rename)}
         elif isinstance(value, dict):
             result[key] = with_vllm_names(value, rename)
     return result
+
+
+def _blocks(names: str | list[Any]) -> list[str]:
+    """AutoRound joins them with commas, or nests them in lists."""
+    if isinstance(names, str):
+        return names.split(",")
+    return [block for entry in names for block in _blocks(entry)]
 
 
 def _spellings(entry: str, rename: Rename) -> list[str]:

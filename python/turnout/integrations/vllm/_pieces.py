@@ -33,10 +33,18 @@ class Piece:
 
 
 class PieceLoader:
-    """`pieces` are keyed by vLLM's shard ids, and `nbytes` is the size of what replaces them."""
+    """`pieces` are keyed by vLLM's shard ids, and `nbytes` is the size of what replaces them.
+
+    The parameter called `weight` has the type `shown`, whatever its bytes mean.
+    """
 
     def __init__(
-        self, layer: Any, name: str, pieces: Mapping[Hashable, Piece], nbytes: int
+        self,
+        layer: Any,
+        name: str,
+        pieces: Mapping[Hashable, Piece],
+        nbytes: int,
+        shown: torch.dtype,
     ) -> None:
         self._name, self._pieces = name, pieces
         self._declared = {key: piece.source.tensors(piece.shape) for key, piece in pieces.items()}
@@ -45,9 +53,12 @@ class PieceLoader:
         for key, piece in pieces.items():
             piece.source.check_slice(piece.shape, rows=[piece.rows.start], columns=())
             for suffix, tensor in self._declared[key].items():
-                entry = flat.setdefault(suffix, {"dtype": "uint8", "shape": [0], "required": False})
+                unit = shown if suffix == "weight" else torch.uint8
+                empty = {"dtype": str(unit).removeprefix("torch."), "shape": [0], "required": False}
+                entry = flat.setdefault(suffix, empty)
                 if tensor["required"]:
                     size = math.prod(tensor["shape"]) * getattr(torch, tensor["dtype"]).itemsize
+                    size //= unit.itemsize
                     (start,) = entry["shape"]
                     self._spans.setdefault(suffix, {})[key] = slice(start, start + size)
                     entry.update(shape=[start + size], required=True)
@@ -83,7 +94,7 @@ class PieceLoader:
                 f"Turnout cannot load {name}: this rank's part has shape {list(given.shape)}, but "
                 f"by the checkpoint's quantization_config it must be {list(tensor['shape'])}"
             )
-        param.data[self._spans[suffix][key]].copy_(given.to(dtype).reshape(-1).view(torch.uint8))
+        param.data[self._spans[suffix][key]].copy_(given.to(dtype).reshape(-1).view(param.dtype))
         self.arrivals.add(suffix, param, [key])
 
     def finish(self, layer: Any, may_be_empty: bool) -> dict[Hashable, dict[str, Tensor]]:
@@ -110,6 +121,10 @@ class _PiecewiseLinearMethod(LinearMethodBase):
     def pieces(self, layer: Any, sizes: list[int], columns: int) -> dict[Hashable, Piece]:
         raise NotImplementedError
 
+    def shown_dtype(self) -> torch.dtype:
+        """The type that a model sees in the layer's `weight`."""
+        return torch.uint8
+
     def create_weights(
         self,
         layer: Any,
@@ -127,7 +142,7 @@ class _PiecewiseLinearMethod(LinearMethodBase):
                 layout = piece.source.layout((rows, columns))
                 self._places[key] = layout, slice(end, end + layout.nbytes)
                 end += aligned(layout.nbytes)
-            self._loader = PieceLoader(layer, self._name, self._pieces, end)
+            self._loader = PieceLoader(layer, self._name, self._pieces, end, self.shown_dtype())
         memory = self._loader.staging.packed.data
         self._products = [
             (PackedLinear(self._config, layout.view(memory[span])), span.start, span.stop)
@@ -138,7 +153,7 @@ class _PiecewiseLinearMethod(LinearMethodBase):
         staging = self._loader.staging
         if staging.is_packed(layer):
             return
-        with naming(self._name), staging.packing(layer) as memory:
+        with naming(self._name), staging.packing(layer, self.shown_dtype()) as memory:
             for key, tensors in self._loader.finish(layer, _engine.is_dummy(self._config)).items():
                 piece, (layout, span) = self._pieces[key], self._places[key]
                 piece.source.pack(layout, memory[span], tensors, [len(piece.rows)])
@@ -179,6 +194,11 @@ class TurnoutHeadMethod(_PiecewiseLinearMethod):
 class TurnoutEmbeddingMethod(TurnoutHeadMethod):
     """A packed table. As a product, it is the head that is tied to it."""
 
+    def shown_dtype(self) -> torch.dtype:
+        """Gemma rounds the factor of its embeddings to this type."""
+        dtype: torch.dtype = self._config.model_config.dtype
+        return dtype
+
     def create_weights(self, layer: Any, *sizes: Any, **options: Any) -> None:
         super().create_weights(layer, *sizes, **options)
         if not hasattr(layer, "weight"):  # Some models tie their head by taking this.
@@ -199,6 +219,8 @@ class TurnoutTiedHeadMethod(LinearMethodBase):
         pass
 
     def tie_weights(self, layer: Any, embed_tokens: Any) -> Any:
+        """A model may have several tables, as Gemma-4 does."""
+        self._embedding = embed_tokens
         return layer
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -1,7 +1,7 @@
 """The parameters that vLLM loads a checkpoint into, and the packed bytes that replace them."""
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -28,6 +28,15 @@ def check_dtype(name: str, wanted: torch.dtype, given: Tensor) -> None:
         raise ValueError(
             f"Turnout cannot load {name}: it is {given.dtype}, but by the checkpoint's "
             f"quantization_config it must be {wanted}"
+        )
+
+
+def check_shape(name: str, wanted: Sequence[int], found: Sequence[int]) -> None:
+    """vLLM's loaders would take the start of a larger tensor, or leave a gap after a smaller."""
+    if [n for n in found if n != 1] != [n for n in wanted if n != 1]:
+        raise ValueError(
+            f"Turnout cannot load {name}: it has shape {list(found)}, but by the checkpoint's "
+            f"quantization_config it must be {list(wanted)}"
         )
 
 
@@ -102,7 +111,7 @@ class Staging:
             if not tensor["required"]:
                 # It is empty, since a reload waits for as many elements as a layer has.
                 drop = _drop_order if suffix == ORDER else _drop
-                param = _placeholder(self._memory.device, drop)
+                param = _placeholder(self._memory.device, torch.uint8, drop)
             elif self._on_meta:
                 data = torch.empty(tensor["shape"], dtype=dtype, device="meta")
                 param = parameter(name, tensor, data)
@@ -118,8 +127,11 @@ class Staging:
         return hasattr(layer, f"{self._prefix}packed")
 
     @contextmanager
-    def packing(self, layer: Module) -> Iterator[Tensor]:
-        """Gives zeros to pack into. Those then go to the address that CUDA graphs hold."""
+    def packing(self, layer: Module, shown: torch.dtype = torch.uint8) -> Iterator[Tensor]:
+        """Gives zeros to pack into. Those then go to the address that CUDA graphs hold.
+
+        Empty parameters of type `shown` remain. MLA casts its input to any that is not uint8.
+        """
         if self._on_meta:  # The floats are elsewhere, so nothing is in the way.
             yield self.packed.data.zero_()
         else:
@@ -130,12 +142,11 @@ class Staging:
         # The names stay: other ranks' experts may still arrive, and MLA reads `weight`'s device.
         for name in map(self.name_of, self.required):
             loader = getattr(layer, name).weight_loader
-            layer.register_parameter(name, _placeholder(self._memory.device, loader))
+            layer.register_parameter(name, _placeholder(self._memory.device, shown, loader))
 
 
-def _placeholder(device: torch.device, loader: Callable[..., Any]) -> Parameter:
-    """It is uint8, since MLA casts its input to any other type that `weight` has."""
-    param = Parameter(torch.empty(0, dtype=torch.uint8, device=device), requires_grad=False)
+def _placeholder(device: torch.device, dtype: torch.dtype, loader: Callable[..., Any]) -> Parameter:
+    param = Parameter(torch.empty(0, dtype=dtype, device=device), requires_grad=False)
     vars(param)["weight_loader"] = loader
     return param
 
