@@ -104,10 +104,11 @@ class CpuBackend final : public backend::Backend {
 };
 
 /// A router's weights are never quantized, so it keeps its precision.
-template <KernelSource kBytes, KernelSource kExact>
-Kernel bytes_or_exact(const quant::Encoding& encoding, DType activations) {
-  const Kernel kernel = kBytes(encoding, activations);
-  return kernel.multiply != nullptr ? kernel : kExact(encoding, activations);
+template <KernelSource kExact, ByteSource kBytes>
+Kernel in_bytes(const quant::Encoding& encoding, DType activations) {
+  const Kernel exact = kExact(encoding, activations);
+  if constexpr (kBytes != nullptr) return kBytes(encoding, exact);
+  return exact;
 }
 
 template <KernelSource kSource>
@@ -131,11 +132,11 @@ bool enable_amx() {
 }
 #endif
 
-template <KernelSource kExact, KernelSource kBytes = kExact>
+template <KernelSource kExact, ByteSource kBytes = nullptr>
 Path path(std::string_view name, int vector_bytes) {
   static const CpuBackend backends[2][2] = {
-      {CpuBackend(kExact), CpuBackend(bytes_or_exact<kBytes, kExact>)},
-      {CpuBackend(invariant<kExact>), CpuBackend(invariant<bytes_or_exact<kBytes, kExact>>)}};
+      {CpuBackend(kExact), CpuBackend(in_bytes<kExact, kBytes>)},
+      {CpuBackend(invariant<kExact>), CpuBackend(invariant<in_bytes<kExact, kBytes>>)}};
   return {
       name, vector_bytes, [](const Numerics& numerics) -> const backend::Backend& {
         return backends[numerics.batch_invariant ? 1 : 0][numerics.activation_bits == 8 ? 1 : 0];

@@ -93,6 +93,8 @@ struct Kernel {
 };
 
 using KernelSource = Kernel (*)(const quant::Encoding& encoding, DType activations);
+/// Rounds activations to 8 bits where it can multiply the codes as bytes, and is `exact` elsewhere.
+using ByteSource = Kernel (*)(const quant::Encoding& encoding, const Kernel& exact);
 
 Kernel portable_kernel(const quant::Encoding& encoding, DType activations);
 #ifdef __x86_64__
@@ -100,10 +102,9 @@ Kernel avx2_kernel(const quant::Encoding& encoding, DType activations);
 Kernel avx512_kernel(const quant::Encoding& encoding, DType activations);
 Kernel avx512bf16_kernel(const quant::Encoding& encoding, DType activations);
 Kernel amx_kernel(const quant::Encoding& encoding, DType activations);
-// These round activations to 8 bits. A kernel is empty if they cannot multiply its codes as bytes.
-Kernel avx2_byte_kernel(const quant::Encoding& encoding, DType activations);
-Kernel avx512vnni_byte_kernel(const quant::Encoding& encoding, DType activations);
-Kernel amx_byte_kernel(const quant::Encoding& encoding, DType activations);
+Kernel avx2_byte_kernel(const quant::Encoding& encoding, const Kernel& exact);
+Kernel avx512vnni_byte_kernel(const quant::Encoding& encoding, const Kernel& exact);
+Kernel amx_byte_kernel(const quant::Encoding& encoding, const Kernel& exact);
 #endif
 
 }  // namespace turnout::cpu

@@ -9,6 +9,18 @@
 namespace turnout::test {
 namespace {
 
+Array product_of(const Tensor& x, const Matrix& matrix, const Numerics& numerics) {
+  const std::int64_t tokens = x.shape()[0];
+  const std::int64_t rows = matrix.packed.shape()[0];
+  const Array out = make_array(x.dtype(), {tokens, rows}, Values(tokens * rows));
+  const Workspace workspace(linear_workspace_bytes(matrix.packed, tokens, numerics));
+  Context context = workspace.context();
+  context.numerics = numerics;
+  linear(x, matrix.packed, std::nullopt, out, context);
+  EXPECT_TRUE(workspace.fence_intact());
+  return out;
+}
+
 class CpuLoops : public OnVariant {
  protected:
   static constexpr std::int64_t kMany = 67;  ///< Tokens enough for any expanded loop.
@@ -16,13 +28,7 @@ class CpuLoops : public OnVariant {
   static constexpr std::int64_t kColumns = 640;
 
   [[nodiscard]] Array product(const Tensor& x, const Numerics& numerics) const {
-    const Array out = make_array(dtype(), {x.shape()[0], kRows}, Values(x.shape()[0] * kRows));
-    const Workspace workspace(linear_workspace_bytes(matrix_.packed, x.shape()[0], numerics));
-    Context context = workspace.context();
-    context.numerics = numerics;
-    linear(x, matrix_.packed, std::nullopt, out, context);
-    EXPECT_TRUE(workspace.fence_intact());
-    return out;
+    return product_of(x, matrix_, numerics);
   }
   [[nodiscard]] Expected expected(const Tensor& x) const {
     return reference_linear(x, matrix_.plain);
@@ -105,21 +111,47 @@ TEST_P(CpuLoops, NoTokenAffectsAnother) {
   }
 }
 
+/// A block's scale says nothing of one row's codes, nor that of zeros of their neighbours.
+TEST(CpuE4M3, EightBitsFollowEachRowsOwnCodes) {
+  constexpr std::int64_t kSide = 256;
+  Random random(5);
+  Values codes;
+  for (std::int64_t i = 0; i < kSide * kSide; ++i) {
+    const bool is_zero = i >= kSide * kSide / 2 && i % kSide < 128;
+    const auto bits = random.integer(0, 6 + i / kSide % 16 * 8) + 128 * random.integer(0, 1);
+    codes.push_back(is_zero ? 0 : static_cast<double>(bits));
+  }
+  const PlainWeight plain{Format::Fp8,
+                          {make_array(DType::Float8E4M3, {kSide, kSide}, codes),
+                           make_array(kFloat32, {2, 2}, {0x1p-20, 0x3p-20, 0x1p40, 0x1p-20})}};
+  const Matrix matrix(plain, Device::cpu());
+  for (const DType dtype : {kBFloat16, kFloat32}) {
+    const Array x = random.array(dtype, {70, kSide});
+    const Values got = read(product_of(x, matrix, {8}));
+    const Values exact = reference_linear(x, plain).values;
+    for (std::int64_t row = 0; row < kSide; ++row) {
+      double error = 0;
+      double norm = 0;
+      for (std::size_t i = row; i < exact.size(); i += kSide) {
+        error += std::pow(got[i] - exact[i], 2);
+        norm += std::pow(exact[i], 2);
+      }
+      ASSERT_LT(std::sqrt(error / norm), 0.025) << "row " << row;
+    }
+  }
+}
+
 /// Rows of several slabs, and more panels and tokens than one task takes.
 TEST(CpuBlocks, CoverALargeProduct) {
   constexpr std::int64_t kTokens = 515;
   constexpr std::int64_t kRows = 520;
   constexpr std::int64_t kColumns = 2240;
-  const Matrix matrix(all_weight_kinds().front(), {kRows, kColumns}, Device::cpu());
   const Array x = Random(4).array(kBFloat16, {kTokens, kColumns});
-  const Expected exact = reference_linear(x, matrix.plain);
-  for (const int bits : {16, 8}) {
-    const Array out = make_array(kBFloat16, {kTokens, kRows}, Values(kTokens * kRows));
-    const Workspace workspace(linear_workspace_bytes(matrix.packed, kTokens, {bits}));
-    Context context = workspace.context();
-    context.numerics.activation_bits = bits;
-    linear(x, matrix.packed, std::nullopt, out, context);
-    EXPECT_TRUE(bits == 8 ? matches_within(out, exact, 0.025) : matches_linear(out, exact));
+  for (const WeightKind& kind : {kNvfp4, kMxfp8}) {
+    const Matrix matrix(kind, {kRows, kColumns}, Device::cpu());
+    const Expected exact = reference_linear(x, matrix.plain);
+    EXPECT_TRUE(matches_linear(product_of(x, matrix, {16}), exact));
+    EXPECT_TRUE(matches_within(product_of(x, matrix, {8}), exact, 0.025));
   }
 }
 

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "backend/cpu/vector/amx.hpp"
-#include "backend/cpu/vector/byte_tiles.hpp"
+#include "backend/cpu/vector/byte_rounding.hpp"
 #include "backend/cpu/vector/target.hpp"
 
 namespace turnout::cpu {

@@ -91,8 +91,8 @@ Kernel avx2_kernel(const quant::Encoding& encoding, DType /*activations*/) {
   return kernel_for<Avx2>(encoding);
 }
 
-Kernel avx2_byte_kernel(const quant::Encoding& encoding, DType /*activations*/) {
-  return kernel_for<Avx2Bytes>(encoding);
+Kernel avx2_byte_kernel(const quant::Encoding& encoding, const Kernel& exact) {
+  return kernel_for<Avx2Bytes>(encoding, exact);
 }
 
 }  // namespace turnout::cpu

@@ -36,9 +36,10 @@ TURNOUT_END_TARGET()
 namespace turnout::cpu {
 namespace {
 
-Kernel narrow_or_floats(const Kernel& narrow, const quant::Encoding& encoding, DType activations) {
-  const bool exact = activations == DType::BFloat16 && narrow.multiply != nullptr;
-  return exact ? narrow : kernel_for<Avx512>(encoding);
+template <class Tiles>
+Kernel narrow_or_floats(const quant::Encoding& encoding, DType activations) {
+  const Kernel floats = kernel_for<Avx512>(encoding);
+  return activations == DType::BFloat16 ? kernel_for<Avx512Bf16, Tiles>(encoding, floats) : floats;
 }
 
 }  // namespace
@@ -48,12 +49,11 @@ Kernel avx512_kernel(const quant::Encoding& encoding, DType /*activations*/) {
 }
 
 Kernel avx512bf16_kernel(const quant::Encoding& encoding, DType activations) {
-  return narrow_or_floats(kernel_for<Avx512Bf16>(encoding), encoding, activations);
+  return narrow_or_floats<VectorTiles<Avx512Bf16>>(encoding, activations);
 }
 
 Kernel amx_kernel(const quant::Encoding& encoding, DType activations) {
-  return narrow_or_floats(kernel_for<Avx512Bf16, AmxBf16Tiles<Avx512Bf16>>(encoding), encoding,
-                          activations);
+  return narrow_or_floats<AmxBf16Tiles<Avx512Bf16>>(encoding, activations);
 }
 
 }  // namespace turnout::cpu

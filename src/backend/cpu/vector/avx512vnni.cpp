@@ -6,6 +6,7 @@ TURNOUT_BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnn
 
 #include "backend/cpu/vector/amx_tiles.hpp"
 #include "backend/cpu/vector/avx512.hpp"
+#include "backend/cpu/vector/e4m3_rounding.hpp"
 
 namespace turnout::cpu {
 namespace {
@@ -40,12 +41,14 @@ TURNOUT_END_TARGET()
 
 namespace turnout::cpu {
 
-Kernel avx512vnni_byte_kernel(const quant::Encoding& encoding, DType /*activations*/) {
-  return kernel_for<Avx512Vnni, VectorByteTiles<Avx512Vnni>>(encoding);
+Kernel avx512vnni_byte_kernel(const quant::Encoding& encoding, const Kernel& exact) {
+  if (encoding.element == quant::Element::E4M3) return with_e4m3_bytes<Avx512Vnni>(encoding, exact);
+  using Tiles = VectorByteTiles<Avx512Vnni, ByteRounding<Avx512Vnni, 128>>;
+  return kernel_for<Avx512Vnni, Tiles>(encoding, exact);
 }
 
-Kernel amx_byte_kernel(const quant::Encoding& encoding, DType /*activations*/) {
-  return kernel_for<Avx512Vnni, AmxByteTiles<Avx512Vnni>>(encoding);
+Kernel amx_byte_kernel(const quant::Encoding& encoding, const Kernel& exact) {
+  return kernel_for<Avx512Vnni, AmxByteTiles<Avx512Vnni>>(encoding, exact);
 }
 
 }  // namespace turnout::cpu

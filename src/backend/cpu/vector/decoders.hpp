@@ -262,6 +262,9 @@ consteval auto decoder_type() {
 template <class Isa, quant::Element kElement>
 using DecoderFor = typename decltype(decoder_type<Isa, kElement>())::type;
 
+template <class Decoder>
+inline constexpr bool kHasBytes = requires(Decoder decoder) { decoder.bytes(0, 0); };
+
 /// The operands that a row has in one step of one quarter.
 template <class Isa>
 inline constexpr int kStepOperands = 4 / Isa::kPacking;

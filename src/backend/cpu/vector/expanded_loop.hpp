@@ -37,8 +37,17 @@ template <class Isa, class Words = typename Isa::Words>
   return select<Isa>(0x00ff00ffU, Words(low >> 8), Words(high));
 }
 
-/// A row's weights in one step of a quarter. For bytes, `scales` and `biases` hold the bits of the
-/// factors and the terms of `rescale_bytes`.
+/// The lowest bytes of four values, side by side in each lane.
+template <class Isa, class Words = typename Isa::Words>
+[[gnu::always_inline]] inline Words low_bytes(const typename Isa::Floats (&values)[4]) {
+  const Words low = select<Isa>(0xffU, Words(values[0]), Words(values[1]) << 8);
+  const Words high = select<Isa>(0xffU, Words(values[2]), Words(values[3]) << 8);
+  return select<Isa>(0xffffU, low, high << 16);
+}
+
+/// A row's weights in one step of a quarter. For codes that are bytes, `scales` and `biases` hold
+/// the bits of the factors and the terms of `rescale_bytes`. Other codes become bytes by a bias
+/// that leaves them whole.
 template <class Isa, class Decoder, class Floats = typename Isa::Floats>
 [[gnu::always_inline]] inline void expand_step(const Decoder& decoder, int step, int row,
                                                Floats scales, Floats biases,
@@ -46,23 +55,26 @@ template <class Isa, class Decoder, class Floats = typename Isa::Floats>
   using Words = typename Isa::Words;
   if constexpr (Decoder::kBits > 8) {
     decode_step<Isa>(decoder, step, row, operands);
-  } else if constexpr (Isa::kPacking == 4) {
+  } else if constexpr (Isa::kPacking == 4 && kHasBytes<Decoder>) {
     operands[0] =
         Floats(rescale_bytes<Isa>(decoder.bytes(step, row), Words(scales), Words(biases)));
   } else {
+    Floats values[4];
+    decoder.floats(step, row, values);
+    decoder.floats(step, row + 2, values + 2);
     TURNOUT_UNROLL
-    for (int i = 0; i < 2; ++i) {
-      Floats values[2];
-      decoder.floats(step, row + 2 * i, values);
-      TURNOUT_UNROLL
-      for (Floats& value : values) value = Isa::Unpacked::multiply_add(value, scales, biases);
+    for (Floats& value : values) value = Isa::Unpacked::multiply_add(value, scales, biases);
+    TURNOUT_UNROLL
+    for (int i = 0; i < kStepOperands<Isa>; ++i) {
+      const Floats* own = values + i * Isa::kPacking;
       if constexpr (Isa::kPacking == 1) {
-        operands[2 * i] = values[0];
-        operands[2 * i + 1] = values[1];
+        operands[i] = *own;
+      } else if constexpr (Isa::kPacking == 4) {
+        operands[i] = Floats(low_bytes<Isa>(values));
       } else if constexpr (requires { Decoder::kScalesExactly; }) {
-        operands[i] = Floats(select<Isa>(0xffffU, Words(values[0]) >> 16, Words(values[1])));
+        operands[i] = Floats(select<Isa>(0xffffU, Words(own[0]) >> 16, Words(own[1])));
       } else {
-        operands[i] = Isa::round_to_pairs(values[0], values[1]);
+        operands[i] = Isa::round_to_pairs(own[0], own[1]);
       }
     }
   }
@@ -98,7 +110,7 @@ struct Span {
 };
 
 /// Multiplies spans in vector registers. Other classes of tiles have the same public members, and
-/// may have `start_slab(begin, end)`. Those for bytes have `rescale(scales, chunks)`.
+/// may have `start_slab(begin, end)`. Those for bytes have `rescale(codes, scales, chunks)`.
 template <class Isa>
 class VectorTiles {
  public:
@@ -231,7 +243,7 @@ template <class Isa, class Tiles>
           if (i % kScaledChunks == 0) {
             for (int j = 0; j < std::min(kScaledChunks, chunks); ++j)
               scaling.read(codes + (i + j) * bytes + scaling.code_bytes, scales[j]);
-            if constexpr (Isa::kPacking == 4) tiles.rescale(scales, chunks);
+            if constexpr (Isa::kPacking == 4) tiles.rescale(codes, scales, chunks);
           }
           expand(codes + i * bytes, scales[i % kScaledChunks], expanded + i, fetcher.next, left);
         }

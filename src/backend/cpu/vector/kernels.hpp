@@ -49,7 +49,7 @@ consteval Scaling<Isa> scaling_of() {
   Scaling<Isa> scaling = {&read_scales<typename Isa::Unpacked, with_plain_element(kEncoding)>,
                           kEncoding.chunk_code_bytes(), kEncoding.chunk_bytes(),
                           kEncoding.offset != quant::Offset::None, loop_groups(kEncoding.scale)};
-  if constexpr (Isa::kPacking == 4) {
+  if constexpr (Isa::kPacking == 4 && kEncoding.element != quant::Element::E4M3) {
     scaling.byte_zero = DecoderFor<Isa, kEncoding.element>::kByteZero;
     scaling.top_byte = DecoderFor<Isa, kEncoding.element>::kTopByte;
   }
@@ -85,7 +85,7 @@ consteval Kernel kernel_of() {
   static_assert(sizeof(StagedChunk<Isa>) <= kMaxStagedChunkBytes);
   Kernel kernel = {sizeof(StagedChunk<Isa>)};
   if constexpr (Isa::kPacking == 4) {
-    if constexpr (requires(Decoder decoder) { decoder.bytes(0, 0); }) {
+    if constexpr (kHasBytes<Decoder>) {
       kernel.stage = &ByteStaging<Isa, kGroups, Decoder::kByteUnit, Decoder::kByteZero>::run;
       kernel.multiply = &multiply_encoded<Isa, kEncoding>;
       if constexpr (requires { requires kGroups >= Tiles::kFewestGroups; })
@@ -112,10 +112,11 @@ consteval std::array<Kernel, sizeof...(kIndices)> all_kernels(std::index_sequenc
 }
 
 template <class Isa, class Tiles = std::conditional_t<Isa::kPacking == 4, void, VectorTiles<Isa>>>
-Kernel kernel_for(const quant::Encoding& encoding) {
+Kernel kernel_for(const quant::Encoding& encoding, const Kernel& otherwise = {}) {
   static constexpr auto kAll =
       all_kernels<Isa, Tiles>(std::make_index_sequence<quant::kEncodings.size()>());
-  return kAll[quant::index_of(encoding)];
+  const Kernel& kernel = kAll[quant::index_of(encoding)];
+  return kernel.multiply != nullptr ? kernel : otherwise;
 }
 
 }  // namespace turnout::cpu

@@ -32,15 +32,15 @@ class SlabCopy {
         lines_(reinterpret_cast<TokenLines<Isa>*>(product.memory->activations)) {}
 
   /// Calls `copy(token, chunk, chunks)` for each token's pieces of up to `piece` chunks.
-  template <class Copy>
+  template <class Staging = Isa, class Copy>
   [[gnu::always_inline]] void copy_slab(i64 begin, i64 end, int piece, const Copy& copy) {
     begin_ = begin;
     end_ = end;
     for (int token = 0; token < count_; ++token) {
       const std::byte* later = tokens_[std::min(token + 2, count_ - 1)];
       for (i64 chunk = begin; chunk < end; chunk += piece) {
-        const auto* ahead = reinterpret_cast<const u8*>(&staged_chunk<Isa>(later, chunk));
-        for (std::size_t at = 0; at < piece * sizeof(StagedChunk<Isa>); at += kCacheLineBytes)
+        const auto* ahead = reinterpret_cast<const u8*>(&staged_chunk<Staging>(later, chunk));
+        for (std::size_t at = 0; at < piece * sizeof(StagedChunk<Staging>); at += kCacheLineBytes)
           __builtin_prefetch(ahead + at, 0, 2);
         copy(token, chunk, static_cast<int>(std::min<i64>(piece, end - chunk)));
       }
