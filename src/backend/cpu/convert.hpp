@@ -1,8 +1,10 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <span>
 
+#include "backend/cpu/kernel.hpp"
 #include "base/float_bits.hpp"
 #include "base/integers.hpp"
 #include "base/rows.hpp"
@@ -62,10 +64,15 @@ inline void read_panel(const Rows& rows, i64 row, i64 column, PanelFloats& value
   });
 }
 
+/// Rows come in order, and are too far apart for the processor to fetch them ahead.
 inline void write_panel(const Rows& rows, i64 row, i64 column, const PanelFloats& values) {
+  constexpr i64 kRowsAhead = 3;
   if (rows.width - column < quant::kPanelRows) return write_floats(rows, row, column, values);
   with_float_type(rows.dtype, [&]<class Type>(Type) {
     auto* to = element_of<Type>(rows, row, column);
+    const auto* later = element_of<Type>(rows, std::min(row + kRowsAhead, rows.count - 1), column);
+    for (int i = 0; i < quant::kPanelRows; i += kCacheLineBytes / sizeof *to)
+      __builtin_prefetch(later + i, 1);
     for (int i = 0; i < quant::kPanelRows; ++i) to[i] = Type::narrow(values[i]);
   });
 }

@@ -3,15 +3,29 @@
 #include <memory>
 
 namespace turnout::cpu {
+namespace {
+
+/// The lowest count that takes the least time, or `fewest` if that is above `most`.
+template <class Time>
+i64 quickest(i64 fewest, i64 most, const Time& time_of) {
+  i64 best = fewest;
+  for (i64 count = fewest + 1; count <= most; ++count) {
+    if (time_of(count) < time_of(best)) best = count;
+  }
+  return best;
+}
+
+}  // namespace
 
 BlockMemory& thread_memory() {
   thread_local const auto memory = std::make_unique_for_overwrite<BlockMemory>();
   return *memory;
 }
 
-BlockSums::BlockSums(const Kernel& kernel, std::span<const std::byte* const> tokens,
+BlockSums::BlockSums(const Staged& x, std::span<const std::byte* const> tokens,
                      const quant::PackedWeight& weight, int expert, PanelRange range, int parts)
     : memory_(thread_memory()), panels_(range.count) {
+  const Kernel& kernel = x.kernel();
   const quant::Layout& layout = weight.layout;
   const u8* panels[kBlockPanels] = {};
   i64 count = 0;
@@ -26,7 +40,8 @@ BlockSums::BlockSums(const Kernel& kernel, std::span<const std::byte* const> tok
     }
   }
   if (kernel.expands(std::ssize(tokens)) && layout.chunks() > 0) {
-    kernel.multiply_expanded({{panels, panels + count}, layout.chunks(), tokens, &memory_});
+    kernel.multiply_expanded(
+        {{panels, panels + count}, layout.chunks(), tokens, &memory_, x.is_in_place()});
     return;
   }
   for (i64 i = 0; i < count; ++i)
@@ -36,10 +51,15 @@ BlockSums::BlockSums(const Kernel& kernel, std::span<const std::byte* const> tok
 DenseRows dense_rows(const Kernel& kernel, i64 rows, i64 panels) {
   // No block gets so small as to take another loop, so the bits do not depend on the threads.
   constexpr int kFewestRows = 64;
-  const i64 blocks = std::min(rows / std::max(kFewestRows, kernel.expanded_tokens),
-                              thread_count() / std::max<i64>(panels, 1));
-  const i64 block_rows = blocks > 1 ? ceil_div(rows, blocks) : kernel.block_rows;
-  return {rows, static_cast<int>(std::min<i64>(block_rows, kernel.block_rows))};
+  // Each block decodes the weights again, which takes about as long as this many rows.
+  constexpr i64 kDecodingRows = 32;
+  const i64 threads = thread_count();
+  const i64 fewest = std::max<i64>(ceil_div(rows, kernel.block_rows), 1);
+  const i64 most = std::min(rows / std::max(kFewestRows, kernel.expanded_tokens), fewest + threads);
+  const i64 blocks = quickest(fewest, most, [&](i64 count) {
+    return ceil_div(count * panels, threads) * (ceil_div(rows, count) + kDecodingRows);
+  });
+  return {rows, static_cast<int>(std::max<i64>(ceil_div(rows, blocks), 1))};
 }
 
 i64 tasks_per_block(const Kernel& kernel, i64 blocks, i64 rows, i64 panels, int parts) {
@@ -47,15 +67,10 @@ i64 tasks_per_block(const Kernel& kernel, i64 blocks, i64 rows, i64 panels, int 
   // the largest tasks that share out evenly.
   if (!kernel.expands(rows / blocks)) return panels;
   const i64 threads = thread_count();
-  const auto time_of = [&](i64 cuts) {
-    return ceil_div(blocks * cuts, threads) * (2 * parts * ceil_div(panels, cuts) + 1);
-  };
   const i64 fewest = ceil_div(panels, kBlockPanels / parts);
-  i64 best = fewest;
-  for (i64 cuts = fewest + 1; cuts <= std::min(panels, fewest + threads); ++cuts) {
-    if (time_of(cuts) < time_of(best)) best = cuts;
-  }
-  return best;
+  return quickest(fewest, std::min(panels, fewest + threads), [&](i64 cuts) {
+    return ceil_div(blocks * cuts, threads) * (2 * parts * ceil_div(panels, cuts) + 1);
+  });
 }
 
 }  // namespace turnout::cpu

@@ -26,7 +26,7 @@ struct PanelRange {
 /// A block of rows times a few panels of each part of a weight, in this thread's memory.
 class BlockSums {
  public:
-  BlockSums(const Kernel& kernel, std::span<const std::byte* const> tokens,
+  BlockSums(const Staged& x, std::span<const std::byte* const> tokens,
             const quant::PackedWeight& weight, int expert, PanelRange range, int parts);
 
   /// One row's sums for one panel of each part, times their row scales.
@@ -49,8 +49,7 @@ class BlockSums {
 [[nodiscard]] i64 tasks_per_block(const Kernel& kernel, i64 blocks, i64 rows, i64 panels,
                                   int parts);
 
-/// The blocks for `rows` rows of one matrix, which are more if `panels` are too few for the
-/// threads.
+/// The blocks for `rows` rows of one matrix, which are more if `panels` do not share out evenly.
 [[nodiscard]] DenseRows dense_rows(const Kernel& kernel, i64 rows, i64 panels);
 
 /// No sum is ever split between tasks, so the result does not depend on the threads.
@@ -68,7 +67,7 @@ void gemm(const Staged& x, const quant::PackedWeight& weight, const RowMap& rows
     const PanelRange own = {range.first + first, (task % cuts + 1) * range.count / cuts - first};
     const std::byte* inputs[kMaxBlockRows];
     for (int i = 0; i < block.count; ++i) inputs[i] = x.row(rows.input(block.first + i));
-    const BlockSums sums(x.kernel(), {inputs, inputs + block.count}, weight, block.expert, own,
+    const BlockSums sums(x, {inputs, inputs + block.count}, weight, block.expert, own,
                          Epilogue::kParts);
     vectorized([&] {
       for (int row = 0; row < block.count; ++row) {

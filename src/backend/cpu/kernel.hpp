@@ -46,6 +46,7 @@ struct BlockProduct {
   i64 chunks = 0;
   std::span<const std::byte* const> tokens;
   BlockMemory* memory = nullptr;
+  bool in_place = false;  ///< Whether the tokens are plain bfloat16, and not staged.
 };
 
 inline constexpr int kFloatDepth = 64;
@@ -86,6 +87,8 @@ struct Kernel {
   void (*multiply_expanded)(const BlockProduct& product) = nullptr;
   int expanded_tokens = 0;
   int block_rows = kBlockRows;
+  /// Whether `multiply_expanded` can read whole chunks of bfloat16 in place, to the same bits.
+  bool reads_in_place = false;
 
   [[nodiscard]] bool expands(i64 tokens) const {
     return multiply_expanded != nullptr && tokens >= expanded_tokens;

@@ -15,6 +15,15 @@ using backend::Epilogue;
 using backend::Projection;
 using backend::Target;
 
+/// Staging is a large share of a narrow product. A wide one reads its input often, and staged rows
+/// spread better over the caches.
+bool reads_in_place(const Kernel& kernel, const DenseRows& rows, const Target& target) {
+  constexpr i64 kMostPanels = 16;
+  return kernel.reads_in_place && kernel.expands(rows.rows / rows.blocks()) &&
+         target.panels() <= kMostPanels && target.weight.order() == nullptr &&
+         target.weight.layout.columns % quant::kChunkColumns == 0;
+}
+
 class DenseProduct {
  public:
   DenseProduct(Arena& arena, i64 columns, i64 tokens)
@@ -28,8 +37,10 @@ class DenseProduct {
     prefer_huge_pages(input.row(0), input.row(std::min(x.count, kBatchTokens)));
     for (i64 first = 0; first < x.count; first += kBatchTokens) {
       const Rows batch = batch_of(x, first);
-      input.fill(batch, target.weight.order());
-      gemm(input, target.weight, dense_rows(input.kernel(), batch.count, target.panels()),
+      const DenseRows rows = dense_rows(input.kernel(), batch.count, target.panels());
+      const bool in_place = reads_in_place(input.kernel(), rows, target);
+      if (!in_place) input.fill(batch, target.weight.order());
+      gemm(in_place ? Staged::in_place(input.kernel(), batch) : input, target.weight, rows,
            epilogue_for(batch_of(target.out, first)), {target.first_panel(), target.panels()});
     }
   }

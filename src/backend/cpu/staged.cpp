@@ -22,6 +22,13 @@ std::byte* Staged::take(Arena& arena, i64 rows, i64 columns) {
 Staged::Staged(std::byte* memory, const Kernel& kernel, i64 columns)
     : memory_(memory), kernel_(kernel), stride_(row_bytes(columns, kernel.staged_chunk_bytes)) {}
 
+Staged Staged::in_place(const Kernel& kernel, const Rows& x) {
+  Staged rows(static_cast<std::byte*>(x.data), kernel, x.width);
+  rows.stride_ = x.stride * i64{sizeof(u16)};
+  rows.in_place_ = true;
+  return rows;
+}
+
 Staged Staged::in_floats(std::byte* memory, i64 columns) {
   static constexpr int kChunkBytes = quant::kChunkColumns * sizeof(float);
   Kernel copier = {};

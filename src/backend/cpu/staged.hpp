@@ -16,6 +16,10 @@ class Staged {
 
   Staged(std::byte* memory, const Kernel& kernel, i64 columns);
 
+  /// The rows of `x` themselves, which a kernel that `reads_in_place` takes.
+  [[nodiscard]] static Staged in_place(const Kernel& kernel, const Rows& x);
+  [[nodiscard]] bool is_in_place() const { return in_place_; }
+
   /// Rows that stay float32, so that they can be staged again in another order.
   [[nodiscard]] static Staged in_floats(std::byte* memory, i64 columns);
   /// The first `count` rows of those.
@@ -35,6 +39,7 @@ class Staged {
   std::byte* memory_;
   Kernel kernel_;
   i64 stride_;
+  bool in_place_ = false;
 };
 
 }  // namespace turnout::cpu

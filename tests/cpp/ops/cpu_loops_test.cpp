@@ -87,6 +87,17 @@ TEST_P(CpuLoops, TilesMayBeCutShort) {
   }
 }
 
+/// The rows of a narrow product are read where they lie, and those of a wide one are staged.
+TEST_P(CpuLoops, ManyTokensMayLieAnywhere) {
+  constexpr std::int64_t kWide = 1100;
+  const Matrix wide(kind(), {kWide, 128}, device());
+  const Matrix narrow(kind(), {kRows, 128}, device());
+  const Array all = Random(6).array(dtype(), {kMany, 131});
+  const Tensor x = slice(all, 1, 3, 131);
+  for (const Matrix* matrix : {&wide, &narrow})
+    EXPECT_TRUE(matches_linear(product_of(x, *matrix, {16}), reference_linear(x, matrix->plain)));
+}
+
 TEST_P(CpuLoops, NoTokenAffectsAnother) {
   Random random(3);
   Values values;

@@ -145,6 +145,7 @@ Kernel with_e4m3_bytes(const quant::Encoding& encoding, Kernel exact) {
   exact.multiply_expanded = kLoops[has_floats ? 0 : 1][quant::index_of(encoding)];
   exact.expanded_tokens = 16;
   exact.block_rows = kBlockRows;
+  exact.reads_in_place = false;
   return exact;
 }
 

@@ -118,8 +118,15 @@ class VectorTiles {
   static constexpr int kSpanChunks = 32 * 1024 / sizeof(ExpandedChunk<Isa>);
   static constexpr int kSlabChunks = 4 * kSpanChunks;
 
-  VectorTiles(const Scaling<Isa>& /*scaling*/, const BlockProduct& product)
-      : tokens_(product.tokens), tiles_(ceil_div(static_cast<int>(tokens_.size()), kTokens)) {}
+  VectorTiles(const Scaling<Isa>& scaling, const BlockProduct& product)
+      : tokens_(product.tokens),
+        tiles_(ceil_div(static_cast<int>(tokens_.size()), kTokens)),
+        chunk_words_(product.in_place ? kChunkOperands<Isa>
+                                      : sizeof(StagedChunk<Isa>) / sizeof(u32)) {
+    const auto& columns = scaling.groups == 4 ? kStagedColumns<Isa, 4> : kStagedColumns<Isa, 2>;
+    for (int i = 0; i < kChunkOperands<Isa>; ++i)
+      places_[i] = product.in_place ? columns[i * Isa::kPacking] / Isa::kPacking : i;
+  }
 
   /// How often `multiply` calls its fetcher for each chunk.
   [[nodiscard]] int chunk_fetches() const {
@@ -148,6 +155,10 @@ class VectorTiles {
   static constexpr int kVectors = Isa::kTileVectors;
   static_assert(kFewestTokens >= (kTokens - 1) * (kTokens - 1));
 
+  [[nodiscard]] const u32* words_of(std::size_t token, i64 chunk) const {
+    return reinterpret_cast<const u32*>(tokens_[token]) + chunk * chunk_words_;
+  }
+
   template <int kCount>
   [[gnu::noinline]] void multiply_tile(const Span<Isa> span, int first, int vector,
                                        Fetcher<Isa>& fetcher) const {
@@ -155,11 +166,11 @@ class VectorTiles {
     const u32* x[kCount];
     TURNOUT_UNROLL
     for (int token = 0; token < kCount; ++token) {
-      x[token] = staged_chunk<Isa>(tokens_[first + token], span.first_chunk).operands;
-      const std::byte* later =
-          tokens_[std::min<std::size_t>(first + kCount + token, tokens_.size() - 1)];
-      __builtin_prefetch(&staged_chunk<Isa>(later, span.first_chunk));
-      __builtin_prefetch(staged_chunk<Isa>(later, span.first_chunk).operands + kLineOperands);
+      x[token] = words_of(first + token, span.first_chunk);
+      const u32* later = words_of(std::min<std::size_t>(first + kCount + token, tokens_.size() - 1),
+                                  span.first_chunk);
+      __builtin_prefetch(later);
+      __builtin_prefetch(later + kLineOperands);
       TURNOUT_UNROLL
       for (int v = 0; v < kVectors; ++v) {
         sums[token][v] = Floats{};
@@ -171,15 +182,17 @@ class VectorTiles {
       TURNOUT_KEEP_ROLLED
       for (i64 line = 0; line < kChunkOperands<Isa>; line += kLineOperands) {
         own.fetch();
-        const i64 start = chunk * (sizeof(StagedChunk<Isa>) / sizeof(u32)) + line;
+        const i64 start = chunk * chunk_words_;
         TURNOUT_UNROLL
-        for (const u32* operands : x) __builtin_prefetch(operands + start + 2 * kLineOperands);
+        for (const u32* operands : x)
+          __builtin_prefetch(operands + start + line + 2 * kLineOperands);
         const Floats* weights = span.weights[chunk][vector] + line;
         TURNOUT_KEEP_ROLLED
-        for (i64 i = start; i < start + kLineOperands; ++i, ++weights) {
+        for (i64 i = line; i < line + kLineOperands; ++i, ++weights) {
+          const i64 place = start + places_[i];
           TURNOUT_UNROLL
           for (int token = 0; token < kCount; ++token) {
-            const Floats value = broadcast<Isa>(x[token] + i);
+            const Floats value = broadcast<Isa>(x[token] + place);
             TURNOUT_UNROLL
             for (int v = 0; v < kVectors; ++v) {
               sums[token][v] =
@@ -202,6 +215,8 @@ class VectorTiles {
 
   std::span<const std::byte* const> tokens_;
   int tiles_;
+  i64 chunk_words_;
+  i64 places_[kChunkOperands<Isa>];  ///< Where each operand is in a token's chunk.
 };
 
 template <class Isa>

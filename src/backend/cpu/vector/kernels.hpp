@@ -74,7 +74,10 @@ template <class Isa, class Tiles, quant::Encoding kEncoding>
 consteval void use_tiles(Kernel& kernel) {
   kernel.multiply_expanded = &multiply_expanded<Isa, Tiles, kEncoding>;
   kernel.expanded_tokens = Tiles::kFewestTokens;
-  if (std::is_same_v<Tiles, VectorTiles<Isa>>) kernel.block_rows = kMaxBlockRows;
+  if (std::is_same_v<Tiles, VectorTiles<Isa>>) {
+    kernel.block_rows = kMaxBlockRows;
+    kernel.reads_in_place = Isa::kPacking == 2;
+  }
 }
 
 /// It is empty if the operands of `Isa` cannot hold the codes. `Tiles` may be void for bytes.
