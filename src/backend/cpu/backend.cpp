@@ -31,7 +31,7 @@ class CpuBackend final : public backend::Backend {
  public:
   explicit CpuBackend(KernelSource kernels) : kernels_(kernels) {}
 
-  /// Staging copies the input, so any address will do.
+  /// No load of the input needs an alignment.
   [[nodiscard]] std::size_t input_alignment() const override { return 1; }
 
   void linear(const Rows& x, const PackedWeight& weight, const Rows& bias, const Rows& out,
@@ -106,9 +106,10 @@ class CpuBackend final : public backend::Backend {
 /// A router's weights are never quantized, so it keeps its precision.
 template <KernelSource kExact, ByteSource kBytes>
 Kernel in_bytes(const quant::Encoding& encoding, DType activations) {
-  const Kernel exact = kExact(encoding, activations);
-  if constexpr (kBytes != nullptr) return kBytes(encoding, exact);
-  return exact;
+  Kernel kernel = kExact(encoding, activations);
+  if constexpr (kBytes != nullptr) kernel = kBytes(encoding, kernel);
+  kernel.exact = kExact;
+  return kernel;
 }
 
 template <KernelSource kSource>
@@ -116,6 +117,7 @@ Kernel invariant(const quant::Encoding& encoding, DType activations) {
   Kernel kernel = kSource(encoding, activations);
   kernel.multiply_expanded = nullptr;
   kernel.block_rows = kBlockRows;
+  kernel.exact = nullptr;
   return kernel;
 }
 

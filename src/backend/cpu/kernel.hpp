@@ -70,6 +70,9 @@ struct PairDecoding {
   bool bfloat16 = false;
 };
 
+struct Kernel;
+using KernelSource = Kernel (*)(const quant::Encoding& encoding, DType activations);
+
 /// The vector code for one encoding and one activation type.
 struct Kernel {
   int staged_chunk_bytes = 0;
@@ -89,13 +92,14 @@ struct Kernel {
   int block_rows = kBlockRows;
   /// Whether `multiply_expanded` can read whole chunks of bfloat16 in place, to the same bits.
   bool reads_in_place = false;
+  /// The kernels that keep 16 bits, if a product may take those instead.
+  KernelSource exact = nullptr;
 
   [[nodiscard]] bool expands(i64 tokens) const {
     return multiply_expanded != nullptr && tokens >= expanded_tokens;
   }
 };
 
-using KernelSource = Kernel (*)(const quant::Encoding& encoding, DType activations);
 /// Rounds activations to 8 bits where it can multiply the codes as bytes, and is `exact` elsewhere.
 using ByteSource = Kernel (*)(const quant::Encoding& encoding, const Kernel& exact);
 

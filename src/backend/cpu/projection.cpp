@@ -17,11 +17,21 @@ using backend::Target;
 
 /// Staging is a large share of a narrow product. A wide one reads its input often, and staged rows
 /// spread better over the caches.
-bool reads_in_place(const Kernel& kernel, const DenseRows& rows, const Target& target) {
+bool reads_in_place(const Kernel& kernel, i64 block_rows, const Target& target) {
   constexpr i64 kMostPanels = 16;
-  return kernel.reads_in_place && kernel.expands(rows.rows / rows.blocks()) &&
-         target.panels() <= kMostPanels && target.weight.order() == nullptr &&
+  return kernel.reads_in_place && kernel.expands(block_rows) && target.panels() <= kMostPanels &&
+         target.weight.order() == nullptr &&
          target.weight.layout.columns % quant::kChunkColumns == 0;
+}
+
+/// Rounding many tokens costs a very narrow product more than bytes save it.
+Kernel kernel_for(KernelSource kernels, const Rows& x, const Target& target) {
+  constexpr i64 kMostPanels = 2;
+  const quant::Encoding& encoding = target.weight.layout.encoding;
+  const Kernel kernel = kernels(encoding, x.dtype);
+  if (kernel.exact == nullptr || target.panels() > kMostPanels) return kernel;
+  const Kernel exact = kernel.exact(encoding, x.dtype);
+  return reads_in_place(exact, x.count, target) ? exact : kernel;
 }
 
 class DenseProduct {
@@ -33,12 +43,12 @@ class DenseProduct {
   template <class EpilogueFor>
   void operator()(KernelSource kernels, const Rows& x, const Target& target,
                   const EpilogueFor& epilogue_for) const {
-    const Staged input(staged_x_, kernels(target.weight.layout.encoding, x.dtype), x.width);
+    const Staged input(staged_x_, kernel_for(kernels, x, target), x.width);
     prefer_huge_pages(input.row(0), input.row(std::min(x.count, kBatchTokens)));
     for (i64 first = 0; first < x.count; first += kBatchTokens) {
       const Rows batch = batch_of(x, first);
       const DenseRows rows = dense_rows(input.kernel(), batch.count, target.panels());
-      const bool in_place = reads_in_place(input.kernel(), rows, target);
+      const bool in_place = reads_in_place(input.kernel(), rows.rows / rows.blocks(), target);
       if (!in_place) input.fill(batch, target.weight.order());
       gemm(in_place ? Staged::in_place(input.kernel(), batch) : input, target.weight, rows,
            epilogue_for(batch_of(target.out, first)), {target.first_panel(), target.panels()});

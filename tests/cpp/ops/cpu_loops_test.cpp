@@ -23,8 +23,8 @@ Array product_of(const Tensor& x, const Matrix& matrix, const Numerics& numerics
 
 class CpuLoops : public OnVariant {
  protected:
-  static constexpr std::int64_t kMany = 67;  ///< Tokens enough for any expanded loop.
-  static constexpr std::int64_t kRows = 70;
+  static constexpr std::int64_t kMany = 67;   ///< Tokens enough for any expanded loop.
+  static constexpr std::int64_t kRows = 134;  ///< Rows enough to take 8 bits.
   static constexpr std::int64_t kColumns = 640;
 
   [[nodiscard]] Array product(const Tensor& x, const Numerics& numerics) const {
