@@ -1,4 +1,5 @@
 // The CPU's loops, which differ by the number of tokens and the activations' bits.
+#include <algorithm>
 #include <cmath>
 
 #include "ops/calls.hpp"
@@ -76,6 +77,24 @@ TEST_P(CpuLoops, EightBitsNeverWrapAround) {
   const Array x = make_array(dtype(), {kMany, kColumns}, values);
   EXPECT_TRUE(matches_within(product(x, {8, true}), expected(x), 0.01));
   EXPECT_TRUE(matches_within(product(x, {8}), expected(x), 0.04));
+}
+
+/// Some paths add products in 16 bits, which the largest codes come nearest to passing.
+TEST_P(CpuLoops, EightBitsHoldTheLargestSums) {
+  constexpr double kLargestE2M1Pair = 0x77;
+  PlainWeight plain = Random(7).weight(kind(), {kRows, 128});
+  Array& codes = plain.codes.codes;
+  if (codes.dtype() != DType::UInt8 && codes.dtype() != DType::Int8) return;
+  const auto [lowest, highest] = std::ranges::minmax(read(codes));
+  Values values;
+  for (std::int64_t token = 0; token < tokens(); ++token)
+    values.insert(values.end(), 128, token % 2 == 0 ? 127 : -127);
+  const Array x = make_array(dtype(), {tokens(), 128}, values);
+  for (const double code : {lowest, highest, std::min(highest, kLargestE2M1Pair)}) {
+    codes = make_array(codes.dtype(), codes.shape(), Values(codes.element_count(), code));
+    const Array out = product_of(x, {plain, device()}, {8, true});
+    EXPECT_TRUE(matches_within(out, reference_linear(x, plain), 0.005)) << code;
+  }
 }
 
 TEST_P(CpuLoops, TilesMayBeCutShort) {

@@ -39,31 +39,8 @@ struct Avx2 {
 
   static Floats widen(Halves halves) { return _mm256_cvtph_ps(__m128i(halves)); }
 
-  /// A rotation would take three instructions, so each field has a shift of its own.
-  static void e2m1(Words words, int rotation, Floats* values) {
-    const Floats table = {0, .5, 1, 1.5, 2, 3, 4, 6};
-    TURNOUT_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      const int lowest = 6 + 16 * half + rotation;
-      const auto magnitude = Words(_mm256_permutevar8x32_ps(table, __m256i(words >> lowest)));
-      values[half] = Floats(magnitude | (words << (31 - (lowest + 9) % 32) & 0x80000000U));
-    }
-  }
-};
-
-/// Multiplies unsigned bytes by signed ones.
-struct Avx2Bytes : Avx2 {
-  static constexpr int kTileTokens = 5;
-  static constexpr int kPacking = 4;
-  /// Pairs of products are added in 16 bits.
-  static constexpr int kByteBits = 7;
-
-  static Ints multiply_add(Floats weights, Floats x, Ints sums) {
-    const __m256i pairs = _mm256_maddubs_epi16(__m256i(weights), __m256i(x));
-    sums = Ints(Words(sums) + Words(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1))));
-    // Otherwise the compiler reorders the additions, and spills their terms.
-    asm volatile("" : "+x"(sums));
-    return sums;
+  static Words under_ones(Words words) {
+    return Words(_mm256_blend_epi16(__m256i(words), _mm256_set1_epi32(-1), 0xaa));
   }
 
   static Words look_up_nibbles(Shorts nibbles, const ByteTable& table) {
@@ -77,6 +54,69 @@ struct Avx2Bytes : Avx2 {
 
   static Shorts multiply_high(Shorts a, u16 b) {
     return Shorts(_mm256_mulhi_epu16(__m256i(a), __m256i(Shorts{} + b)));
+  }
+
+  /// A table of floats would cross lanes, which is slow. This one has bfloat16's two bytes apart.
+  static void e2m1(Words words, int rotation, Floats* values) {
+    static constexpr auto kBytes = table_of<ByteTable>([](u32 index) consteval {
+      return exact_bf16(kE2M1Magnitudes[index & 7U]) >> (index & 8U);
+    });
+    const auto own = Shorts(words);
+    // The product has the magnitude in both bytes.
+    const Shorts twice = rotation == 6 ? multiply_high(own & 0x7000, 0x1010)
+                                       : multiply_high(own << (3 - rotation) & 0xe00, 0x8080);
+    const Shorts signs = rotation == 0 ? own : swap_halves(own) << (16 - rotation);
+    widen_pairs<Avx2, false>(look_up_nibbles(twice | 0x800, kBytes) | Words(signs & 0x8000),
+                             values);
+  }
+};
+
+/// Multiplies unsigned bytes by signed ones, and adds each pair of products in 16 bits.
+struct Avx2Bytes : Avx2 {
+  static constexpr int kTileTokens = 5;
+  static constexpr int kPacking = 4;
+  static constexpr bool takes_bits(int bits) { return bits > 4 && bits < 8; }
+
+  static Ints join_halves(Ints halves) {
+    return Ints(_mm256_madd_epi16(__m256i(halves), _mm256_set1_epi16(1)));
+  }
+
+  static Ints multiply_add(Floats weights, Floats x, Ints sums) {
+    return in_turn(Ints(Words(sums) + Words(join_halves(pairs(weights, x)))));
+  }
+
+ protected:
+  static Ints pairs(Floats weights, Floats x) {
+    return Ints(_mm256_maddubs_epi16(__m256i(weights), __m256i(x)));
+  }
+
+  /// Otherwise the compiler reorders the additions, and spills their terms.
+  static Ints in_turn(Ints sums) {
+    asm volatile("" : "+x"(sums));
+    return sums;
+  }
+};
+
+/// Half a group's products fit in 16 bits, so they are widened only once.
+struct Avx2Nibbles : Avx2Bytes {
+  static constexpr int kTileTokens = 6;
+  static constexpr bool kSumsInHalves = true;
+  static constexpr bool takes_bits(int bits) { return bits <= 4; }
+
+  static Ints multiply_add(Floats weights, Floats x, Ints sums) {
+    return in_turn(Ints(Shorts(sums) + Shorts(pairs(weights, x))));
+  }
+};
+
+/// A pair of products with whole bytes could pass 16 bits, unless the signs move to `x`.
+struct Avx2Signed : Avx2Bytes {
+  static constexpr int kTileTokens = 4;
+  static constexpr bool kSignedWeights = true;
+  static constexpr bool takes_bits(int bits) { return bits == 8; }
+
+  static Ints multiply_add(Floats weights, Floats x, Ints sums) {
+    return Avx2Bytes::multiply_add(Floats(_mm256_abs_epi8(__m256i(weights))),
+                                   Floats(_mm256_sign_epi8(__m256i(x), __m256i(weights))), sums);
   }
 };
 
@@ -92,6 +132,9 @@ Kernel avx2_kernel(const quant::Encoding& encoding, DType /*activations*/) {
 }
 
 Kernel avx2_byte_kernel(const quant::Encoding& encoding, const Kernel& exact) {
+  if (Avx2Nibbles::takes_bits(encoding.code_bits()))
+    return kernel_for<Avx2Nibbles>(encoding, exact);
+  if (Avx2Signed::takes_bits(encoding.code_bits())) return kernel_for<Avx2Signed>(encoding, exact);
   return kernel_for<Avx2Bytes>(encoding, exact);
 }
 

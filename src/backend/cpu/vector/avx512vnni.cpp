@@ -17,7 +17,7 @@ struct Avx512Vnni : Avx512 {
   static constexpr bool kKeepsSums = true;
   static constexpr int kFewTokens = 4;
   static constexpr int kPacking = 4;
-  static constexpr int kByteBits = 8;
+  static constexpr bool takes_bits(int bits) { return bits <= 8; }
 
   static Ints multiply_add(Floats weights, Floats x, Ints sums) {
     return Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(weights), __m512i(x)));

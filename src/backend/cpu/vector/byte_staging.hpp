@@ -25,7 +25,7 @@ class ByteStaging {
       sums[i] = Isa::multiply_add(Floats(Words{} + 0x01010101U), Floats(bytes), Ints{});
     }
     for (i64 i = 0; i < count; ++i) {
-      describe(steps[i], across_lanes<Isa, false, kGroupLanes>(sums[i]),
+      describe(steps[i], sums[i],
                staged[i / kChunkVectors].groups + i % kChunkVectors * (kGroups / kChunkVectors));
     }
   }
@@ -87,12 +87,26 @@ class ByteStaging {
                     std::make_index_sequence<kColumns>());
   }
 
-  [[gnu::always_inline]] static void describe(Floats steps, Ints sums, ByteGroup* groups) {
-    const Floats totals = __builtin_convertvector(sums, Floats) * steps;
+  [[gnu::always_inline]] static Ints of_groups(Ints sums) {
+    return across_lanes<Isa, false, kGroupLanes>(sums);
+  }
+
+  [[gnu::always_inline]] static void describe(Floats steps, Ints lane_sums, ByteGroup* groups) {
     // Infinity and NaN overflow the base.
     const Floats bases = steps * (0x1.8p23F / kByteUnit);
     const Floats marked = bases == INFINITY ? Floats{} + NAN : bases;
-    const Words starts = Words(bases) - Words(sums * kByteZero);
+    Ints sums;
+    Words starts;
+    if constexpr (kSumsInHalves<Isa>) {
+      sums = of_groups(Isa::join_halves(lane_sums));
+      const Ints high = of_groups(lane_sums >> 16);
+      starts =
+          select<Isa>(0xffffU, Words((high - sums) * kByteZero), Words(high * -kByteZero) << 16);
+    } else {
+      sums = of_groups(lane_sums);
+      starts = Words(bases) - Words(sums * kByteZero);
+    }
+    const Floats totals = __builtin_convertvector(sums, Floats) * steps;
     TURNOUT_UNROLL
     for (int lane = 0; lane < kLanes<Isa>; lane += kGroupLanes)
       groups[lane / kGroupLanes] = {totals[lane], marked[lane], starts[lane]};

@@ -1,7 +1,7 @@
 // Decoders turn packed codes into operands, without their scales.
 //
 // An operand is what one multiply-add takes. In each lane, it has `Isa::kPacking` codes of one row:
-// a float, two bfloat16 values or four unsigned bytes. All of those hold a code exactly.
+// a float, two bfloat16 values or four bytes. All of those hold a code exactly.
 //
 // A pair of rows lies in four quarters, the shares of four lanes of a GPU. Register r of step s of
 // quarter q has the columns 16s + r / 2 x 8 + 2q and the next, of row r % 2.
@@ -24,6 +24,8 @@ consteval Table table_of(Entry entry) {
     table[index] = static_cast<typename Table::value_type>(entry(index));
   return table;
 }
+
+inline constexpr float kE2M1Magnitudes[] = {0, .5, 1, 1.5, 2, 3, 4, 6};
 
 consteval u32 exact_bf16(float value) { return std::bit_cast<u32>(value) >> 16; }
 
@@ -95,7 +97,9 @@ struct E2M1Decoder : Quarter<Isa, 4> {
     return Isa::look_up(joined(step, reg % 2) >> (6 + 3 * reg), kHalves<false>);
   }
 
-  [[gnu::always_inline]] Words bytes(int step, int row) const {
+  [[gnu::always_inline]] Words bytes(int step, int row) const
+    requires(Isa::takes_bits(4))
+  {
     if constexpr (requires { Isa::pick_bytes(Words{}, 0); }) {
       constexpr u32 kLow = 0x00ff00ffU;
       const Words word = joined(step, row);
@@ -125,9 +129,8 @@ struct E2M1Decoder : Quarter<Isa, 4> {
 
   /// `bits` end in a code, or in the leftover bits that give the last register's.
   static consteval float value_at(u32 bits, bool leftover) {
-    constexpr float kMagnitudes[] = {0, .5, 1, 1.5, 2, 3, 4, 6};
     const u32 code = leftover ? quant::e2m1_code(bits, 3, 0) : bits;
-    return (code & 8U) == 0 ? kMagnitudes[code & 7U] : -kMagnitudes[code & 7U];
+    return (code & 8U) == 0 ? kE2M1Magnitudes[code & 7U] : -kE2M1Magnitudes[code & 7U];
   }
   static constexpr auto kLeftoverFloats =
       table_of<std::array<float, 32>>([](u32 index) consteval { return value_at(index, true); });
@@ -151,10 +154,15 @@ struct IntegerDecoder : Quarter<Isa, kBits> {
   using Floats = typename Isa::Floats;
   using Words = typename Isa::Words;
   static constexpr int kByteUnit = 1;
-  static constexpr int kByteZero = kZero;
+  static constexpr u32 kFlip = requires { Isa::kSignedWeights; } ? 0x80 : 0;
+  static constexpr int kByteZero = kZero - int{kFlip};
   static constexpr int kTopByte = (1 << kBits) - 1;
 
   [[gnu::always_inline]] void floats(int step, int reg, Floats* values) const {
+    if constexpr (requires { Isa::under_ones(Words{}); }) {
+      const quant::StreamPlace place = quant::stream_place(kBits, (step * 4 + reg) * kBits);
+      if (place.run >= kBits) return floats_in_place(this->words[place.word], place.shift, values);
+    }
     const Words both = codes(step, reg);
     TURNOUT_UNROLL
     for (int half = 0; half < 2; ++half) {
@@ -179,15 +187,24 @@ struct IntegerDecoder : Quarter<Isa, kBits> {
   }
 
   [[gnu::always_inline]] Words bytes(int step, int row) const
-    requires(kBits <= Isa::kByteBits)
+    requires(Isa::takes_bits(kBits))
   {
     const Words low = codes(step, row);
     const Words both = kBits == 4 ? low : select<Isa>(0x00ff00ffU, low, codes(step, row + 2) << 8);
-    return both & kMask * 0x01010101U;
+    return (both & kMask * 0x01010101U) ^ kFlip * 0x01010101U;
   }
 
  private:
   static constexpr u32 kMask = (1U << kBits) - 1;
+
+  /// One mask leaves a code, and the exponent under which its lowest bit counts as one.
+  [[gnu::always_inline]] static void floats_in_place(Words both, int shift, Floats* values) {
+    const auto base = static_cast<float>(1 << (23 - shift));
+    const u32 mask = std::bit_cast<u32>(base) | kMask << shift;
+    TURNOUT_UNROLL
+    for (int half = 0; half < 2; ++half)
+      values[half] = Floats(Isa::under_ones(both >> 16 * half) & mask) - (base + kZero);
+  }
 
   /// At the bottom of each half, under other bits.
   [[nodiscard, gnu::always_inline]] Words codes(int step, int reg) const {

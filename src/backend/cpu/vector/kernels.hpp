@@ -24,12 +24,19 @@
 //
 // With a `kPacking` of 4, it gives the first of these, and the next two or the last three:
 //
-//   kByteBits                        the widest codes that it can multiply as bytes
+//   takes_bits(bits)                 whether it multiplies codes of that width as bytes
 //   look_up_bytes(words, table)      for each byte, the entry at its lowest six bits
 //   pick_bytes(words, starts)        byte i of each word starts at the bit in byte i of `starts`
 //   look_up_nibbles(shorts, table)   for each byte, which is below 16, its entry
 //   swap_halves(shorts)              within each lane
 //   multiply_high(shorts, factor)    the high halves of the products
+//
+// It may also give:
+//
+//   under_ones(words)                the low half of each lane, with every bit above it set
+//   kSignedWeights                   if its weights are signed bytes
+//   kSumsInHalves                    if each lane has two sums of 16 bits, which may wrap around
+//   join_halves(sums)                the total of those two
 #pragma once
 
 #include "backend/cpu/vector/byte_staging.hpp"

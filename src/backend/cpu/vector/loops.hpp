@@ -50,6 +50,9 @@ template <class Isa>
 template <class Isa, class Floats = typename Isa::Floats>
 [[gnu::always_inline]] inline Floats add_group(Floats sums, Partial<Isa> partial, Floats scales,
                                                const StagedGroup<Isa>& x) {
+  if constexpr (kSumsInHalves<Isa>)
+    partial =
+        Partial<Isa>(typename Isa::Words(Isa::join_halves(partial)) + load<u32, Isa>(&x.base));
   auto values = Floats(partial);
   if constexpr (Isa::kPacking == 4) values -= x.base;
   return Isa::Unpacked::multiply_add(values, scales, sums);

@@ -17,6 +17,10 @@ struct ByteGroup {
   u32 start;    ///< Its bits, less what the codes' zero adds to the sums.
 };
 
+/// Such sums get the float's bits only when they are joined, so `start` is without them.
+template <class Isa>
+inline constexpr bool kSumsInHalves = requires { Isa::kSumsInHalves; };
+
 struct FloatGroup {
   float total;
 };
