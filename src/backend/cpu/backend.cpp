@@ -103,11 +103,13 @@ class CpuBackend final : public backend::Backend {
   KernelSource kernels_;
 };
 
+/// For a processor that has no dot product of bytes.
+Kernel no_byte_kernel(const quant::Encoding& /*encoding*/, const Kernel& exact) { return exact; }
+
 /// A router's weights are never quantized, so it keeps its precision.
 template <KernelSource kExact, ByteSource kBytes>
 Kernel in_bytes(const quant::Encoding& encoding, DType activations) {
-  Kernel kernel = kExact(encoding, activations);
-  if constexpr (kBytes != nullptr) kernel = kBytes(encoding, kernel);
+  Kernel kernel = kBytes(encoding, kExact(encoding, activations));
   kernel.exact = kExact;
   return kernel;
 }
@@ -134,7 +136,7 @@ bool enable_amx() {
 }
 #endif
 
-template <KernelSource kExact, ByteSource kBytes = nullptr>
+template <KernelSource kExact, ByteSource kBytes = no_byte_kernel>
 Path path(std::string_view name, int vector_bytes) {
   static const CpuBackend backends[2][2] = {
       {CpuBackend(kExact), CpuBackend(in_bytes<kExact, kBytes>)},
