@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+from datetime import timedelta
 
 import numpy as np
 import torch
@@ -247,6 +248,21 @@ if ours.device != "cpu":
         assert (total == 2 * everyones.sum()).all()
         dist.all_reduce(x)  # Eager calls may come between replays.
         assert (x == everyones.sum()).all()
+
+# Rank 1 comes to the sum only after a first message, for which rank 0 needs its GPU idle.
+fresh = dist.new_group(timeout=timedelta(seconds=20))
+dist.all_reduce(x := table.new_ones(3), group=fresh)
+if rank == 1:
+    dist.recv(note := table.new_zeros(3), 0, fresh)
+    assert note.tolist() == [7] * 3
+work = dist.all_reduce(x, group=fresh, async_op=True)
+if rank == 0:
+    time.sleep(0.2)
+    if x.is_cuda:
+        torch.cuda.synchronize()
+    dist.send(table.new_full((3,), 7), 1, fresh)
+work.wait()
+assert x.tolist() == [size * size] * 3
 
 ends = dist.new_group([0, size - 1])
 if rank in (0, size - 1):

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -144,11 +144,19 @@ class Ranks:
                 self._timeout,
             )
             self._comms.append(self._gpu)
+            # Not the host's own, where a meeting could pair with another rank's barrier.
+            self._meetings = cast(Communicator, self._host.split(0))
+            self._comms.append(self._meetings)
+        if torch.cuda.is_current_stream_capturing():
+            call(self._gpu)
+            return
+        # Loading a kernel or freeing memory waits for the whole GPU. If a kernel there waited for a
+        # late rank, this one could not send the message that the late one needs first.
+        self._meetings.barrier()
         call(self._gpu)
         # Otherwise a failed call's result could be used before the next call raises.
-        if not torch.cuda.is_current_stream_capturing():
-            torch.cuda.current_stream(device).synchronize()
-            self._gpu.check()
+        torch.cuda.current_stream(device).synchronize()
+        self._gpu.check()
 
     def _all_gather_bytes(self, own: bytes) -> list[bytes]:
         rows = self._host.all_gather(torch.tensor([list(own)], dtype=torch.uint8, device="cpu"))
