@@ -60,11 +60,14 @@ ncclResult_t end_rank(const char* function, ncclComm_t comm, bool aborts) {
     if (comm == nullptr) return;
     const std::shared_ptr<Rank> rank = Rank::of(comm);
     rank->stop_joining();
-    if (rank->has_joined()) {
-      if (aborts) rank->joined().comm.abort();
-      rank->joined().comm.close();
-    }
-    rank->release();
+    if (aborts && rank->has_joined()) rank->joined().comm.abort();
+    const auto end = [rank] {
+      if (rank->has_joined()) rank->joined().comm.close();
+      rank->release();
+    };
+    // Closing waits for the whole GPU, where the group's later aborts have kernels to end.
+    if (aborts && is_grouping()) return add_set_up(rank, end);
+    end();
   });
 }
 

@@ -247,6 +247,22 @@ TEST_P(Nccl, AnAbortEndsTheOthersWaits) {
                       "rank 2 has aborted");
 }
 
+TEST_P(Nccl, AGroupOfAbortsWaitsForNoTimeout) {
+  std::array<ncclComm_t, 2> others{};
+  ASSERT_EQ(ncclCommInitAll(others.data(), 2, std::array{0, 0}.data()), ncclSuccess);
+  const auto x = buffers(1);
+  if (device().is_cuda()) {
+    EXPECT_NCCL(ncclRecv(x[0], 1, ncclInt, 1, others[0], streams_[0]));
+  }
+  EXPECT_NCCL(ncclGroupStart());
+  EXPECT_NCCL(ncclCommAbort(std::exchange(comms_[0], nullptr)));
+  EXPECT_NCCL(ncclCommAbort(others[0]));
+  EXPECT_NCCL(ncclGroupEnd());
+  for (ncclComm_t comm : {comms_[1], others[1]})
+    expect_nccl_error(state_after(comm, ncclSuccess), ncclRemoteError, "rank 0 has aborted");
+  EXPECT_NCCL(ncclCommDestroy(others[1]));
+}
+
 TEST_P(Nccl, RanksThatDisagreeGetAnError) {
   const auto x = buffers(2);
   in_group([&](int rank, ncclComm_t comm, cudaStream_t stream) {
