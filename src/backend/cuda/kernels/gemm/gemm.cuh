@@ -72,23 +72,18 @@ struct Gemm : Spec {
   using TileScheduler = kernels::TileScheduler<typename Spec::RowMap, kTiling>;
 
   __device__ static void set_up(const GemmParams& params, Ring& ring) {
-    // A warp would take its lanes' barriers one after another.
-    if (threadIdx.x % kWarpThreads == 0) {
-#pragma unroll 1
-      for (int stage = threadIdx.x / kWarpThreads; stage < Ring::kStages;
-           stage += kTiling.threads() / kWarpThreads) {
-        ring.barriers[stage].full.init(
-            WeightProducer::kArrivals +
-            (kFedByThreads ? ThreadProducer<Gemm>::kArrivals : TmaProducer<Gemm>::kArrivals));
-        ring.barriers[stage].empty.init(kTiling.consumer_threads());
-      }
-      if (threadIdx.x == kTiling.threads() - kWarpThreads) {
-        if constexpr (!kFedByThreads) ptx::prefetch_tensor_map(params.x_map);
+    if (threadIdx.x < Ring::kStages) {
+      ring.barriers[threadIdx.x].full.init(
+          WeightProducer::kArrivals +
+          (kFedByThreads ? ThreadProducer<Gemm>::kArrivals : TmaProducer<Gemm>::kArrivals));
+      ring.barriers[threadIdx.x].empty.init(kTiling.consumer_threads());
+      if (threadIdx.x == 0) {
         ring.staging_barriers.full.init(kTiling.consumer_threads());
         ring.staging_barriers.empty.init(StoreWarps<Gemm>::kThreads);
         ring.partials_arrived.init(1);
-        if constexpr (ptx::kHasClusters) ptx::publish_barriers();
+        if constexpr (!kFedByThreads) ptx::prefetch_tensor_map(params.x_map);
       }
+      if constexpr (ptx::kHasClusters) ptx::publish_barriers();
       ptx::fence_async_proxy();
     }
     __syncthreads();
