@@ -176,7 +176,9 @@ void add_gemvs(const plan::Hardware& hardware, std::vector<cuda::KernelSource>& 
     const quant::Layout weight = {.encoding = encoding, .rows = 128, .columns = 128};
     const DType dtype = turn % 2 == 0 ? DType::BFloat16 : DType::Float16;
     const GemmKind dense = {dtype, RowMap::Dense, kEpilogues.at(turn % kEpilogues.size())};
-    if (const auto plan = plan::plan_gemv(problem_of(dense, weight, 1 << turn % 4), hardware))
+    const int warps = turn % 3 == 0 ? plan::kManyGemvWarps : plan::kFewGemvWarps;
+    if (const auto plan =
+            plan::gemv_with(warps, problem_of(dense, weight, 1 << turn % 4), hardware))
       sources.push_back(gemm_source(dense, encoding, plan->tiling));
   }
 }
@@ -219,13 +221,10 @@ void add_projection_gemvs(const plan::Hardware& hardware,
        {backend::PostOp::CausalConv, backend::PostOp::GroupedConv, backend::PostOp::SwiGlu}) {
     if (step == backend::PostOp::SwiGlu && !hardware.clusters) continue;
     for (const auto& [dtype, tokens] : {std::pair(DType::BFloat16, 8), {DType::Float16, 1}}) {
-      auto plan = plan::plan_gemv(
+      const auto plan = plan::gemv_with(
+          tokens == 1 ? plan::kManyGemvWarps : plan::kFewGemvWarps,
           problem_of({dtype, RowMap::Dense, Epilogue::Store}, weight, tokens), hardware);
       if (!plan) continue;
-      if (tokens == 1) {
-        plan->tiling.k_groups *= 2;
-        plan->tiling.stages /= 2;
-      }
       sources.push_back(ProjectionGemv{step, dtype, weight.encoding, plan->tiling}.source());
     }
   }

@@ -13,6 +13,7 @@
 
 #include "backend/cuda/plan/candidates.hpp"
 #include "backend/cuda/plan/cost.hpp"
+#include "backend/cuda/plan/gemv.hpp"
 #include "backend/cuda/plan/planner.hpp"
 #include "base/fail.hpp"
 #include "cases.hpp"
@@ -34,6 +35,8 @@ constexpr const char* kUsage =
     "  --only    time the candidates whose description matches this regular expression\n"
     "  --turns   take the median of this many timings, the candidates taking turns (default 3)\n"
     "  --rest    idle for this multiple of each timing (default 4); with 0 the card throttles\n"
+    "  --cold    with 1, each call follows an empty kernel that allows no PDL, whose time is in "
+    "it\n"
     "  --prelude put this text before each kernel's source, such as a #define on trial\n"
     "  --fit     fit the cost model to earlier output\n"
     "It prints a line of CSV for each candidate, and each case's summary on stderr.\n";
@@ -47,18 +50,26 @@ struct Options {
   double within = 1.3;
   int turns = 3;
   double rest = 4;
+  bool cold = false;
   std::regex only{""};
   std::string prelude;
 };
 
+const cuda::Kernel& empty_kernel() {
+  return cuda::load(0, {"empty", "extern \"C\" __global__ void empty(int) {}", {}});
+}
+
 /// A candidate's calls in a graph, and the time per call of each turn that it has had.
 class Trial {
  public:
-  Trial(const Workload& workload, const gpu::Gemm& gemm, double estimate, Stream stream)
+  Trial(const Workload& workload, const gpu::Gemm& gemm, double estimate, bool cold, Stream stream)
       : calls_(round_up(static_cast<int>(kGraphSeconds / estimate) + 1, workload.rotation())),
         stream_(stream),
         graph_(0, stream, [&] {
-          for (int call = 0; call < calls_; ++call) workload.launch(gemm, call);
+          for (int call = 0; call < calls_; ++call) {
+            if (cold) cuda::launch(empty_kernel(), {}, &call, stream);
+            workload.launch(gemm, call);
+          }
         }) {}
 
   void take_turn(double rest) {
@@ -82,14 +93,32 @@ class Trial {
 
 plan::Hardware hardware() { return gpu::hardware_of(cuda::capabilities(0)); }
 
+plan::GemmPlan pick_for(const plan::GemmProblem& problem) {
+  const auto gemv = problem.grouped || problem.operand == kernels::Operand::Fp8
+                        ? std::nullopt
+                        : plan::plan_gemv(problem, hardware());
+  return gemv ? *gemv : plan::plan_gemm(problem, hardware());
+}
+
+/// The cost model does not know the GEMV, which gets the best GEMM's estimate.
+double estimate_of(const plan::GemmProblem& problem, const plan::GemmPlan& plan) {
+  const bool is_gemv = plan.tiling.loop == kernels::Loop::Gemv;
+  return plan::estimate(problem, is_gemv ? plan::plan_gemm(problem, hardware()) : plan, hardware());
+}
+
 /// The planner's pick, and the other candidates that the options ask for.
 std::vector<plan::GemmPlan> plans_to_time(const plan::GemmProblem& problem,
                                           const Options& options) {
-  const plan::GemmPlan pick = plan::plan_gemm(problem, hardware());
-  const double limit = options.within * plan::estimate(problem, pick, hardware());
+  const plan::GemmPlan pick = pick_for(problem);
+  const double limit = options.within * estimate_of(problem, pick);
   std::vector<plan::GemmPlan> plans = plan::candidates(problem, hardware());
+  if (!problem.grouped && problem.operand == kernels::Operand::Half) {
+    for (const int warps : {plan::kFewGemvWarps, plan::kManyGemvWarps}) {
+      if (const auto gemv = plan::gemv_with(warps, problem, hardware())) plans.push_back(*gemv);
+    }
+  }
   std::erase_if(plans, [&](const plan::GemmPlan& plan) {
-    return plan != pick && (plan::estimate(problem, plan, hardware()) > limit ||
+    return plan != pick && (estimate_of(problem, plan) > limit ||
                             !std::regex_search(to_string(plan), options.only));
   });
   return plans;
@@ -118,7 +147,7 @@ void compile(const Case& one, const Options& options) {
 bool sweep(const std::string& name, const Shape& shape, Workload& workload, const Options& options,
            Stream stream) {
   const plan::GemmProblem problem = workload.problem();
-  const plan::GemmPlan pick = plan::plan_gemm(problem, hardware());
+  const plan::GemmPlan pick = pick_for(problem);
   const std::vector<plan::GemmPlan> plans = plans_to_time(problem, options);
   bool right = true;
   std::vector<double> errors;
@@ -131,7 +160,7 @@ bool sweep(const std::string& name, const Shape& shape, Workload& workload, cons
       if (right) std::cerr << name << ": WRONG by " << error << ": " << to_string(plan) << '\n';
       right = false;
     }
-    trials.emplace_back(workload, gemm, plan::estimate(problem, plan, hardware()), stream);
+    trials.emplace_back(workload, gemm, estimate_of(problem, plan), options.cold, stream);
   }
   // In turns, or a card that throttles would slow down whichever candidates came last.
   for (int turn = 0; turn < options.turns; ++turn) {
@@ -146,8 +175,8 @@ bool sweep(const std::string& name, const Shape& shape, Workload& workload, cons
   for (std::size_t i = 0; i < plans.size(); ++i) {
     const double seconds = trials[i].median();
     std::cout << card_text(hardware()) << ',' << name << ',' << to_string(plans[i]) << ','
-              << plan::estimate(problem, plans[i], hardware()) * 1e6 << ',' << seconds * 1e6 << ','
-              << errors[i] << '\n';
+              << estimate_of(problem, plans[i]) * 1e6 << ',' << seconds * 1e6 << ',' << errors[i]
+              << '\n';
     by_time[seconds] = plans[i];
     if (plans[i] == pick) pick_seconds = seconds;
   }
@@ -173,6 +202,8 @@ int run(const std::vector<std::string>& arguments) {
       options.turns = std::max(1, std::stoi(value));
     } else if (argument.starts_with("--rest=")) {
       options.rest = std::stod(value);
+    } else if (argument.starts_with("--cold=")) {
+      options.cold = std::stoi(value) != 0;
     } else if (argument.starts_with("--only=")) {
       options.only = value;
     } else if (argument.starts_with("--prelude=")) {

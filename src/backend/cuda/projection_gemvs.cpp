@@ -21,7 +21,10 @@ std::optional<plan::GemmPlan> gemv_plan(const KernelStore& store, const Rows& x,
   weight.rows = rows;
   plan::GemmProblem problem = problem_of({x.dtype, RowMap::Dense, epilogue}, weight, x.count);
   problem.numerics = store.numerics();
-  return plan::plan_gemv(problem, store.hardware());
+  const auto plan = plan::plan_gemv(problem, store.hardware());
+  // With more tokens, the steps that follow need the registers.
+  return plan && x.count > 2 ? plan::gemv_with(plan::kFewGemvWarps, problem, store.hardware())
+                             : plan;
 }
 
 bool try_convolving(const KernelStore& store, const Rows& x, const backend::Projection& projection,

@@ -14,7 +14,7 @@
 namespace turnout::gpu {
 namespace {
 
-void check_gemv(const test::WeightKind& kind, DType dtype, i64 tokens, i64 columns) {
+void check_gemv(const test::WeightKind& kind, DType dtype, i64 tokens, i64 columns, int warps) {
   constexpr i64 kRows = 600;
   SCOPED_TRACE(kind.name());
   test::Random random(3);
@@ -23,7 +23,7 @@ void check_gemv(const test::WeightKind& kind, DType dtype, i64 tokens, i64 colum
   const quant::PackedWeight packed = detail::WeightData::of(weight).packed();
   const Array x = random.array(dtype, {tokens, columns}, kGpu);
   const GemmKind dense = {dtype, RowMap::Dense, Epilogue::Store};
-  const auto plan = plan::plan_gemv(problem_of(dense, packed.layout, tokens), share_of(0));
+  const auto plan = plan::gemv_with(warps, problem_of(dense, packed.layout, tokens), share_of(0));
   ASSERT_TRUE(plan.has_value());
   const test::Fenced out(dtype, {tokens, kRows}, kGpu);
   synchronize(kGpu);
@@ -36,15 +36,17 @@ void check_gemv(const test::WeightKind& kind, DType dtype, i64 tokens, i64 colum
 TEST(GpuGemv, EveryEncodingIsRight) {
   TURNOUT_SKIP_WITHOUT_GPU();
   for (i64 turn = 0; const test::WeightKind& kind : test::all_weight_kinds()) {
-    check_gemv(kind, turn % 2 == 0 ? DType::BFloat16 : DType::Float16, turn % 7 + 1, 384);
+    check_gemv(kind, turn % 2 == 0 ? DType::BFloat16 : DType::Float16, turn % 7 + 1, 384,
+               turn % 7 < 2 ? plan::kManyGemvWarps : plan::kFewGemvWarps);
     ++turn;
   }
 }
 
 TEST(GpuGemv, SmallWithAnOddNumberOfChunks) {
   TURNOUT_SKIP_WITHOUT_GPU();
-  check_gemv(test::kNvfp4, DType::BFloat16, 3, 1216);
-  check_gemv({Format::W4, 64, DType::Float16, true}, DType::Float16, 8, 64);
+  check_gemv(test::kNvfp4, DType::BFloat16, 3, 1216, plan::kFewGemvWarps);
+  check_gemv(test::kNvfp4, DType::BFloat16, 7, 320, plan::kManyGemvWarps);
+  check_gemv({Format::W4, 64, DType::Float16, true}, DType::Float16, 8, 64, plan::kFewGemvWarps);
 }
 
 }  // namespace

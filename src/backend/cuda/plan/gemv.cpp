@@ -33,17 +33,35 @@ std::optional<GemmPlan> fitted(const quant::Layout& weight, int inputs, int rows
   return std::nullopt;
 }
 
+/// The busiest block's chunks of 16 rows.
+i64 pieces_of_a_block(const quant::Layout& weight, int inputs, const Hardware& hardware) {
+  const i64 items = weight.panels() * quant::kPanelTiles / inputs;
+  return ceil_div(items, hardware.sms) * inputs * weight.chunks();
+}
+
+/// Fewer warps start sooner. More are faster where instructions bind: with narrow codes, or with
+/// one piece a stage. Their rings are shorter, and each token takes a part.
+bool gains_by_more_warps(const quant::Layout& weight, const kernels::Tiling& tiling,
+                         const Hardware& hardware) {
+  const int stage_pieces = tiling.group_chunks * tiling.group_panels;
+  const i64 stages = pieces_of_a_block(weight, tiling.group_panels, hardware) / stage_pieces;
+  if (stage_pieces == 1) return stages > 64;
+  return weight.encoding.code_bits() < 8 && tiling.tokens * tiling.group_panels <= 4 &&
+         stages > 32 * std::max(2, tiling.tokens);
+}
+
 /// Whether a GEMV's busiest block would take longer than the GEMM, by more than that takes to start
 /// and to end. The constants are cycles and bytes on an H200.
-bool is_slower(const quant::Layout& weight, int inputs, int rows, const Hardware& hardware) {
+bool is_slower(const quant::Layout& weight, const kernels::Tiling& tiling,
+               const Hardware& hardware) {
   constexpr double kChunkCycles = 115;
+  const int inputs = tiling.group_panels;
   const bool narrow = weight.encoding.code_bits() < 8;
   const double streaming = weight.bytes() / hardware.memory_bytes_per_second * hardware.clock_hertz;
   const i64 tiles = weight.panels() * quant::kPanelTiles;
-  const double chunks = ceil_div(tiles / inputs, hardware.sms) * inputs * weight.chunks() /
-                        double{quant::kPanelTiles};
+  const double chunks = pieces_of_a_block(weight, inputs, hardware) / double{quant::kPanelTiles};
   const int chunk_bytes = weight.encoding.chunk_bytes() +
-                          quant::kPanelTiles * rows * kernels::kTokenChunkBytes / inputs;
+                          quant::kPanelTiles * tiling.tokens * kernels::kTokenChunkBytes / inputs;
   // Few blocks have more of L2 to themselves.
   const double feed = chunk_bytes / (2 * tiles < hardware.sms ? 64.0 : 32.0);
   const double own =
@@ -54,18 +72,20 @@ bool is_slower(const quant::Layout& weight, int inputs, int rows, const Hardware
 
 }  // namespace
 
-std::optional<GemmPlan> plan_gemv(const GemmProblem& problem, const Hardware& hardware) {
-  constexpr i64 kMostBytesForFewWarps = 12 << 20;
-  const quant::Layout& weight = problem.weight;
+std::optional<GemmPlan> gemv_with(int warps, const GemmProblem& problem, const Hardware& hardware) {
   if (problem.numerics.batch_invariant || problem.rows > kernels::kFragmentTokens)
     return std::nullopt;
   const auto rows = static_cast<int>(std::bit_ceil(static_cast<u64>(problem.rows)));
-  if (is_slower(weight, problem.inputs, rows, hardware)) return std::nullopt;
-  // Fewer warps start sooner, and more decode faster.
-  const bool few =
-      weight.encoding.code_bits() >= 8 || weight.bytes() < kMostBytesForFewWarps || rows > 2;
-  return fitted(weight, problem.inputs, rows, few ? 8 : 16, 16,
+  return fitted(problem.weight, problem.inputs, rows, warps, 16,
                 half_an_sm(hardware) - kReservedSharedBytes);
+}
+
+std::optional<GemmPlan> plan_gemv(const GemmProblem& problem, const Hardware& hardware) {
+  const std::optional<GemmPlan> few = gemv_with(kFewGemvWarps, problem, hardware);
+  if (!few || is_slower(problem.weight, few->tiling, hardware)) return std::nullopt;
+  if (!gains_by_more_warps(problem.weight, few->tiling, hardware)) return few;
+  const std::optional<GemmPlan> many = gemv_with(kManyGemvWarps, problem, hardware);
+  return many ? many : few;
 }
 
 }  // namespace turnout::plan

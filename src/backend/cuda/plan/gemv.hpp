@@ -7,7 +7,14 @@
 
 namespace turnout::plan {
 
-/// For dense rows and packed weights.
+inline constexpr int kFewGemvWarps = 8;
+inline constexpr int kManyGemvWarps = 16;
+
+/// For dense rows and packed weights, if the GEMV can take them with this many warps.
+[[nodiscard]] std::optional<GemmPlan> gemv_with(int warps, const GemmProblem& problem,
+                                                const Hardware& hardware);
+
+/// Nothing, where the GEMM is faster.
 [[nodiscard]] std::optional<GemmPlan> plan_gemv(const GemmProblem& problem,
                                                 const Hardware& hardware);
 
