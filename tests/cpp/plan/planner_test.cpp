@@ -83,6 +83,13 @@ TEST(Planner, SplitsKWhenTheRowsCannotFillTheCard) {
   EXPECT_GT(plan_gemm({{kNvfp4, 16, 1, 512, 32768}, 1}, kHopper).cluster, 1);
 }
 
+TEST(Planner, SplitsKOfAMidSizedMatrixInBlocksOfOnePanel) {
+  for (const i64 rows : {2048, 5120, 7168}) {
+    for (const i64 columns : {3072, 5120})
+      EXPECT_EQ(plan_gemm({{kNvfp4, 16, 1, rows, columns}, 16}, kHopper).tiling.panels(), 1);
+  }
+}
+
 // The whole weight takes 20 blocks of four panels, and only just fits two waves.
 TEST(Planner, CountsTheWarpgroupsOfEachTarget) {
   GemmProblem problem = {{kNvfp4, 16, 1, 5120, 17408}, 2048};

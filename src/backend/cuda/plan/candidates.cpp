@@ -135,12 +135,21 @@ void add_tilings(const BlockShape& shape, int tokens, int token_step, const Gemm
   }
 }
 
+/// With fewer panels than SMs, K is split to make more blocks, which blocks of many panels undo.
+/// They would need wide clusters, which the GPCs place worse than the estimates assume.
+bool is_worth_splitting(const Tiling& tiling, const GemmProblem& problem,
+                        const Hardware& hardware) {
+  if (problem.grouped || problem.inputs > 1 || problem.weight.panels() > hardware.sms) return true;
+  return tiling.loop == Loop::Mma ? tiling.group_panels == 1 : tiling.row_groups <= 2;
+}
+
 void add_splits(const Tiling& tiling, const GemmProblem& problem, const Hardware& hardware,
                 std::vector<GemmPlan>& plans) {
   const int ring_bytes = tiling.stages * tiling.stage_bytes(problem.weight.encoding);
   for (const int cluster : kClusters) {
-    const bool may_split =
-        hardware.clusters && !tiling.staged && problem.weight.chunks() >= 2 * cluster;
+    const bool may_split = hardware.clusters && !tiling.staged &&
+                           is_worth_splitting(tiling, problem, hardware) &&
+                           problem.weight.chunks() >= 2 * cluster;
     if (cluster > 1 && !may_split) return;
     const GemmPlan plan = {tiling, cluster};
     if (!plan.splits_k() || (!problem.rows_are_a_guess && !problem.numerics.batch_invariant &&
