@@ -66,8 +66,11 @@ bool is_slower(const quant::Layout& weight, const kernels::Tiling& tiling,
   const double feed = chunk_bytes / (2 * tiles < hardware.sms ? 64.0 : 32.0);
   const double own =
       std::max(chunks * std::max(kChunkCycles, feed), streaming * (narrow ? 1 : 1.14));
-  // With wide codes, a GEMM that need not split K far makes up for its start under PDL.
-  return own > streaming + (narrow || tiles <= hardware.sms ? 3500 : 800);
+  // With wide codes, a GEMM that need not split K far makes up for its start under PDL. Up to four
+  // tokens, it must also fill the card with whole or halved panels.
+  const i64 blocks = weight.panels() * (2 * weight.panels() <= hardware.sms ? 2 : 1);
+  const bool leaves_sms_idle = inputs == 1 && tiling.tokens <= 4 && 5 * blocks < 4 * hardware.sms;
+  return own > streaming + (narrow || tiles <= hardware.sms || leaves_sms_idle ? 3500 : 800);
 }
 
 }  // namespace
