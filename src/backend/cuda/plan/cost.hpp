@@ -14,7 +14,7 @@ struct CostConstants {
   double tile_look_up = 2660;  ///< Where the weights cannot load early.
   double alone = 657;  ///< If it fills the SMs, so that PDL cannot start the next kernel early.
   /// The weight of the case in which one SM gets an extra block while another is idle.
-  double crowding = 0.167;
+  double crowding = 0.085;
   /// The weight of the case in which the previous kernel still holds SMs, so that the blocks pile
   /// up on those that are free first.
   double piling = 0.8;

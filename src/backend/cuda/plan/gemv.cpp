@@ -67,9 +67,10 @@ bool is_slower(const quant::Layout& weight, const kernels::Tiling& tiling,
   const double own =
       std::max(chunks * std::max(kChunkCycles, feed), streaming * (narrow ? 1 : 1.14));
   // With wide codes, a GEMM that need not split K far makes up for its start under PDL. Up to four
-  // tokens, it must also fill the card with whole or halved panels.
+  // tokens, its whole or halved panels must also fill the card as well as the GEMV's tiles do.
   const i64 blocks = weight.panels() * (2 * weight.panels() <= hardware.sms ? 2 : 1);
-  const bool leaves_sms_idle = inputs == 1 && tiling.tokens <= 4 && 5 * blocks < 4 * hardware.sms;
+  const bool leaves_sms_idle =
+      inputs == 1 && tiling.tokens <= 4 && blocks * ceil_div(tiles, hardware.sms) < tiles;
   return own > streaming + (narrow || tiles <= hardware.sms || leaves_sms_idle ? 3500 : 800);
 }
 
