@@ -71,16 +71,40 @@ struct Gemm : Spec {
   using WeightProducer = typename Spec::template WeightProducer<Gemm>;
   using TileScheduler = kernels::TileScheduler<typename Spec::RowMap, kTiling>;
 
+  __device__ static void set_up_stage(Ring& ring, int stage) {
+    ring.barriers[stage].full.init(
+        WeightProducer::kArrivals +
+        (kFedByThreads ? ThreadProducer<Gemm>::kArrivals : TmaProducer<Gemm>::kArrivals));
+    ring.barriers[stage].empty.init(kTiling.consumer_threads());
+  }
+
+  __device__ static void set_up_epilogue(Ring& ring) {
+    ring.staging_barriers.full.init(kTiling.consumer_threads());
+    ring.staging_barriers.empty.init(StoreWarps<Gemm>::kThreads);
+    ring.partials_arrived.init(1);
+  }
+
+  /// A warp takes its lanes' barriers one after another, so a warp for each stage starts 0.3 us
+  /// sooner. With wide codes, though, that costs up to 1 us back to back.
   __device__ static void set_up(const GemmParams& params, Ring& ring) {
-    if (threadIdx.x < Ring::kStages) {
-      ring.barriers[threadIdx.x].full.init(
-          WeightProducer::kArrivals +
-          (kFedByThreads ? ThreadProducer<Gemm>::kArrivals : TmaProducer<Gemm>::kArrivals));
-      ring.barriers[threadIdx.x].empty.init(kTiling.consumer_threads());
+    if constexpr (kEncoding.code_bits() < 8) {
+      if (threadIdx.x % kWarpThreads == 0) {
+#pragma unroll 1
+        for (int stage = threadIdx.x / kWarpThreads; stage < Ring::kStages;
+             stage += kTiling.threads() / kWarpThreads) {
+          set_up_stage(ring, stage);
+        }
+        if (threadIdx.x == kTiling.threads() - kWarpThreads) {
+          if constexpr (!kFedByThreads) ptx::prefetch_tensor_map(params.x_map);
+          set_up_epilogue(ring);
+          if constexpr (ptx::kHasClusters) ptx::publish_barriers();
+        }
+        ptx::fence_async_proxy();
+      }
+    } else if (threadIdx.x < Ring::kStages) {
+      set_up_stage(ring, threadIdx.x);
       if (threadIdx.x == 0) {
-        ring.staging_barriers.full.init(kTiling.consumer_threads());
-        ring.staging_barriers.empty.init(StoreWarps<Gemm>::kThreads);
-        ring.partials_arrived.init(1);
+        set_up_epilogue(ring);
         if constexpr (!kFedByThreads) ptx::prefetch_tensor_map(params.x_map);
       }
       if constexpr (ptx::kHasClusters) ptx::publish_barriers();
