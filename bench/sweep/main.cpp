@@ -35,8 +35,7 @@ constexpr const char* kUsage =
     "  --only    time the candidates whose description matches this regular expression\n"
     "  --turns   take the median of this many timings, the candidates taking turns (default 3)\n"
     "  --rest    idle for this multiple of each timing (default 4); with 0 the card throttles\n"
-    "  --cold    with 1, each call follows an empty kernel that allows no PDL, whose time is in "
-    "it\n"
+    "  --cold    with 1, each call follows an empty kernel without PDL, which is timed too\n"
     "  --prelude put this text before each kernel's source, such as a #define on trial\n"
     "  --fit     fit the cost model to earlier output\n"
     "It prints a line of CSV for each candidate, and each case's summary on stderr.\n";
@@ -94,9 +93,7 @@ class Trial {
 plan::Hardware hardware() { return gpu::hardware_of(cuda::capabilities(0)); }
 
 plan::GemmPlan pick_for(const plan::GemmProblem& problem) {
-  const auto gemv = problem.grouped || problem.operand == kernels::Operand::Fp8
-                        ? std::nullopt
-                        : plan::plan_gemv(problem, hardware());
+  const auto gemv = plan::plan_gemv(problem, hardware());
   return gemv ? *gemv : plan::plan_gemm(problem, hardware());
 }
 
@@ -112,10 +109,8 @@ std::vector<plan::GemmPlan> plans_to_time(const plan::GemmProblem& problem,
   const plan::GemmPlan pick = pick_for(problem);
   const double limit = options.within * estimate_of(problem, pick);
   std::vector<plan::GemmPlan> plans = plan::candidates(problem, hardware());
-  if (!problem.grouped && problem.operand == kernels::Operand::Half) {
-    for (const int warps : {plan::kFewGemvWarps, plan::kManyGemvWarps}) {
-      if (const auto gemv = plan::gemv_with(warps, problem, hardware())) plans.push_back(*gemv);
-    }
+  for (const int warps : {plan::kFewGemvWarps, plan::kManyGemvWarps}) {
+    if (const auto gemv = plan::gemv_with(warps, problem, hardware())) plans.push_back(*gemv);
   }
   std::erase_if(plans, [&](const plan::GemmPlan& plan) {
     return plan != pick && (estimate_of(problem, plan) > limit ||

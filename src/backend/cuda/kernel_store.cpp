@@ -19,9 +19,7 @@ plan::GemmPlan KernelStore::plan_for(const GemmKind& kind, const quant::Layout& 
   plan::GemmProblem problem = problem_of(kind, weight, plan::bucket(rows));
   problem.targets = targets;
   problem.numerics = numerics_;
-  if (kind.row_map == RowMap::Dense) {
-    if (const auto gemv = plan::plan_gemv(problem, hardware_)) return *gemv;
-  }
+  if (const auto gemv = plan::plan_gemv(problem, hardware_)) return *gemv;
   return plan::plan_gemm(problem, hardware_);
 }
 

@@ -77,7 +77,8 @@ bool is_slower(const quant::Layout& weight, const kernels::Tiling& tiling,
 }  // namespace
 
 std::optional<GemmPlan> gemv_with(int warps, const GemmProblem& problem, const Hardware& hardware) {
-  if (problem.numerics.batch_invariant || problem.rows > kernels::kFragmentTokens)
+  if (problem.grouped || problem.operand != kernels::Operand::Half ||
+      problem.numerics.batch_invariant || problem.rows > kernels::kFragmentTokens)
     return std::nullopt;
   const auto rows = static_cast<int>(std::bit_ceil(static_cast<u64>(problem.rows)));
   return fitted(problem.weight, problem.inputs, rows, warps, 16,

@@ -10,7 +10,7 @@ namespace turnout::plan {
 inline constexpr int kFewGemvWarps = 8;
 inline constexpr int kManyGemvWarps = 16;
 
-/// For dense rows and packed weights, if the GEMV can take them with this many warps.
+/// For packed weights, if the GEMV can take the problem with this many warps.
 [[nodiscard]] std::optional<GemmPlan> gemv_with(int warps, const GemmProblem& problem,
                                                 const Hardware& hardware);
 
