@@ -146,8 +146,17 @@ class Gemv {
     if constexpr (Epilogue::kFloat32) {
       static_cast<float*>(target.out)[offset] = value;
     } else {
-      deliver<Spec>(static_cast<u16*>(target.out) + offset,
-                    static_cast<u16>(pack_results<Spec>(value, 0)));
+      u16* const place = static_cast<u16*>(target.out) + offset;
+      if constexpr (Epilogue::kAdds && TURNOUT_SM90) {
+        // L2 adds only pairs, and a single value would take a loop of compare-and-swaps. Adding -0
+        // leaves the neighbour as it is.
+        const int odd = column % 2;
+        if (reinterpret_cast<u64>(place - odd) % 4 == 0 && (column | 1) < target.out_width) {
+          return deliver<Spec>(reinterpret_cast<u32*>(place - odd),
+                               pack_results<Spec>(odd ? -0.0F : value, odd ? value : -0.0F));
+        }
+      }
+      deliver<Spec>(place, static_cast<u16>(pack_results<Spec>(value, 0)));
     }
   }
 
