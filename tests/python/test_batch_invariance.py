@@ -35,6 +35,12 @@ def test_swiglu_keeps_16_bits_on_a_gpu(device):
     )
 
 
+@pytest.mark.parametrize(("experts", "hidden"), [(128, 2048), (8, 4160), (256, 7168), (20, 1000)])
+def test_a_router(device, experts, hidden):
+    router = tn.Router(random(experts, hidden, device=device) / hidden**0.5, 4)
+    check_invariant(lambda x, **options: torch.cat(router(x, **options), 1), hidden, device)
+
+
 def test_a_layer_and_its_parts(device):
     def weight(*shape):
         return tn.quantize(random(*shape, device=device) / shape[-1] ** 0.5, "mxfp4")

@@ -55,6 +55,28 @@ void expect_fits(const GemmPlan& plan, const GemmProblem& problem, const Hardwar
   EXPECT_TRUE(std::isfinite(seconds) && seconds > 0);
 }
 
+TEST(Planner, SplitsKAlikeAtEveryTokenCountForBatchInvariance) {
+  test::Random random(2);
+  std::set<int> clusters;
+  for (int round = 0; round < 300; ++round) {
+    GemmProblem problem = {.weight = random_layout(random, 1),
+                           .float32_output = round % 4 > 0,
+                           .numerics = {.batch_invariant = true}};
+    const auto hardware = random.choice<Hardware>({kHopper, kAmpere, kSliceOfHopper});
+    std::set<int> own;
+    for (const i64 rows : {1, 16, 100, 20000}) {
+      problem.rows = rows;
+      const GemmPlan plan = plan_gemm(problem, hardware);
+      expect_fits(plan, problem, hardware);
+      EXPECT_EQ(plan.tiling.k_groups, 1);
+      own.insert(plan.cluster);
+    }
+    EXPECT_EQ(own.size(), 1U);
+    clusters.merge(own);
+  }
+  EXPECT_EQ(clusters, (std::set{1, 2, 4, 8}));
+}
+
 TEST(Planner, GivesEveryProblemAPlanThatFits) {
   test::Random random(1);
   for (int round = 0; round < 300; ++round) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <optional>
 #include <span>
 
@@ -38,8 +39,8 @@ constexpr auto kShapes = std::to_array<BlockShape>({
 });
 /// Without split-K, which would change the order of a sum, these fill the card at few tokens.
 constexpr auto kNarrowShapes = std::to_array<BlockShape>({
-    {Loop::Mma, 1, 1, 1, 2, 8, 16},
     {Loop::Wgmma, 1, 1, 1, 2, 16, 128},
+    {Loop::Wgmma, 1, 1, 1, 1, 64, 128},
 });
 constexpr auto kFp8Shapes = std::to_array<BlockShape>({
     {Loop::Wgmma, 2, 1, 1, 1, 64, 256},
@@ -84,8 +85,11 @@ std::optional<Tiling> with_ring(Tiling tiling, const quant::Encoding& encoding,
                                 const Hardware& hardware) {
   const int budget = hardware.shared_bytes_per_sm / tiling.blocks_per_sm - kReservedSharedBytes;
   const bool wgmma = tiling.loop == Loop::Wgmma;
-  for (const int group_chunks : {4, 2, 1}) {
+  // Such a block has no second warp on a scheduler, to fill the pauses between stages.
+  const bool lone = !wgmma && tiling.blocks_per_sm * tiling.k_groups * tiling.panels() == 1;
+  for (const int group_chunks : {8, 4, 2, 1}) {
     tiling.group_chunks = group_chunks;
+    if (group_chunks > 4 && !lone) continue;
     if (wgmma && tiling.stage_chunks() > 4) continue;
     if (tiling.takes_turns() && group_chunks != tiling.operand_steps()) continue;
     tiling.stages = kMaxStages;
@@ -143,18 +147,44 @@ bool is_worth_splitting(const Tiling& tiling, const GemmProblem& problem,
   return tiling.loop == Loop::Mma ? tiling.group_panels == 1 : tiling.row_groups <= 2;
 }
 
+/// The one split of K that `batch_invariant` allows, whatever the tokens. A router has so few
+/// panels that it gains more by a split at few tokens than it loses at many.
+int invariant_cluster(const GemmProblem& problem, const Hardware& hardware) {
+  constexpr int kMostPanels = 16;
+  constexpr int kShortestPart = 8;
+  if (!hardware.clusters || !problem.float32_output || problem.weight.panels() > kMostPanels)
+    return 1;
+  const i64 parts = std::clamp<i64>(problem.weight.chunks() / kShortestPart, 1, kClusters.back());
+  return static_cast<int>(std::bit_floor(static_cast<u64>(parts)));
+}
+
+/// The same as `kNarrowShapes`, for the fewest tokens. If each panel can have an SM to itself, one
+/// block takes all its tokens, and keeps all of the SM's loads in flight.
+BlockShape narrowest_shape(const GemmProblem& problem, const Hardware& hardware) {
+  const i64 matrices = problem.grouped ? std::min(problem.rows, problem.weight.experts) : 1;
+  if (invariant_cluster(problem, hardware) > 1 || matrices * problem.weight.panels() > hardware.sms)
+    return {Loop::Mma, 1, 1, 1, 2, 8, 16};
+  return {Loop::Mma, 1, 1, 1, 1, problem.rows > 8 * matrices ? 16 : 8, 16};
+}
+
 void add_splits(const Tiling& tiling, const GemmProblem& problem, const Hardware& hardware,
                 std::vector<GemmPlan>& plans) {
   const int ring_bytes = tiling.stages * tiling.stage_bytes(problem.weight.encoding);
+  const auto add = [&](const GemmPlan& plan) {
+    if (!plan.splits_k() ||
+        (!problem.rows_are_a_guess && tiling.partial_bytes(plan.cluster) <= ring_bytes))
+      plans.push_back(plan);
+  };
+  if (problem.numerics.batch_invariant) {
+    if (tiling.k_groups == 1) add({tiling, invariant_cluster(problem, hardware)});
+    return;
+  }
   for (const int cluster : kClusters) {
     const bool may_split = hardware.clusters && !tiling.staged &&
                            is_worth_splitting(tiling, problem, hardware) &&
                            problem.weight.chunks() >= 2 * cluster;
     if (cluster > 1 && !may_split) return;
-    const GemmPlan plan = {tiling, cluster};
-    if (!plan.splits_k() || (!problem.rows_are_a_guess && !problem.numerics.batch_invariant &&
-                             tiling.partial_bytes(cluster) <= ring_bytes))
-      plans.push_back(plan);
+    add({tiling, cluster});
   }
 }
 
@@ -168,8 +198,10 @@ bool has_fp8_tilings(const GemmProblem& problem, const Hardware& hardware) {
 
 std::vector<Tiling> tilings(const GemmProblem& problem, const Hardware& hardware) {
   std::vector<BlockShape> shapes(kShapes.begin(), kShapes.end());
-  if (problem.numerics.batch_invariant)
+  if (problem.numerics.batch_invariant) {
     shapes.insert(shapes.end(), kNarrowShapes.begin(), kNarrowShapes.end());
+    shapes.push_back(narrowest_shape(problem, hardware));
+  }
   const bool fp8 = problem.operand == kernels::Operand::Fp8;
   if (fp8) {
     shapes.assign(kFp8Shapes.begin(), kFp8Shapes.end());
