@@ -13,6 +13,9 @@ struct AnyFloats {
   const void* data = nullptr;
   FloatType type = FloatType::Float32;
 
+  [[nodiscard]] const void* place(i64 index) const {
+    return static_cast<const u16*>(data) + (type == FloatType::Float32 ? 2 : 1) * index;
+  }
   float operator[](i64 index) const {
     if (type == FloatType::Float32) return static_cast<const float*>(data)[index];
     const u16 bits = static_cast<const u16*>(data)[index];

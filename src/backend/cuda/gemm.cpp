@@ -155,6 +155,7 @@ kernels::GemmParams params_of(const GemmOperands& operands, const plan::GemmPlan
           operands.weight.borrowed ||
           std::ranges::any_of(operands.further,
                               [](const backend::Target& target) { return target.weight.borrowed; }),
+      .items = {},
       .x = static_cast<const u8*>(operands.x.data),
       .x_stride_bytes = static_cast<u32>(operands.x.stride * 2),
       .columns = narrow(layout.columns, "input columns"),
@@ -168,6 +169,14 @@ kernels::GemmParams params_of(const GemmOperands& operands, const plan::GemmPlan
       .line_stride_bytes = operands.strides ? operands.strides->line_bytes : 0};
   set_targets(params, operands, plan.tiling);
   return params;
+}
+
+cuda::LaunchShape deal_items(kernels::GemmParams& params, unsigned threads, int cluster,
+                             const plan::Hardware& hardware) {
+  const int items = narrow(i64{params.row_blocks} * quant::kPanelTiles / cluster, "tiles");
+  const int shares = std::clamp(items, 1, hardware.sms / cluster);
+  params.items = kernels::EvenShares::of(items, shares);
+  return {static_cast<unsigned>(shares * cluster), threads, static_cast<unsigned>(cluster), true};
 }
 
 void launch(const Gemm& gemm, const GemmOperands& operands, const plan::Hardware& hardware,
@@ -191,9 +200,8 @@ void launch(const Gemm& gemm, const GemmOperands& operands, const plan::Hardware
   const kernels::Tiling& tiling = gemm.plan.tiling;
   kernels::GemmParams params = params_of(operands, gemm.plan);
   if (tiling.loop == kernels::Loop::Gemv) {
-    const int items = narrow(i64{params.row_blocks} * quant::kPanelTiles, "tiles");
-    return launch_with_pdl(*gemm.kernel, std::min(items, hardware.sms), tiling.consumer_threads(),
-                           &params, call.stream);
+    return cuda::launch(*gemm.kernel, deal_items(params, tiling.consumer_threads(), 1, hardware),
+                        &params, call.stream);
   }
 
   plan::GemmProblem problem = {

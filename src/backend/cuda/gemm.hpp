@@ -106,6 +106,10 @@ struct GemmOperands {
 [[nodiscard]] kernels::GemmParams params_of(const GemmOperands& operands,
                                             const plan::GemmPlan& plan);
 
+/// Deals a GEMV's items out to its grid, and returns that. A cluster's blocks share theirs.
+[[nodiscard]] cuda::LaunchShape deal_items(kernels::GemmParams& params, unsigned threads,
+                                           int cluster, const plan::Hardware& hardware);
+
 void launch(const Gemm& gemm, const GemmOperands& operands, const plan::Hardware& hardware,
             backend::Call call);
 

@@ -44,9 +44,9 @@ bool try_convolving(const KernelStore& store, const Rows& x, const backend::Proj
   kernels::GemvConvParams params = {params_of(operands, *plan),
                                     between({}, projection.step, first.out)};
   params.gemm.targets[0].out_width = 0;
-  launch_with_pdl(store.kernel(gemv),
-                  std::min<i64>(panels * quant::kPanelTiles, store.hardware().sms),
-                  plan->tiling.consumer_threads() + gemv.conv_threads(), &params, stream);
+  const int threads = plan->tiling.consumer_threads() + gemv.conv_threads();
+  cuda::launch(store.kernel(gemv), deal_items(params.gemm, threads, 1, store.hardware()), &params,
+               stream);
   return true;
 }
 
@@ -62,13 +62,10 @@ bool try_gate_beside_up(const KernelStore& store, const Rows& x, const backend::
   const i64 pairs = target.out.width / quant::kTileRows;
   const i64 most = ceil_div(pairs, sms / 2);
   if (!plan || most > plan->tiling.items / 2 || most >= 2 * ceil_div(pairs, sms)) return false;
-  const kernels::GemmParams params = params_of({x, target.weight, target.out}, *plan);
+  kernels::GemmParams params = params_of({x, target.weight, target.out}, *plan);
   cuda::launch(store.kernel(ProjectionGemv{PostOp::SwiGlu, x.dtype, weight.encoding, plan->tiling}),
-               {.blocks = static_cast<unsigned>(2 * std::min(pairs, sms / 2)),
-                .threads = static_cast<unsigned>(plan->tiling.consumer_threads()),
-                .cluster = 2,
-                .pdl = true},
-               &params, stream);
+               deal_items(params, plan->tiling.consumer_threads(), 2, store.hardware()), &params,
+               stream);
   return true;
 }
 

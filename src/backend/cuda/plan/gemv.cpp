@@ -47,7 +47,7 @@ bool gains_by_more_warps(const quant::Layout& weight, const kernels::Tiling& til
   const i64 stages = pieces_of_a_block(weight, tiling.group_panels, hardware) / stage_pieces;
   if (stage_pieces == 1) return stages > 64;
   return weight.encoding.code_bits() < 8 && tiling.tokens * tiling.group_panels <= 4 &&
-         stages > 32 * std::max(2, tiling.tokens);
+         stages >= 32 * std::max(2, tiling.tokens);
 }
 
 /// Whether a GEMV's busiest block would take longer than the GEMM, by more than that takes to start

@@ -38,6 +38,18 @@ struct GemmTarget {
   i64 out_stride = 0;
 };
 
+/// Consecutive things, dealt out on the host, since a GPU is slow to divide.
+struct EvenShares {
+  u32 each = 0;
+  u32 larger = 0;  ///< The first shares, which have one more.
+
+  static constexpr EvenShares of(u32 total, u32 shares) { return {total / shares, total % shares}; }
+  [[nodiscard]] constexpr u32 first(u32 share) const {
+    return share * each + (share < larger ? share : larger);
+  }
+  [[nodiscard]] constexpr u32 count(u32 share) const { return each + (share < larger ? 1 : 0); }
+};
+
 struct GemmParams {
   /// For TMA: x as [chunk][token][64 columns].
   alignas(128) u8 x_map[128];
@@ -55,6 +67,7 @@ struct GemmParams {
   /// accumulators, so its stride passes any last tile. Without the loop, ptxas schedules the main
   /// loop worse.
   u32 tile_stride = 0;
+  EvenShares items;  ///< Of a GEMV.
 
   const u8* x = nullptr;
   u32 x_stride_bytes = 0;

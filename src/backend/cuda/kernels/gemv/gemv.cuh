@@ -30,6 +30,7 @@ class Gemv {
  public:
   static constexpr int kThreads = kWarps * kWarpThreads;
   static constexpr int kMostItems = Spec::kTiling.items;
+  static_assert(kMostItems <= kWarpThreads);
 
   struct Shared {
     u8 stages[kWarps][kStages][kStageBytes];
@@ -47,8 +48,10 @@ class Gemv {
   /// wait, and their tokens' loads queue behind them.
   __device__ __forceinline__ static void multiply(const GemmParams& params, const Items& items,
                                                   u32 count) {
-    // After another library's kernel, more would only delay the first tokens.
-    constexpr int kFirstStages = kStages > 2 ? 2 : 1;
+    // Copies end in order, so each further stage would delay the first multiply. With narrow codes
+    // that delays the end too, so their second stage goes only as far as L2.
+    constexpr bool kNarrow = Spec::kEncoding.code_bits() < 8;
+    constexpr int kFirstStages = kStages > 2 && !kNarrow ? 2 : 1;
     const u32 steps = static_cast<u32>(params.chunks) / Stage::kChunks;
     const u32 run = ceil_div(count * steps, kWarps);
     const u32 warp = __shfl_sync(~0U, threadIdx.x / kWarpThreads, 0);
@@ -56,7 +59,8 @@ class Gemv {
     ptx::pin(lane);
     const u32 first = warp * run;
     const int own = max(0, min(static_cast<int>(run), static_cast<int>(count * steps - first)));
-    const u32 first_item = first / steps;
+    // A division would delay the first load. No block has more items than a warp has lanes.
+    const u32 first_item = __popc(__ballot_sync(~0U, (lane + 1) * steps <= first));
     const u32 first_step = first - first_item * steps;
     const u32 ring = ptx::shared_address(shared().stages[warp]);
 
@@ -66,6 +70,7 @@ class Gemv {
     for (int i = 0; i < min(own, kFirstStages); ++i)
       ahead.template load<true, false>(params, items, steps, ring + i * kStageBytes);
     describe(params, items, count, steps, run);
+    if (kNarrow && own > 1) ahead.prefetch(params, items, steps);
     loader.pin();
 #pragma unroll 1
     for (int i = 0; i < kFirstStages; ++i) {
@@ -105,15 +110,10 @@ class Gemv {
   /// One weight row's product with an item's token, plus its bias.
   __device__ static float result(u32 index, const Item& item, int token, int input, int row,
                                  float bias) {
-    constexpr u32 kInFlight = 8;
     const auto* parts = &shared().partials[item.first_part];
-    float sum = 0;
-#pragma unroll 1
-    for (u32 part = 0; part <= item.more_parts; part += kInFlight) {
+    float sum = parts[0][token][input][row];
 #pragma unroll
-      for (u32 i = part; i < part + kInFlight; ++i)
-        sum += i <= item.more_parts ? parts[i][token][input][row] : 0;
-    }
+    for (int i = 1; i < kWarps; ++i) sum += i <= item.more_parts ? parts[i][token][input][row] : 0;
     using Factors = AccumulatorFactors<typename Spec::Decoder>;
     return fmaf(sum * Factors::kOnAccumulators,
                 shared().row_scales[index][input][row] * Factors::kOnScales, bias);
@@ -161,7 +161,7 @@ class Gemv {
   }
 
  private:
-  /// Fills in the table of items, and starts the copies of their row scales.
+  /// Fills in the table of items, and starts their row scales and biases on their way.
   __device__ static void describe(const GemmParams& params, const Items& items, u32 count,
                                   u32 steps, u32 run) {
     constexpr u32 kCopies = kInputs * 4;
@@ -174,6 +174,11 @@ class Gemv {
                       map.target(0).row_scales +
                           u64{map.weight_panel(i / 4 % kInputs)} * quant::kPanelRows +
                           item.first_row() + i % 4 * 4);
+      if (Epilogue::kTakesBias && params.bias.data != nullptr) {
+        const int width = map.target(0).out_width;
+        const int column = min(static_cast<int>(map.first_column(0) + item.first_row()), width - 1);
+        ptx::prefetch_line_to_l2(params.bias.place(i / 4 % kInputs * width + column));
+      }
       const u32 first_warp = index * steps / run;
       item.first_part = static_cast<u16>(first_warp + index);
       item.more_parts = static_cast<u16>(((index + 1) * steps - 1) / run - first_warp);
@@ -199,17 +204,15 @@ class Gemv {
   }
 };
 
-/// Calls `run(first, count)` for this block's share of `total` things, at most `most` at a time.
+/// Calls `run(first, count)` for this block's items, at most `most` at a time.
 template <class Run>
-__device__ __forceinline__ void for_own_share(u32 total, int most, const Run& run) {
-  const u32 each = total / gridDim.x;
-  const u32 more = total % gridDim.x;
-  const int begin = blockIdx.x * each + min(blockIdx.x, more);
-  const int end = begin + each + (blockIdx.x < more ? 1 : 0);
+__device__ __forceinline__ void for_own_share(const EvenShares& shares, int most, const Run& run) {
+  u32 first = shares.first(blockIdx.x);
 #pragma unroll 1
-  for (int first = begin; first < end; first += most) {
-    if (first != begin) __syncthreads();
-    run(first, min(most, end - first));
+  for (int left = shares.count(blockIdx.x);; left -= most, first += most) {
+    run(first, min(most, left));
+    if (left <= most) break;
+    __syncthreads();
   }
   // Under PDL, the next kernel relies on this one ending after the previous one.
   ptx::wait_for_predecessor();
@@ -219,12 +222,11 @@ template <class Spec>
 __device__ __forceinline__ void dense_gemv(const GemmParams& params) {
   using Kernel = Gemv<Spec>;
   if (params.borrowed_weights) ptx::wait_for_predecessor();
-  for_own_share(params.row_blocks * quant::kPanelTiles, Kernel::kMostItems,
-                [&](u32 first, u32 count) {
-                  const Items items = {first, static_cast<u32>(params.tokens)};
-                  Kernel::multiply(params, items, count);
-                  Kernel::write(params, items, count);
-                });
+  for_own_share(params.items, Kernel::kMostItems, [&](u32 first, u32 count) {
+    const Items items = {first, static_cast<u32>(params.tokens)};
+    Kernel::multiply(params, items, count);
+    Kernel::write(params, items, count);
+  });
 }
 
 }  // namespace turnout::kernels

@@ -117,8 +117,21 @@ class StageLoader : Stage<Spec> {
     }
     if constexpr (kWeights) copy_weights(stage);
 #pragma unroll
-    for (const u8*& codes : codes_) codes += kChunks * kChunkBytes;
+    for (const u8*& place : codes_) place += kChunks * kChunkBytes;
     side_ += kChunks * kChunkBytes;
+  }
+
+  /// Brings the next stage's weights to L2. Two lanes share a sector.
+  __device__ void prefetch(const GemmParams& params, const Items& items, u32 steps) {
+    prepare(params, items, steps);
+#pragma unroll
+    for (int piece = 0; piece < kPieces; ++piece) {
+#pragma unroll
+      for (int offset = 0; offset < kPiece.codes; offset += quant::kVectorBytes) {
+        if (lane_ % 2 == 0 && has_codes(offset)) ptx::prefetch_line_to_l2(codes(piece, offset));
+      }
+    }
+    if (has_side()) ptx::prefetch_line_to_l2(side_);
   }
 
  private:
@@ -129,6 +142,14 @@ class StageLoader : Stage<Spec> {
   static constexpr int kPasses = ceil_div(kChunks * kRows, 4);
   static_assert(kSideUnits * kPieces <= kWarpThreads);
 
+  __device__ const u8* codes(int piece, int offset) const {
+    return codes_[piece % kInputs] + (piece / kInputs * kChunkBytes + offset);
+  }
+  __device__ bool has_codes(int offset) const {
+    return offset + quant::kVectorBytes <= kPiece.codes || offset + lane_ * 16 < kPiece.codes;
+  }
+  __device__ bool has_side() const { return kSideBytes > 0 && lane_ < kPieces * kSideUnits; }
+
   __device__ void copy_weights(u32 stage) const {
 #pragma unroll
     for (int piece = 0; piece < kPieces; ++piece) {
@@ -136,11 +157,10 @@ class StageLoader : Stage<Spec> {
       for (int offset = 0; offset < kPiece.codes; offset += quant::kVectorBytes) {
         ptx::copy_async(
             stage + lane_ * 16 + (Base::kWeightsStart + piece * kPiece.bytes() + offset),
-            codes_[piece % kInputs] + (piece / kInputs * kChunkBytes + offset),
-            offset + quant::kVectorBytes <= kPiece.codes || offset + lane_ * 16 < kPiece.codes);
+            codes(piece, offset), has_codes(offset));
       }
     }
-    const bool wanted = kSideBytes > 0 && lane_ < kPieces * kSideUnits;
+    const bool wanted = has_side();
     const bool half = encoding().chunk_zeros() == 1 && lane_ % kSideUnits == kSideUnits - 1;
     if constexpr (kSideBytes > 0) ptx::copy_async(stage + side_place_, side_, wanted && !half);
     if (wanted && half) ptx::copy_async_8(stage + side_place_, side_);

@@ -167,13 +167,12 @@ __device__ __forceinline__ void gemv_conv(const GemvConvParams& params) {
   using Kernel = Gemv<Spec>;
   const GemmParams& gemm = params.gemm;
   if (gemm.borrowed_weights) ptx::wait_for_predecessor();
-  const u32 tiles = gemm.row_blocks * quant::kPanelTiles;
   if (__shfl_sync(~0U, threadIdx.x, 0) >= Kernel::kThreads) {
-    return for_own_share(tiles, Kernel::kMostItems, [&](u32 first, u32 count) {
+    return for_own_share(gemm.items, Kernel::kMostItems, [&](u32 first, u32 count) {
       convolve_items<Spec, Cells<typename Spec::Half>, kConvThreads>(params.step, first, count);
     });
   }
-  for_own_share(tiles, Kernel::kMostItems, [&](u32 first, u32 count) {
+  for_own_share(gemm.items, Kernel::kMostItems, [&](u32 first, u32 count) {
     const Items items = {first, static_cast<u32>(gemm.tokens)};
     Kernel::multiply(gemm, items, count);
     Kernel::write(gemm, items, count);

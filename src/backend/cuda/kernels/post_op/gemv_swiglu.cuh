@@ -19,10 +19,8 @@ __device__ __forceinline__ void gemv_swiglu(const GemmParams& params) {
   ptx::Barrier& arrived = Kernel::shared().arrived;
 
   const u32 tiles = params.row_blocks * quant::kPanelTiles / 2;
-  const u32 clusters = gridDim.x / 2;
-  const u32 cluster = ptx::cluster_index();
-  const u32 first = cluster * (tiles / clusters) + min(cluster, tiles % clusters);
-  const u32 count = tiles / clusters + (cluster < tiles % clusters ? 1 : 0);
+  const u32 first = params.items.first(ptx::cluster_index());
+  const u32 count = params.items.count(ptx::cluster_index());
   const u32 values = count * kItemValues;
   const bool is_up = ptx::cluster_rank() == 1;
   if (threadIdx.x == 0 && !is_up) {
