@@ -28,6 +28,7 @@ struct Capabilities {
   int shared_bytes_per_block = 0;  ///< The opt-in limit.
   int shared_bytes_per_sm = 0;
   std::size_t l2_bytes = 0;
+  std::size_t policy_window_bytes = 0;  ///< The most for which a launch can set L2's policy.
   std::size_t memory_bytes = 0;
   double memory_bytes_per_second = 0;  ///< From the memory clock and bus width.
   double clock_hertz = 0;

@@ -1,5 +1,6 @@
 #include "runtime/kernel.hpp"
 
+#include <algorithm>
 #include <array>
 #include <map>
 #include <mutex>
@@ -53,7 +54,7 @@ bool may_start_early(const Kernel& kernel, Stream stream) {
   return driver().version >= kFirstDriverWithPdlInGraphs || !is_capturing(kernel.index, stream);
 }
 
-using Attributes = std::array<CUlaunchAttribute, 2>;
+using Attributes = std::array<CUlaunchAttribute, 3>;
 
 CUlaunchConfig configure(const Kernel& kernel, const LaunchShape& shape, Stream stream,
                          Attributes& attributes) {
@@ -61,6 +62,13 @@ CUlaunchConfig configure(const Kernel& kernel, const LaunchShape& shape, Stream 
   if (shape.cluster > 1) {
     attributes.at(count).id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
     attributes.at(count++).value.clusterDim = {shape.cluster, 1, 1};
+  }
+  if (const std::size_t bytes =
+          std::min(shape.read_once.size(), kernel.device->policy_window_bytes)) {
+    attributes.at(count).id = CU_LAUNCH_ATTRIBUTE_ACCESS_POLICY_WINDOW;
+    attributes.at(count++).value.accessPolicyWindow = {const_cast<u8*>(shape.read_once.data()),
+                                                       bytes, 1, CU_ACCESS_PROPERTY_STREAMING,
+                                                       CU_ACCESS_PROPERTY_STREAMING};
   }
   if (shape.pdl && may_start_early(kernel, stream)) {
     attributes.at(count).id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;

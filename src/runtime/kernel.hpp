@@ -49,6 +49,8 @@ struct LaunchShape {
   /// Programmatic dependent launch (PDL): lets the kernel start before its predecessor ends, where
   /// the device can. It must then wait for that predecessor itself.
   bool pdl = false;
+  /// What the kernel reads of this leaves L2 before anything else.
+  std::span<const u8> read_once = {};
 };
 
 /// Every kernel is launched through this.

@@ -171,12 +171,16 @@ kernels::GemmParams params_of(const GemmOperands& operands, const plan::GemmPlan
   return params;
 }
 
-cuda::LaunchShape deal_items(kernels::GemmParams& params, unsigned threads, int cluster,
-                             const plan::Hardware& hardware) {
+cuda::LaunchShape deal_items(kernels::GemmParams& params, const quant::PackedWeight& weight,
+                             unsigned threads, int cluster, const plan::Hardware& hardware) {
   const int items = narrow(i64{params.row_blocks} * quant::kPanelTiles / cluster, "tiles");
   const int shares = std::clamp(items, 1, hardware.sms / cluster);
   params.items = kernels::EvenShares::of(items, shares);
-  return {static_cast<unsigned>(shares * cluster), threads, static_cast<unsigned>(cluster), true};
+  return {static_cast<unsigned>(shares * cluster),
+          threads,
+          static_cast<unsigned>(cluster),
+          true,
+          {weight.data, static_cast<std::size_t>(weight.layout.bytes())}};
 }
 
 void launch(const Gemm& gemm, const GemmOperands& operands, const plan::Hardware& hardware,
@@ -200,7 +204,8 @@ void launch(const Gemm& gemm, const GemmOperands& operands, const plan::Hardware
   const kernels::Tiling& tiling = gemm.plan.tiling;
   kernels::GemmParams params = params_of(operands, gemm.plan);
   if (tiling.loop == kernels::Loop::Gemv) {
-    return cuda::launch(*gemm.kernel, deal_items(params, tiling.consumer_threads(), 1, hardware),
+    return cuda::launch(*gemm.kernel,
+                        deal_items(params, operands.weight, tiling.consumer_threads(), 1, hardware),
                         &params, call.stream);
   }
 

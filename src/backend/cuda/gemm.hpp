@@ -107,7 +107,8 @@ struct GemmOperands {
                                             const plan::GemmPlan& plan);
 
 /// Deals a GEMV's items out to its grid, and returns that. A cluster's blocks share theirs.
-[[nodiscard]] cuda::LaunchShape deal_items(kernels::GemmParams& params, unsigned threads,
+[[nodiscard]] cuda::LaunchShape deal_items(kernels::GemmParams& params,
+                                           const quant::PackedWeight& weight, unsigned threads,
                                            int cluster, const plan::Hardware& hardware);
 
 void launch(const Gemm& gemm, const GemmOperands& operands, const plan::Hardware& hardware,

@@ -45,7 +45,8 @@ bool try_convolving(const KernelStore& store, const Rows& x, const backend::Proj
                                     between({}, projection.step, first.out)};
   params.gemm.targets[0].out_width = 0;
   const int threads = plan->tiling.consumer_threads() + gemv.conv_threads();
-  cuda::launch(store.kernel(gemv), deal_items(params.gemm, threads, 1, store.hardware()), &params,
+  cuda::launch(store.kernel(gemv),
+               deal_items(params.gemm, first.weight, threads, 1, store.hardware()), &params,
                stream);
   return true;
 }
@@ -63,9 +64,10 @@ bool try_gate_beside_up(const KernelStore& store, const Rows& x, const backend::
   const i64 most = ceil_div(pairs, sms / 2);
   if (!plan || most > plan->tiling.items / 2 || most >= 2 * ceil_div(pairs, sms)) return false;
   kernels::GemmParams params = params_of({x, target.weight, target.out}, *plan);
-  cuda::launch(store.kernel(ProjectionGemv{PostOp::SwiGlu, x.dtype, weight.encoding, plan->tiling}),
-               deal_items(params, plan->tiling.consumer_threads(), 2, store.hardware()), &params,
-               stream);
+  cuda::launch(
+      store.kernel(ProjectionGemv{PostOp::SwiGlu, x.dtype, weight.encoding, plan->tiling}),
+      deal_items(params, target.weight, plan->tiling.consumer_threads(), 2, store.hardware()),
+      &params, stream);
   return true;
 }
 

@@ -62,7 +62,7 @@ __device__ __forceinline__ void finish_copies() { asm volatile("cp.async.wait_al
 ///
 /// What is read `kOnce` leaves L2 before anything else, such as other kernels' code and
 /// activations. cp.async has no such form here, since ptxas 13.0 makes illegal instructions of
-/// some.
+/// some. Its kernels name that memory at their launch.
 template <bool kOnce>
 __device__ __forceinline__ void copy_bulk(u32 destination, const void* source, u32 bytes,
                                           Barrier& barrier) {
