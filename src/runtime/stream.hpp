@@ -8,10 +8,10 @@ struct CUevent_st;
 
 namespace turnout::cuda {
 
-/// A stream that does not synchronize with the default stream.
+/// Only a `blocking` stream synchronizes with the default stream.
 class OwnedStream {
  public:
-  explicit OwnedStream(int device);
+  explicit OwnedStream(int device, bool blocking = false);
   ~OwnedStream();
   OwnedStream(const OwnedStream&) = delete;
   OwnedStream& operator=(const OwnedStream&) = delete;
