@@ -6,7 +6,6 @@
 #include "cupy.hpp"
 #include "gil.hpp"
 #include "ops/shapes.hpp"
-#include "pytorch.hpp"
 #include "runtime/memory.hpp"
 
 namespace turnout::python {
@@ -105,10 +104,14 @@ Context Call::allocate_workspace(std::size_t bytes) {
   const Dims shape{static_cast<std::int64_t>(bytes)};
   // A library takes the memory back on return, while the GPU still uses it. That is safe only if
   // whatever reuses it is queued on the same stream.
-  if (const auto* table = operands_.origin().table;
-      table != nullptr && operands_.on_current_stream()) {
+  if (const Library origin = operands_.origin();
+      origin.table != nullptr && operands_.on_current_stream()) {
+    if (origin.kind == Library::Kind::PyTorch && pytorch::GpuScratch::serves(device)) {
+      context.workspace = pytorch_workspace_.emplace(bytes, context.stream).data();
+      return context;
+    }
     library_workspace_ =
-        allocate_with(*table, DType::UInt8, shape, device, operands_.name("the workspace"));
+        allocate_with(*origin.table, DType::UInt8, shape, device, operands_.name("the workspace"));
   }
   if (library_workspace_) {
     const DLTensor& tensor = library_workspace_->dl_tensor;

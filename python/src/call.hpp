@@ -13,6 +13,7 @@
 #include "gil.hpp"
 #include "operands.hpp"
 #include "ops/operator.hpp"
+#include "pytorch.hpp"
 
 namespace turnout::python {
 
@@ -88,7 +89,8 @@ class Call {
 
   Operands operands_;
   nb::handle x_object_;
-  // A workspace that the caller did not give is in one of these three.
+  // A workspace that the caller did not give is in one of these four.
+  std::optional<pytorch::GpuScratch> pytorch_workspace_;
   ManagedTensor library_workspace_;
   std::optional<Array> host_workspace_;
   void* stream_workspace_ = nullptr;

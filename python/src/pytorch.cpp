@@ -35,10 +35,19 @@ struct Torch {
   }
 };
 
+/// The same for what only a build with CUDA has.
+struct TorchCuda {
+  nb::object module = nb::module_::import_("torch._C");
+  nb::object current_device = module.attr("_cuda_getDevice");
+  nb::object allocate = module.attr("_cuda_cudaCachingAllocator_raw_alloc");
+  nb::object release = module.attr("_cuda_cudaCachingAllocator_raw_delete");
+};
+
 // An import may release the GIL, so a guarded static's lock could deadlock against it.
-Torch& torch() {
-  static Torch* instance = nullptr;
-  if (instance == nullptr) instance = new Torch;
+template <class Api = Torch>
+Api& torch() {
+  static Api* instance = nullptr;
+  if (instance == nullptr) instance = new Api;
   return *instance;
 }
 
@@ -149,6 +158,25 @@ nb::object empty_on_stream(nb::handle like, DType dtype, const Dims& shape, Devi
       cuda.attr("stream")(stream == nullptr ? cuda.attr("default_stream")(device.index)
                                             : cuda.attr("ExternalStream")(address, device.index));
   return within(scope, [&] { return empty(like, dtype, shape); });
+}
+
+bool GpuScratch::serves(Device device) {
+  return device.is_cuda() && nb::cast<int>(torch<TorchCuda>().current_device()) == device.index;
+}
+
+GpuScratch::GpuScratch(std::size_t bytes, Stream stream) {
+  const nb::int_ size(bytes);
+  const nb::int_ handle(reinterpret_cast<std::uintptr_t>(stream));
+  const std::array arguments{size.ptr(), handle.ptr()};
+  address_ = allocated(
+      PyObject_Vectorcall(torch<TorchCuda>().allocate.ptr(), arguments.data(), 2, nullptr));
+}
+
+GpuScratch::~GpuScratch() {
+  const nb::error_scope pending_exception;
+  PyObject* const release = torch<TorchCuda>().release.ptr();
+  if (!nb::steal(PyObject_CallOneArg(release, address_.ptr())).is_valid())
+    PyErr_WriteUnraisable(release);
 }
 
 }  // namespace turnout::python::pytorch

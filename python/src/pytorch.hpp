@@ -1,6 +1,8 @@
 // What PyTorch's C exchange API leaves out. It is reached through Python: libtorch is not linked.
 #pragma once
 
+#include <cstddef>
+
 #include "description.hpp"
 #include "errors.hpp"
 #include "turnout/tensor.hpp"
@@ -36,5 +38,22 @@ void mark_written(nb::handle tensor);
 /// `empty`, as if `stream` were current: the allocator reuses memory within a stream.
 [[nodiscard]] nb::object empty_on_stream(nb::handle like, DType dtype, const Dims& shape,
                                          Device device, Stream stream);
+
+/// Bare memory from PyTorch's allocator, which takes a third of the time of a tensor.
+class GpuScratch {
+ public:
+  /// It works only on PyTorch's current device.
+  [[nodiscard]] static bool serves(Device device);
+
+  GpuScratch(std::size_t bytes, Stream stream);
+  ~GpuScratch();
+  GpuScratch(const GpuScratch&) = delete;
+  GpuScratch& operator=(const GpuScratch&) = delete;
+
+  [[nodiscard]] void* data() const { return PyLong_AsVoidPtr(address_.ptr()); }
+
+ private:
+  nb::object address_;
+};
 
 }  // namespace turnout::python::pytorch
