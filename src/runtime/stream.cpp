@@ -41,11 +41,10 @@ double Event::seconds_since(const Event& start) const {
   return milliseconds * 1e-3;
 }
 
-OwnedStream::OwnedStream(int device, bool blocking) {
+OwnedStream::OwnedStream(int device) {
   const ContextScope scope(device);
   CUstream stream = nullptr;
-  check(driver().cuStreamCreate(&stream, blocking ? CU_STREAM_DEFAULT : CU_STREAM_NON_BLOCKING),
-        "creating a CUDA stream");
+  check(driver().cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING), "creating a CUDA stream");
   stream_ = stream;
 }
 

@@ -8,10 +8,10 @@ struct CUevent_st;
 
 namespace turnout::cuda {
 
-/// Only a `blocking` stream synchronizes with the default stream.
+/// A stream that does not synchronize with the default stream.
 class OwnedStream {
  public:
-  explicit OwnedStream(int device, bool blocking = false);
+  explicit OwnedStream(int device);
   ~OwnedStream();
   OwnedStream(const OwnedStream&) = delete;
   OwnedStream& operator=(const OwnedStream&) = delete;

@@ -1,7 +1,6 @@
 #include "runtime/tracked_memory.hpp"
 
 #include <atomic>
-#include <chrono>
 #include <map>
 #include <mutex>
 #include <thread>
@@ -16,7 +15,7 @@ namespace {
 
 class Tracker {
  public:
-  explicit Tracker(int device) : device_(device), frees_(device), behind_default_(device, true) {}
+  explicit Tracker(int device) : device_(device), frees_(device) {}
 
   static Tracker& of(int device) {
     static auto* const all = new PerDevice<Tracker*>;
@@ -25,20 +24,21 @@ class Tracker {
 
   void track(Stream stream) {
     if (live == 0) return;
-    if (is_default(stream)) {
-      // It is never destroyed or captured, so its event can wait until memory is freed.
-      default_has_calls_ = true;
-    } else if (is_capturing(device_, stream)) {
+    if (is_capturing(device_, stream)) {
       ++epoch;
-    } else {
-      const std::scoped_lock lock(mutex_);
-      record(stream);
+      return;
     }
+    // A destroyed stream's handle is given out again, but its id is not.
+    const ContextScope scope(device_);
+    unsigned long long id = 0;
+    check(driver().cuStreamGetId(native(stream), &id), "identifying a stream");
+    const std::scoped_lock lock(mutex_);
+    if (last_calls_.size() >= kStreamsBeforePruning && !last_calls_.contains(id)) prune();
+    last_calls_.try_emplace(id, device_).first->second.record(stream);
   }
 
   void free(void* memory) {
     std::unique_lock lock(mutex_);
-    if (default_has_calls_.exchange(false)) record_behind_default();
     prune();
     for (const auto& [id, event] : last_calls_) event.hold_back(frees_.get());
     check(driver().cuMemFreeAsync(address_of(memory), native(frees_.get())), "freeing GPU memory");
@@ -55,26 +55,6 @@ class Tracker {
  private:
   static constexpr std::size_t kStreamsBeforePruning = 64;
 
-  const Event& record(Stream stream) {
-    // A destroyed stream's handle is given out again, but its id is not.
-    const ContextScope scope(device_);
-    unsigned long long id = 0;
-    check(driver().cuStreamGetId(native(stream), &id), "identifying a stream");
-    if (last_calls_.size() >= kStreamsBeforePruning && !last_calls_.contains(id)) prune();
-    const Event& event = last_calls_.try_emplace(id, device_).first->second;
-    event.record(stream);
-    return event;
-  }
-
-  /// An event in the default stream itself would make other streams wait for each other.
-  void record_behind_default() {
-    const Event& event = record(behind_default_.get());
-    // Even an idle GPU takes microseconds, and its memory should be back when the drop returns.
-    const auto end = std::chrono::steady_clock::now() + std::chrono::milliseconds(1);
-    while (!event.has_happened() && std::chrono::steady_clock::now() < end)
-      std::this_thread::yield();
-  }
-
   void prune() {
     std::erase_if(last_calls_, [](const auto& entry) { return entry.second.has_happened(); });
   }
@@ -87,8 +67,6 @@ class Tracker {
 
   int device_;
   OwnedStream frees_;
-  OwnedStream behind_default_;
-  std::atomic<bool> default_has_calls_ = false;
   std::mutex mutex_;
   std::map<u64, Event> last_calls_;  ///< By the stream's id.
   std::atomic<int> waits_ = 0;       ///< The frees that nobody has waited for yet.

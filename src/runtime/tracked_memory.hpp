@@ -1,6 +1,6 @@
 // Memory for weights, which is freed without blocking. cuMemFree waits for the whole device, and
-// every way to ask whether the device is idle invalidates a capture in progress. So the free is
-// queued after an event in each stream whose calls read this memory.
+// every way to ask whether the device is idle invalidates a capture in progress. So calls that read
+// this memory record an event, and the free is queued after those events.
 #pragma once
 
 #include <cstddef>

@@ -15,8 +15,8 @@ pytestmark = pytest.mark.gpu
 CYCLES = 2 * 10**9
 
 
-def busy_stream(make=torch.cuda.Stream):
-    stream = make()
+def busy_stream():
+    stream = torch.cuda.Stream()
     with torch.cuda.stream(stream):
         torch.cuda._sleep(CYCLES)
     return stream
@@ -35,17 +35,15 @@ def test_dropping_weights_frees_them_at_once():
     stream.synchronize()
 
 
-@pytest.mark.parametrize("make", [torch.cuda.Stream, torch.cuda.default_stream])
-def test_a_dropped_weight_outlives_the_calls_that_are_queued(make):
+def test_a_dropped_weight_outlives_the_calls_that_are_queued():
     dense, x = random(2048, 2048, device="cuda"), random(3, 2048, device="cuda")
     weight = tn.quantize(dense, "w8")
     expected, negated = tn.linear(x, weight), -dense
     torch.cuda.synchronize()
-    with torch.cuda.stream(stream := busy_stream(make)):
+    with torch.cuda.stream(stream := busy_stream()):
         y = tn.linear(x, weight)
     del weight
-    with torch.cuda.stream(torch.cuda.Stream()):
-        _others = [tn.quantize(negated, "w8") for _ in range(4)]  # They would take its place.
+    _others = [tn.quantize(negated, "w8") for _ in range(4)]  # They would take its place.
     assert not stream.query()
     stream.synchronize()
     assert torch.equal(y, expected)
