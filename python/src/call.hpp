@@ -108,7 +108,7 @@ inline constexpr const char* kNumericsKeywords = R"(
 activation_bits: 16 or 8. With 8, the call may round activations and weights to
     8 bits where that is faster, for an error of up to about 3% in each product.
 batch_invariant: whether a token's bits must not depend on the rest of its batch.
-    A GPU then keeps 16 bits, and is slower at few tokens. A CPU is always so.)";
+    A GPU then keeps 16 bits, and is slower at few tokens. A CPU is slower at many.)";
 
 inline auto activation_bits_keyword() {
   return nb::arg("activation_bits") = Numerics().activation_bits;

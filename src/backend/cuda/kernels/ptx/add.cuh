@@ -1,5 +1,5 @@
-// Adds 16-bit floats to global memory. L2 does the sum, so nothing waits for a load. One thread
-// adds to each place, so the result is deterministic.
+// Adds 16-bit floats to global memory. L2 does the sum, so nothing waits for a load. Only one
+// thread adds anything but -0 to each place, so the result is deterministic.
 #pragma once
 
 #include "backend/cuda/kernels/ptx/arch.cuh"
