@@ -38,7 +38,7 @@ struct PostOpIo {
 
   __device__ static float load(const AnyFloats& floats, i64 index) {
     const int wide = floats.type == FloatType::Float32 ? 1 : 0;
-    const u16* place = static_cast<const u16*>(floats.data) + (index << wide);
+    const auto* place = static_cast<const u16*>(floats.place(index));
     const u32 high = place[wide];
     const u32 low = place[0] * wide;
     return floats.type == FloatType::Float16 ? ptx::widen_fp16(high)
