@@ -112,6 +112,15 @@ TEST(Planner, SplitsKOfAMidSizedMatrixInBlocksOfOnePanel) {
   }
 }
 
+// Blocks of one panel would leave 52 SMs idle, or give some twice the work.
+TEST(Planner, SplitsKOfALargeMatrixInBlocksOfSeveralPanels) {
+  for (const i64 columns : {13824, 25600}) {
+    const GemmPlan plan = plan_gemm({{kNvfp4, 16, 1, 5120, columns}, 16}, kHopper);
+    EXPECT_GT(plan.tiling.panels(), 1);
+    EXPECT_GT(plan.cluster, 1);
+  }
+}
+
 // The whole weight takes 20 blocks of four panels, and only just fits two waves.
 TEST(Planner, CountsTheWarpgroupsOfEachTarget) {
   GemmProblem problem = {{kNvfp4, 16, 1, 5120, 17408}, 2048};

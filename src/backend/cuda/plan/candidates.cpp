@@ -140,10 +140,16 @@ void add_tilings(const BlockShape& shape, int tokens, int token_step, const Gemm
 }
 
 /// With fewer panels than SMs, K is split to make more blocks, which blocks of many panels undo.
-/// They would need wide clusters, which the GPCs place worse than the estimates assume.
+/// They would need wide clusters, which the GPCs place worse than the estimates assume. Only a
+/// large matrix makes up for that.
 bool is_worth_splitting(const Tiling& tiling, const GemmProblem& problem,
                         const Hardware& hardware) {
-  if (problem.grouped || problem.inputs > 1 || problem.weight.panels() > hardware.sms) return true;
+  constexpr i64 kLargeMatrix = 1 << 26;
+  const quant::Layout& weight = problem.weight;
+  if (problem.grouped || problem.inputs > 1 || weight.panels() > hardware.sms ||
+      weight.rows * weight.columns > kLargeMatrix) {
+    return true;
+  }
   return tiling.loop == Loop::Mma ? tiling.group_panels == 1 : tiling.row_groups <= 2;
 }
 
