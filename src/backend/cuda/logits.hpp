@@ -1,4 +1,4 @@
-// The kernel for the logits of very few tokens. A router and a layer both take it, so that they
+// The kernel for the logits of few tokens. A router and a layer both take it, so that they
 // choose alike.
 #pragma once
 

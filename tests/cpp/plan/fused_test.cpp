@@ -4,6 +4,8 @@
 #include <algorithm>
 
 #include "backend/cuda/experts.hpp"
+#include "backend/cuda/logits.hpp"
+#include "backend/cuda/plan/planner.hpp"
 #include "base/fail.hpp"
 #include "moe/moe_data.hpp"
 #include "plan/forced.hpp"
@@ -142,11 +144,27 @@ TEST(GpuFused, ChoosesAsTheRouterDoes) {
   check_ties(160, 6, {Routing::Kind::SigmoidGroups, false, 8, 3}, 64, 9);
 }
 
+TEST(Logits, TakeTheGemmOnlyForMuchWorkAndAlikeWithinABucket) {
+  const KernelStore store(0, {.sms = 132});
+  const auto kernel = [&](i64 experts, i64 hidden, i64 tokens) {
+    const backend::LogitWeights weights = {{nullptr, {.rows = experts, .columns = hidden}}};
+    return logits_kernel(store, weights, DType::BFloat16, tokens);
+  };
+  EXPECT_TRUE(kernel(256, 7168, 16));
+  EXPECT_FALSE(kernel(256, 7168, 17));
+  EXPECT_TRUE(kernel(8, 4096, 500));
+  EXPECT_FALSE(kernel(8, 64, 5000));
+  for (const i64 experts : {8, 36, 128}) {
+    for (i64 tokens = 1; tokens < 600; ++tokens)
+      ASSERT_EQ(kernel(experts, 2880, tokens), kernel(experts, 2880, plan::bucket(tokens)));
+  }
+}
+
 TEST(GpuFused, SmallLayerHasTheBitsOfItsTwoSteps) {
   TURNOUT_SKIP_WITHOUT_GPU();
   FusedCase own(test::kNvfp4, test::kNvfp4, 20, 1168, 80);
   const MoE layer(Router(own.random.array(DType::Float32, {20, 1168}, kGpu, 0.03), 3), own.experts);
-  for (const i64 tokens : {1, 5}) {
+  for (const i64 tokens : {1, 5, 35}) {
     const Array x = own.random.array(DType::BFloat16, {tokens, 1168}, kGpu);
     const Array ids(DType::Int32, {tokens, 3}, kGpu);
     const Array weights(DType::Float32, {tokens, 3}, kGpu);

@@ -42,8 +42,8 @@ int most_fused_blocks(const backend::ExpertsOp& op, i64 tokens, const Numerics& 
   constexpr i64 kMostChunks = 1 << 21;  // For kernels::Divisor.
   const backend::PackedExperts& experts = op.experts;
   // A router makes no difference here, so that given ids give the same bits as its own choice.
-  if (numerics.batch_invariant || !op.local() ||
-      !kernels::are_few_tokens(tokens, experts.hidden()) ||
+  if (numerics.batch_invariant || !op.local() || tokens > kernels::kMaxFusedTokens ||
+      !kernels::is_fused_width(experts.hidden()) ||
       tokens * op.token_slots() > kernels::kMaxFusedSlots ||
       experts.count() > kernels::kMaxFusedExperts ||
       experts.intermediate() > kernels::kMaxFusedColumns) {

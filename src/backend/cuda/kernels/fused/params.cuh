@@ -27,9 +27,8 @@ inline constexpr int kMaxLogitPairs = 4;
 inline constexpr int kFusedBound = 896;
 
 /// The logits read x in whole steps, and `Divisor` is exact up to that width.
-constexpr bool are_few_tokens(i64 tokens, i64 hidden) {
-  return tokens <= kMaxFusedTokens && hidden % quant::kStepColumns == 0 &&
-         hidden <= kMaxFusedColumns;
+constexpr bool is_fused_width(i64 hidden) {
+  return hidden % quant::kStepColumns == 0 && hidden <= kMaxFusedColumns;
 }
 
 /// What memory that blocks exchange holds until it is written. As a float it is a NaN that no
