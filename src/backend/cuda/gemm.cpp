@@ -231,6 +231,7 @@ void launch(const Gemm& gemm, const GemmOperands& operands, const plan::Hardware
                             params.weight_map);
   }
   const auto blocks = static_cast<unsigned>(plan::grid_blocks(problem, gemm.plan, hardware));
+  params.one_tile_a_matrix = problem.rows <= tiling.tokens * problem.weight.experts;
   params.tile_stride = gemm.plan.splits_k() ? 1U << 31 : blocks;
   cuda::launch(*gemm.kernel,
                {.blocks = blocks,

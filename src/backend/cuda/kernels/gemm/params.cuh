@@ -63,6 +63,8 @@ struct GemmParams {
   /// Whether the previous kernel may be writing the weights. Only dense rows can follow a kernel of
   /// the caller's.
   bool borrowed_weights = false;
+  /// Whether its rows fit one tile, on average. Weights are then mostly read once.
+  bool one_tile_a_matrix = false;
   /// From a block's work tile to its next. A split-K block reuses its ring for partial
   /// accumulators, so its stride passes any last tile. Without the loop, ptxas schedules the main
   /// loop worse.

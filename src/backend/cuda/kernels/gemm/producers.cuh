@@ -47,7 +47,7 @@ class PackedProducer {
       if constexpr (ptx::kHasTma) full.arrive_expecting(bytes * __popc(held));
 #pragma unroll
       for (int slot = 0; slot < kPanels; ++slot) {
-        if ((held >> slot & 1) != 0) copy(slot, sources[slot], bytes, full);
+        if ((held >> slot & 1) != 0) copy(params, slot, sources[slot], bytes, full);
         sources[slot] += bytes;
       }
       if constexpr (!ptx::kHasTma) full.arrive_after_copies();
@@ -65,11 +65,16 @@ class PackedProducer {
            u64{map.weight_panel(slot) * params.chunks + range.first} * kChunkBytes;
   }
 
-  __device__ void copy(int slot, const u8* source, u32 bytes, ptx::Barrier& full) {
+  __device__ void copy(const GemmParams& params, int slot, const u8* source, u32 bytes,
+                       ptx::Barrier& full) {
     const u32 destination = ptx::shared_address(ring_.weights[cursor_.stage][slot]);
     if constexpr (ptx::kHasTma) {
-      // So few tokens are nearly always the only tile that needs these weights.
-      ptx::copy_bulk<Gemm::kTiling.tokens <= 2 * kFragmentTokens>(destination, source, bytes, full);
+      // Small tiles are for so few tokens that those of one matrix run together.
+      if (Gemm::kTiling.tokens <= 64 || params.one_tile_a_matrix) {
+        ptx::copy_bulk<true>(destination, source, bytes, full);
+      } else {
+        ptx::copy_bulk<false>(destination, source, bytes, full);
+      }
     } else {
       for (u32 offset = lane_ * 16; offset < bytes; offset += quant::kVectorBytes) {
         ptx::copy_async(destination + offset, source + offset);
