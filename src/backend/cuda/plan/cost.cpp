@@ -107,7 +107,8 @@ class Model {
     const double feed = fed_by_threads() ? k_.thread_feed_token * tiling_.tokens : 0;
     const double decode =
         decode_cycles(problem_.weight.encoding, tiling_.operand, k_) + feed / tiling_.panels();
-    const double unit = joined(tensor, decode, k_.overlap);
+    const bool long_stages = !wgmma && problem_.grouped && tiling_.group_chunks >= 4;
+    const double unit = joined(tensor, decode, k_.overlap) - (long_stages ? k_.long_stage_gain : 0);
     const double alone = tiling_.group_panels * unit * (wgmma ? k_.wgmma_latency : k_.mma_latency) +
                          k_.stage / tiling_.group_chunks +
                          (wgmma ? k_.batch * quant::kChunkSteps / tiling_.batch_steps : 0);

@@ -30,6 +30,7 @@ struct CostConstants {
   double decode_plain = 30;
   double thread_feed_token = 1.87;  ///< Shared by the block's panels.
   double overlap = 1.35;            ///< The norm that joins the tensor cores' time and the rest.
+  double long_stage_gain = 15;      ///< For experts, with mma.sync and four chunks a stage.
 
   // A warpgroup that runs alone.
   double wgmma_latency = 0.654;  ///< A multiple of the above.
