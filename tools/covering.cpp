@@ -178,7 +178,7 @@ void add_gemvs(const plan::Hardware& hardware, std::vector<cuda::KernelSource>& 
     const GemmKind dense = {dtype, RowMap::Dense, kEpilogues.at(turn % kEpilogues.size())};
     const int warps = turn % 3 == 0 ? plan::kManyGemvWarps : plan::kFewGemvWarps;
     if (const auto plan =
-            plan::gemv_with(warps, problem_of(dense, weight, 1 << turn % 4), hardware))
+            plan::gemv_with(warps, problem_of(dense, weight, 1 << turn % 5), hardware))
       sources.push_back(gemm_source(dense, encoding, plan->tiling));
   }
 }
@@ -213,14 +213,15 @@ void add_fused_layers(const plan::Hardware& hardware, std::vector<cuda::KernelSo
   }
 }
 
-/// Each step with the most tokens, and with the most warps.
+/// Each step with one and two whole fragments of tokens, and with the most warps.
 void add_projection_gemvs(const plan::Hardware& hardware,
                           std::vector<cuda::KernelSource>& sources) {
   const quant::Layout weight = {.encoding = kEncodings[0], .rows = 128, .columns = 128};
   for (const backend::PostOp step :
        {backend::PostOp::CausalConv, backend::PostOp::GroupedConv, backend::PostOp::SwiGlu}) {
     if (step == backend::PostOp::SwiGlu && !hardware.clusters) continue;
-    for (const auto& [dtype, tokens] : {std::pair(DType::BFloat16, 8), {DType::Float16, 1}}) {
+    for (const auto& [dtype, tokens] :
+         {std::pair(DType::BFloat16, 8), {DType::BFloat16, 16}, {DType::Float16, 1}}) {
       const auto plan = plan::gemv_with(
           tokens == 1 ? plan::kManyGemvWarps : plan::kFewGemvWarps,
           problem_of({dtype, RowMap::Dense, Epilogue::Store}, weight, tokens), hardware);

@@ -74,8 +74,9 @@ bool try_gate_beside_up(const KernelStore& store, const Rows& x, const backend::
 }  // namespace
 
 int ProjectionGemv::conv_threads() const {
-  // Two items at a time, unless more warps would leave the GEMV's too few registers.
-  return step == PostOp::SwiGlu ? 0 : 2 * quant::kTileRows * std::clamp(tiling.tokens, 2, 4);
+  // Two items at a time, or one where more warps would leave the GEMV's too few registers.
+  const int lines = tiling.tokens > 4 ? tiling.tokens : 2 * std::max(tiling.tokens, 2);
+  return step == PostOp::SwiGlu ? 0 : lines * quant::kTileRows;
 }
 
 cuda::KernelSource ProjectionGemv::source() const {

@@ -272,9 +272,9 @@ TEST_P(Projections, GroupedConvolution) {
 // A GEMV's block then has more columns than it fetches at once, or than it multiplies at once.
 TEST(GpuProjection, FewTokensOfWideWeights) {
   TURNOUT_SKIP_WITHOUT_GPU();
-  for (const Variant& variant : variants(Device::cuda(), {kNvfp4}, {kBFloat16}, {1, 2, 3, 8})) {
+  for (const Variant& variant : variants(Device::cuda(), {kNvfp4}, {kBFloat16}, {1, 2, 3, 8, 14})) {
     Trial trial(variant.device, static_cast<std::uint64_t>(variant.tokens * 4));
-    const int64_t width = variant.tokens == 2 ? 35008 : 9984;
+    const int64_t width = variant.tokens == 2 ? 35008 : (variant.tokens > 8 ? 4992 : 9984);
     check_causal_conv(trial, variant, width - 5);
     check_grouped_conv(trial, variant, width);
     check_swiglu(trial, variant, 2880);

@@ -38,6 +38,8 @@ TEST(GpuGemv, EveryEncodingIsRight) {
   for (i64 turn = 0; const test::WeightKind& kind : test::all_weight_kinds()) {
     check_gemv(kind, turn % 2 == 0 ? DType::BFloat16 : DType::Float16, turn % 7 + 1, 384,
                turn % 7 < 2 ? plan::kManyGemvWarps : plan::kFewGemvWarps);
+    check_gemv(kind, turn % 3 == 0 ? DType::BFloat16 : DType::Float16, turn % 8 + 9, 384,
+               plan::kFewGemvWarps);
     ++turn;
   }
 }
@@ -46,6 +48,7 @@ TEST(GpuGemv, SmallWithAnOddNumberOfChunks) {
   TURNOUT_SKIP_WITHOUT_GPU();
   check_gemv(test::kNvfp4, DType::BFloat16, 3, 1216, plan::kFewGemvWarps);
   check_gemv(test::kNvfp4, DType::BFloat16, 7, 320, plan::kManyGemvWarps);
+  check_gemv(test::kNvfp4, DType::BFloat16, 13, 320, plan::kManyGemvWarps);
   check_gemv({Format::W4, 64, DType::Float16, true}, DType::Float16, 8, 64, plan::kFewGemvWarps);
 }
 

@@ -7,6 +7,7 @@
 
 #include "backend/cuda/plan/candidates.hpp"
 #include "backend/cuda/plan/cost.hpp"
+#include "backend/cuda/plan/gemv.hpp"
 #include "support/random.hpp"
 
 namespace turnout::plan {
@@ -99,6 +100,18 @@ TEST(Planner, TakesEachLoopWhereItBelongs) {
   const quant::Layout weight = {kNvfp4, 16, 1, 6144, 5120};
   EXPECT_EQ(plan_gemm({weight, 1}, kHopper).tiling.loop, Loop::Mma);
   EXPECT_EQ(plan_gemm({weight, 3000}, kHopper).tiling.loop, Loop::Wgmma);
+}
+
+TEST(Planner, TakesTheGemvAtSixteenTokensOnlyIfItLoadsThemLittle) {
+  const auto takes = [](i64 rows, i64 columns, i64 tokens) {
+    return plan_gemv({{kNvfp4, 16, 1, rows, columns}, tokens}, kHopper).has_value();
+  };
+  EXPECT_TRUE(takes(2048, 7168, 16));
+  EXPECT_TRUE(takes(5120, 2048, 9));
+  EXPECT_FALSE(takes(5120, 2048, 17));
+  EXPECT_FALSE(takes(4096, 4096, 16));
+  EXPECT_FALSE(takes(512, 16384, 16));
+  EXPECT_FALSE(takes(16384, 512, 16));
 }
 
 TEST(Planner, SplitsKWhenTheRowsCannotFillTheCard) {

@@ -8,21 +8,21 @@
 namespace turnout::plan {
 namespace {
 
-/// Two blocks share an SM, so that each kernel loads weights while the one before it runs.
-int half_an_sm(const Hardware& hardware) {
-  return hardware.shared_bytes_per_sm / 2 - kReservedSharedBytes;
-}
+bool has_two_fragments(i64 rows) { return rows > kernels::kFragmentTokens; }
 
 std::optional<GemmPlan> fitted(const quant::Layout& weight, int inputs, int rows, int warps,
-                               int items, int bytes) {
+                               const Hardware& hardware) {
   constexpr int kBlockStages = 64;
   if (weight.columns == 0 || weight.columns % quant::kChunkColumns != 0) return std::nullopt;
+  // Two blocks share an SM, so that each kernel loads weights while the one before it runs. Two
+  // fragments of tokens gain more by a whole SM's stages.
   kernels::Tiling tiling = {.loop = kernels::Loop::Gemv,
                             .tokens = rows,
                             .group_panels = inputs,
                             .k_groups = warps / quant::kPanelTiles,
-                            .blocks_per_sm = 2,
-                            .items = items};
+                            .blocks_per_sm = has_two_fragments(rows) ? 1 : 2,
+                            .items = 16};
+  const int bytes = hardware.shared_bytes_per_sm / tiling.blocks_per_sm - 2 * kReservedSharedBytes;
   // Two pieces a stage halve the loop's overhead.
   for (const int chunks : {inputs == 1 && weight.chunks() % 2 == 0 ? 2 : 1, 1}) {
     tiling.group_chunks = chunks;
@@ -33,10 +33,14 @@ std::optional<GemmPlan> fitted(const quant::Layout& weight, int inputs, int rows
   return std::nullopt;
 }
 
-/// The busiest block's chunks of 16 rows.
+/// The busiest block's.
+i64 items_of_a_block(const quant::Layout& weight, int inputs, const Hardware& hardware) {
+  return ceil_div(weight.panels() * quant::kPanelTiles / inputs, hardware.sms);
+}
+
+/// Its chunks of 16 rows.
 i64 pieces_of_a_block(const quant::Layout& weight, int inputs, const Hardware& hardware) {
-  const i64 items = weight.panels() * quant::kPanelTiles / inputs;
-  return ceil_div(items, hardware.sms) * inputs * weight.chunks();
+  return items_of_a_block(weight, inputs, hardware) * inputs * weight.chunks();
 }
 
 /// Fewer warps start sooner. More are faster where instructions bind: with narrow codes, or with
@@ -55,6 +59,7 @@ bool gains_by_more_warps(const quant::Layout& weight, const kernels::Tiling& til
 bool is_slower(const quant::Layout& weight, const kernels::Tiling& tiling,
                const Hardware& hardware) {
   constexpr double kChunkCycles = 115;
+  constexpr double kStartCycles = 3500;
   const int inputs = tiling.group_panels;
   const bool narrow = weight.encoding.code_bits() < 8;
   const double streaming = weight.bytes() / hardware.memory_bytes_per_second * hardware.clock_hertz;
@@ -62,6 +67,12 @@ bool is_slower(const quant::Layout& weight, const kernels::Tiling& tiling,
   const double chunks = pieces_of_a_block(weight, inputs, hardware) / double{quant::kPanelTiles};
   const int chunk_bytes = weight.encoding.chunk_bytes() +
                           quant::kPanelTiles * tiling.tokens * kernels::kTokenChunkBytes / inputs;
+  if (has_two_fragments(tiling.tokens)) {
+    // The tokens' loads bind. Each item repeats them, which pays only for a few short ones.
+    const double own = chunks * chunk_bytes / (tiling.group_chunks * inputs > 1 ? 46 : 32);
+    const i64 items = items_of_a_block(weight, inputs, hardware);
+    return items > 3 || own > (items > 1 ? 6000 : streaming + kStartCycles);
+  }
   // Few blocks have more of L2 to themselves.
   const double feed = chunk_bytes / (2 * tiles < hardware.sms ? 64.0 : 32.0);
   const double own =
@@ -71,18 +82,18 @@ bool is_slower(const quant::Layout& weight, const kernels::Tiling& tiling,
   const i64 blocks = weight.panels() * (2 * weight.panels() <= hardware.sms ? 2 : 1);
   const bool leaves_sms_idle =
       inputs == 1 && tiling.tokens <= 4 && blocks * ceil_div(tiles, hardware.sms) < tiles;
-  return own > streaming + (narrow || tiles <= hardware.sms || leaves_sms_idle ? 3500 : 800);
+  return own >
+         streaming + (narrow || tiles <= hardware.sms || leaves_sms_idle ? kStartCycles : 800);
 }
 
 }  // namespace
 
 std::optional<GemmPlan> gemv_with(int warps, const GemmProblem& problem, const Hardware& hardware) {
   if (problem.grouped || problem.operand != kernels::Operand::Half ||
-      problem.numerics.batch_invariant || problem.rows > kernels::kFragmentTokens)
+      problem.numerics.batch_invariant || problem.rows > 2 * kernels::kFragmentTokens)
     return std::nullopt;
   const auto rows = static_cast<int>(std::bit_ceil(static_cast<u64>(problem.rows)));
-  return fitted(problem.weight, problem.inputs, rows, warps, 16,
-                half_an_sm(hardware) - kReservedSharedBytes);
+  return fitted(problem.weight, problem.inputs, rows, warps, hardware);
 }
 
 std::optional<GemmPlan> plan_gemv(const GemmProblem& problem, const Hardware& hardware) {

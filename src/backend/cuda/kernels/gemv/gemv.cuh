@@ -25,7 +25,7 @@ class Gemv {
   static constexpr int kWarps = gemv_warps(Spec::kTiling);
   static constexpr int kStages = Spec::kTiling.stages;
   static constexpr int kStageBytes = gemv_stage_bytes(Spec::kTiling, Spec::kEncoding);
-  using Accumulators = float[Stage::kPieces][4];
+  using Accumulators = float[Stage::kPieces][Stage::kFragments * 4];
 
  public:
   static constexpr int kThreads = kWarps * kWarpThreads;
@@ -186,17 +186,19 @@ class Gemv {
     }
   }
 
-  /// A lane has two neighbouring rows of two neighbouring tokens. It clears them.
+  /// A lane has two neighbouring rows of two neighbouring tokens in each fragment. It clears them.
   __device__ static void put_partial(u32 part, u32 lane, Accumulators& acc) {
 #pragma unroll
-    for (int i = 0; i < 2 * kInputs; ++i) {
-      const int input = i / 2;
-      const u32 token = lane % 4 * 2 + i % 2;
+    for (int i = 0; i < 2 * kInputs * Stage::kFragments; ++i) {
+      const int input = i / 2 % kInputs;
+      const int fragment = i / (2 * kInputs);
+      const int own = fragment * 4 + i % 2;
+      const u32 token = fragment * kFragmentTokens + lane % 4 * 2 + i % 2;
       float2 rows = {};
 #pragma unroll
       for (int piece = input; piece < Stage::kPieces; piece += kInputs) {
-        rows = {rows.x + acc[piece][i % 2], rows.y + acc[piece][2 + i % 2]};
-        acc[piece][i % 2] = acc[piece][2 + i % 2] = 0;
+        rows = {rows.x + acc[piece][own], rows.y + acc[piece][own + 2]};
+        acc[piece][own] = acc[piece][own + 2] = 0;
       }
       if (token < kRows)
         *reinterpret_cast<float2*>(&shared().partials[part][token][input][lane / 4 * 2]) = rows;

@@ -39,6 +39,7 @@ struct Items {
 template <class Spec>
 struct Stage {
   static constexpr int kRows = Spec::kTiling.tokens;
+  static constexpr int kFragments = ceil_div(kRows, kFragmentTokens);
   static constexpr int kInputs = Spec::Epilogue::kInputs;
   static constexpr int kChunks = Spec::kTiling.group_chunks;
   static constexpr int kPieces = kChunks * kInputs;
@@ -48,7 +49,7 @@ struct Stage {
 
   static constexpr quant::Encoding encoding() { return Spec::kEncoding; }
 
-  __device__ static void multiply(u32 stage, u32 lane, float (&acc)[kPieces][4]) {
+  __device__ static void multiply(u32 stage, u32 lane, float (&acc)[kPieces][kFragments * 4]) {
     const int row = lane / 4 * 2;
     const u32 codes = Spec::Decoder::lane_offset(0, lane);
     const u32 scales =
@@ -63,8 +64,8 @@ struct Stage {
         const u32 piece = stage + kWeightsStart + (chunk * kInputs + input) * kPiece.bytes();
         decoders[input].load(piece + codes, piece + scales, piece + zeros);
       }
-      multiply_chunk<typename Spec::Half, kFragmentTokens>(
-          decoders, stage + chunk * kTokensBytes, lane % kRows, lane,
+      multiply_chunk<typename Spec::Half, kFragments * kFragmentTokens>(
+          decoders, stage + chunk * kTokensBytes, lane % (kRows / kFragments), lane,
           [&](int input) { return acc[chunk * kInputs + input]; });
     }
   }
