@@ -114,6 +114,14 @@ TEST(Planner, TakesTheGemvAtSixteenTokensOnlyIfItLoadsThemLittle) {
   EXPECT_FALSE(takes(16384, 512, 16));
 }
 
+TEST(Planner, LeavesALargeMatrixToTheGemmWhereMemoryBinds) {
+  Hardware faster_memory = kHopper;
+  faster_memory.memory_bytes_per_second = 4.8e12;
+  EXPECT_FALSE(plan_gemv({{kNvfp4, 16, 1, 8192, 8192}, 1}, kHopper));
+  EXPECT_TRUE(plan_gemv({{kNvfp4, 16, 1, 8192, 8192}, 1}, faster_memory));
+  EXPECT_TRUE(plan_gemv({{kNvfp4, 16, 1, 4096, 4096}, 1}, kHopper));
+}
+
 TEST(Planner, SplitsKWhenTheRowsCannotFillTheCard) {
   EXPECT_GT(plan_gemm({{kNvfp4, 16, 1, 512, 32768}, 1}, kHopper).cluster, 1);
 }

@@ -75,15 +75,18 @@ bool is_slower(const quant::Layout& weight, const kernels::Tiling& tiling,
   }
   // Few blocks have more of L2 to themselves.
   const double feed = chunk_bytes / (2 * tiles < hardware.sms ? 64.0 : 32.0);
+  // Where memory binds, a GEMM that need not split K far makes up for its start under PDL. That
+  // is so with wide codes, and with a large matrix on an H100.
+  const bool memory_binds = !narrow || streaming > std::max(1.3 * chunks * kChunkCycles, 18000.0);
   const double own =
-      std::max(chunks * std::max(kChunkCycles, feed), streaming * (narrow ? 1 : 1.14));
-  // With wide codes, a GEMM that need not split K far makes up for its start under PDL. Up to four
-  // tokens, its whole or halved panels must also fill the card as well as the GEMV's tiles do.
+      std::max(chunks * std::max(kChunkCycles, feed), streaming * (memory_binds ? 1.14 : 1));
+  // Up to four tokens, its whole or halved panels must also fill the card as well as the GEMV's
+  // tiles do.
   const i64 blocks = weight.panels() * (2 * weight.panels() <= hardware.sms ? 2 : 1);
   const bool leaves_sms_idle =
       inputs == 1 && tiling.tokens <= 4 && blocks * ceil_div(tiles, hardware.sms) < tiles;
-  return own >
-         streaming + (narrow || tiles <= hardware.sms || leaves_sms_idle ? kStartCycles : 800);
+  return own > streaming +
+                   (!memory_binds || tiles <= hardware.sms || leaves_sms_idle ? kStartCycles : 800);
 }
 
 }  // namespace
