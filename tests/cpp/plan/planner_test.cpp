@@ -120,6 +120,8 @@ TEST(Planner, LeavesALargeMatrixToTheGemmWhereMemoryBinds) {
   EXPECT_FALSE(plan_gemv({{kNvfp4, 16, 1, 8192, 8192}, 1}, kHopper));
   EXPECT_TRUE(plan_gemv({{kNvfp4, 16, 1, 8192, 8192}, 1}, faster_memory));
   EXPECT_TRUE(plan_gemv({{kNvfp4, 16, 1, 4096, 4096}, 1}, kHopper));
+  const Encoding six_bits = {Element::UInt6, ScaleType::BFloat16, 1};
+  EXPECT_TRUE(plan_gemv({{six_bits, 64, 1, 8192, 8192}, 1}, faster_memory));
 }
 
 TEST(Planner, SplitsKWhenTheRowsCannotFillTheCard) {

@@ -76,8 +76,9 @@ bool is_slower(const quant::Layout& weight, const kernels::Tiling& tiling,
   // Few blocks have more of L2 to themselves.
   const double feed = chunk_bytes / (2 * tiles < hardware.sms ? 64.0 : 32.0);
   // Where memory binds, a GEMM that need not split K far makes up for its start under PDL. That
-  // is so with wide codes, and with a large matrix on an H100.
-  const bool memory_binds = !narrow || streaming > std::max(1.3 * chunks * kChunkCycles, 18000.0);
+  // is so with wide codes, and with a large 4-bit matrix on an H100.
+  const bool memory_binds = !narrow || (weight.encoding.code_bits() == 4 &&
+                                        streaming > std::max(1.3 * chunks * kChunkCycles, 18000.0));
   const double own =
       std::max(chunks * std::max(kChunkCycles, feed), streaming * (memory_binds ? 1.14 : 1));
   // Up to four tokens, its whole or halved panels must also fill the card as well as the GEMV's
