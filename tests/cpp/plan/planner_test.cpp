@@ -185,6 +185,14 @@ TEST(Planner, PermutesRowsOnlyForManyTokensOfWideExperts) {
   EXPECT_FALSE(permutes(4096, 6144, kAmpere));
 }
 
+TEST(Planner, TakesTheNextTileWhereManyExpertsWouldOverflowTheSmallest) {
+  constexpr Hardware kH200 = {132, 228 * 1024, 4.8e12, 1.98e9, true, true, true};
+  const backend::PackedExperts experts = {.first = {nullptr, {kNvfp4, 16, 128, 3072, 4096}},
+                                          .down = {nullptr, {kNvfp4, 16, 128, 4096, 1536}}};
+  EXPECT_EQ(plan_experts(expert_problems({experts, 8}, 32), kH200).first.tiling.tokens, 8);
+  EXPECT_EQ(plan_experts(expert_problems({experts, 8}, 96), kH200).first.tiling.tokens, 16);
+}
+
 TEST(Planner, BoundsTheTilesOfAnyRouting) {
   test::Random random(2);
   for (int round = 0; round < 1000; ++round) {

@@ -45,6 +45,14 @@ double decode_cycles(const quant::Encoding& encoding, kernels::Operand operand,
   return bits == 8 ? constants.decode_int8 : constants.decode_plain;
 }
 
+/// An expert that overflows a small tile costs about as much as if its weights were often read
+/// again.
+double matrices_read(const GemmProblem& problem, const Tiling& tiling, const Tiles& tiles) {
+  constexpr double kShareReadAgain = 0.6;
+  const bool small = problem.grouped && tiling.tokens <= 32;
+  return std::lerp(tiles.experts, tiles.count, small ? kShareReadAgain : 0);
+}
+
 class Model {
  public:
   Model(const GemmProblem& problem, const GemmPlan& plan, const Tiles& tiles,
@@ -138,8 +146,9 @@ class Model {
 double estimate(const GemmProblem& problem, const GemmPlan& plan, const Hardware& hardware,
                 const Tiles& tiles, const CostConstants& constants) {
   const Model model(problem, plan, tiles, constants);
-  const double bytes = tiles.experts * problem.weight.bytes() / problem.weight.experts +
-                       2.0 * problem.rows * problem.weight.rows / problem.inputs;
+  const double bytes =
+      matrices_read(problem, plan.tiling, tiles) * problem.weight.bytes() / problem.weight.experts +
+      2.0 * problem.rows * problem.weight.rows / problem.inputs;
   const double memory_cycles =
       bytes / (hardware.memory_bytes_per_second * constants.bandwidth) * hardware.clock_hertz;
   const double tile_blocks = row_blocks(problem, plan.tiling) * plan.cluster;
