@@ -85,6 +85,20 @@ TEST(GpuLarge, ManyTokensThroughLinear) {
   }
 }
 
+TEST(GpuLarge, OutputRowsFourGigabytesApart) {
+  TURNOUT_SKIP_WITHOUT_GPU();
+  constexpr int64_t kStride = (int64_t{1} << 31) + 64;
+  const Matrix matrix(kNvfp4, {64, 96}, kGpu);
+  const Array x = Random(1).array(kBFloat16, {2, 96}, kGpu);
+  const Array memory(kBFloat16, {kStride + 64}, kGpu);
+  const Tensor out(memory.data(), kBFloat16, {2, 64}, {kStride, 1}, kGpu);
+  const std::size_t bytes = linear_workspace_bytes(matrix.packed, 2);
+  const Fenced workspace(DType::UInt8, {static_cast<int64_t>(bytes)}, kGpu);
+  linear(x, matrix.packed, std::nullopt, out, {nullptr, workspace.data(), bytes});
+  const Expected expected = reference_linear(x, matrix.plain);
+  EXPECT_TRUE(matches_linear(copy_to(kGpu, out), expected));
+}
+
 TEST(GpuLarge, TheLastOf512Experts) {
   TURNOUT_SKIP_WITHOUT_GPU();
   const Array gate_up = Random(1).array(kBFloat16, {2048 + 511, 4096}, kGpu, 1.0 / 64);

@@ -37,7 +37,6 @@ template <class T> T atomicExch(T* place, T value) { T old = *place; *place = va
 inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline float expf(float value) { return __builtin_expf(value); }
-inline float __expf(float value) { return __builtin_expf(value); }
 inline float __fdividef(float a, float b) { return a / b; }
 inline float fmaf(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 

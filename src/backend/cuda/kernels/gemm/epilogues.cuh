@@ -4,13 +4,14 @@
 #include "backend/common/epilogues.hpp"
 #include "backend/cuda/kernels/gemm/params.cuh"
 #include "backend/cuda/kernels/ptx/add.cuh"
+#include "backend/cuda/kernels/ptx/approximate.cuh"
 #include "backend/cuda/kernels/ptx/half.cuh"
-#include "backend/cuda/kernels/ptx/tanh.cuh"
 
 namespace turnout::kernels {
 
 __device__ __forceinline__ float silu(float value, float slope = 1) {
-  return __fdividef(value, 1 + __expf(-slope * value));
+  constexpr float kLog2E = 1.44269504F;
+  return __fdividef(value, 1 + ptx::exp2(slope * value * -kLog2E));
 }
 
 /// With `kRough`, the sigmoid is within 3e-4, for results that have the error of 8-bit operands.

@@ -20,6 +20,7 @@
 #include "backend/cuda/kernels/gemm/wgmma_loop.cuh"
 #include "backend/cuda/kernels/gemm/writer.cuh"
 #include "backend/cuda/kernels/ptx/cluster.cuh"
+#include "backend/cuda/kernels/ptx/pin.cuh"
 #include "backend/cuda/kernels/ptx/shared.cuh"
 #include "backend/cuda/kernels/tiling.hpp"
 #include "base/integers.hpp"
@@ -159,19 +160,17 @@ struct Gemm : Spec {
       Operand operand(params, work, coord);
       const int tokens = __shfl_sync(~0U, work.tile.tokens, 0);
       if constexpr (!kTiling.staged) ptx::wait_for_predecessor();
+      if constexpr (!kScaledTokens) clear(acc);
       // With store warps, K is neither empty nor split.
       if (const int chunks = chunk_range(params).count;
           kTiling.staged || chunks > coord.k_group * kGroupChunks) {
-        with_smallest_tile<kTiling.tokens>(tokens, acc, [&]<int kTokens>() {
+        with_smallest_tile<kTiling.tokens>(tokens, [&]<int kTokens>() {
           if constexpr (kScaledTokens) {
             run_segments<kTokens>(loop, chunks, operand, ring, stored_parity, coord, acc);
           } else {
-            clear<0, kTokens / 2>(acc);
             loop.template run<kTokens>(chunks, operand, acc);
           }
         });
-      } else {
-        clear<0, kTiling.tokens / 2>(acc);
       }
       if constexpr (kTiling.staged) {
         scheduler.skip();
@@ -204,14 +203,11 @@ struct Gemm : Spec {
 
   /// Calls `run` for the smallest tile N that holds the tile.
   template <int kTokens, class Run>
-  __device__ static void with_smallest_tile(int tokens, Accumulators& acc, const Run& run) {
+  __device__ static void with_smallest_tile(int tokens, const Run& run) {
     if constexpr (constexpr int kSmaller = kTiling.tile_below(kTokens); kSmaller > 0) {
-      if (tokens <= kSmaller) return with_smallest_tile<kSmaller>(tokens, acc, run);
+      if (tokens <= kSmaller) return with_smallest_tile<kSmaller>(tokens, run);
     }
-    // A loop that clears its accumulators also clears the unused ones afterwards. Otherwise ptxas
-    // gives them registers twice.
     run.template operator()<kTokens>();
-    if constexpr (!kTiling.takes_turns()) clear<kTokens / 2, kTiling.tokens / 2>(acc);
   }
 
   template <int kTokens>
@@ -229,12 +225,16 @@ struct Gemm : Spec {
     if (chunks > kSegmentChunks) sums.add_to(acc);
   }
 
-  template <int kBegin, int kEnd>
+  /// Without the pins, the compiler would clear them twice. With store warps it does not, and pins
+  /// make the main loop slower.
   __device__ static void clear(Accumulators& acc) {
 #pragma unroll
     for (auto& panel : acc) {
 #pragma unroll
-      for (int i = kBegin; i < kEnd; ++i) panel[i] = 0;
+      for (float& sum : panel) {
+        sum = 0;
+        if constexpr (!kTiling.staged) ptx::pin(sum);
+      }
     }
   }
 };

@@ -40,12 +40,15 @@ class Writer {
         // A read-only load without a branch need not wait for the stores before it.
         const int row =
             kScattered ? __ldg(slots() + min(lane_token() + token, tokens_ - 1)) : token;
+        u8* const place =
+            kPaired ? ptx::strided(out, row, static_cast<u32>(stride)) : out + row * stride;
         if (token >= tokens_ - lane_token()) return;
-        store<kPaired>(out + row * stride + offset * kOutBytes, even, odd, column_ + offset);
+        store<kPaired>(place + offset * kOutBytes, even, odd, column_ + offset);
       });
     };
-    // Two copies of the loop, so that the usual one has no bounds checks on columns.
-    if ((reinterpret_cast<u64>(out) | stride) % (2 * kOutBytes) == 0 &&
+    // Two copies of the loop, so that the usual one has no bounds checks on columns, and one
+    // instruction for each address.
+    if ((reinterpret_cast<u64>(out) | stride) % (2 * kOutBytes) == 0 && stride >> 32 == 0 &&
         (!Epilogue::kSplits || column_ >= 0) &&
         column_ + (kOutputs - 1) * quant::kPanelRows + 1 < target_.out_width) {
       write.template operator()<true>();

@@ -33,13 +33,16 @@ __device__ __forceinline__ void copy_async_padded(u32 destination, const void* s
                : "memory");
 }
 
-/// base + index x stride in one instruction. ptxas fuses these two, but makes three of a mad.wide.
-__device__ __forceinline__ const u8* strided(const u8* base, u32 index, u32 stride) {
+/// base + index x stride in global memory, in one instruction. ptxas fuses these two, but makes
+/// three of a mad.wide.
+template <class Byte>
+__device__ __forceinline__ Byte* strided(Byte* base, u32 index, u32 stride) {
   asm volatile(
       "{ .reg .u32 low, high; mov.b64 {low, high}, %0; mad.lo.cc.u32 low, %1, %2, low;"
       "  madc.hi.u32 high, %1, %2, high; mov.b64 %0, {low, high}; }"
       : "+l"(base)
       : "r"(index), "r"(stride));
+  __builtin_assume(__isGlobal(base));
   return base;
 }
 

@@ -29,7 +29,8 @@ void wait_for_copies() {
   emulator::finish_groups(kPending);
 }
 
-inline const u8* strided(const u8* base, u32 index, u32 stride) {
+template <class Byte>
+Byte* strided(Byte* base, u32 index, u32 stride) {
   return base + u64{index} * stride;
 }
 
