@@ -126,6 +126,7 @@ Workload::Routed Workload::random_routing(u64 seed) const {
   Arena arena(routed.memory.data());
   routed.sorted = {arena.take<int>(1), arena.take<kernels::TokenTile>(tiles),
                    arena.take<int>(slots_)};
+  routed.sorted.row_count = arena.take<int>(1);
   routed.positions = arena.take<int>(slots_);
   return routed;
 }

@@ -32,6 +32,7 @@ struct Scratch {
     plan::GemmProblem problem = {.weight = experts.down.layout, .rows = slots};
     problem.weight.experts = experts.grouped();
     const i64 tiles = plan::max_tiles(problem, kernels::kFragmentTokens);
+    sorted.row_count = arena.take<int>(1);
     sorted.tile_count = arena.take<int>(1);
     sorted.tiles = arena.take<kernels::TokenTile>(tiles);
     down_tiles.count = arena.take<int>(1);
@@ -57,7 +58,7 @@ struct Scratch {
   Rows ids;
   Rows weights;
   kernels::SortedSlots sorted;
-  kernels::SecondTiles down_tiles;
+  kernels::TileCut down_tiles;
   int* positions;
   kernels::BlockCounts block_counts;
   Rows hidden;
@@ -174,7 +175,7 @@ class ExpertKernels::Run {
 
   [[nodiscard]] GemmOperands down_operands(const Rows& out) const {
     const kernels::SortedSlots& sorted = scratch_.sorted;
-    const kernels::SecondTiles second = down_tiles();
+    const kernels::TileCut second = down_tiles();
     return {.x = scratch_.hidden,
             .weight = experts_.down,
             .out = out,
@@ -183,7 +184,9 @@ class ExpertKernels::Run {
                           ? sorted
                           : kernels::SortedSlots{second.count, second.tiles, nullptr, sorted.slots},
             .shared = experts_.folds_shared() ? &experts_.shared->down : nullptr,
-            .order = {{sorted.tile_count, sorted.tiles}}};
+            .order = {{.tile_count = sorted.tile_count,
+                       .tiles = sorted.tiles,
+                       .row_count = sorted.row_count}}};
   }
 
   [[nodiscard]] kernels::GivenSortParams routing_params(const kernels::SortParams& sort) const {
@@ -204,7 +207,7 @@ class ExpertKernels::Run {
     return spare;
   }
 
-  [[nodiscard]] kernels::SecondTiles down_tiles() const {
+  [[nodiscard]] kernels::TileCut down_tiles() const {
     const kernels::Tiling& down = kernels_.down_.plan.tiling;
     return {down.tokens == kernels_.first_.plan.tiling.tokens ? 0 : down.tokens, down.token_step,
             scratch_.down_tiles.count, scratch_.down_tiles.tiles};

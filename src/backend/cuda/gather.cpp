@@ -30,13 +30,16 @@ i64 max_tiles(i64 slots, i64 matrices, int tile_n) {
 }
 
 kernels::SortedSlots take_sorted(Arena& arena, i64 slots, i64 matrices) {
-  return {arena.take<int>(1),
-          arena.take<kernels::TokenTile>(max_tiles(slots, matrices, kernels::kFragmentTokens)),
-          arena.take<int>(slots), arena.take<int>(slots)};
+  return {
+      .tile_count = arena.take<int>(1),
+      .tiles = arena.take<kernels::TokenTile>(max_tiles(slots, matrices, kernels::kFragmentTokens)),
+      .sources = arena.take<int>(slots),
+      .slots = arena.take<int>(slots),
+      .row_count = arena.take<int>(1)};
 }
 
-kernels::SecondTiles take_second_tiles(Arena& arena, i64 slots, i64 matrices,
-                                       const kernels::Tiling& tiling) {
+kernels::TileCut take_second_tiles(Arena& arena, i64 slots, i64 matrices,
+                                   const kernels::Tiling& tiling) {
   return {tiling.tokens, tiling.token_step, arena.take<int>(1),
           arena.take<kernels::TokenTile>(max_tiles(slots, matrices, kernels::kFragmentTokens))};
 }
@@ -58,7 +61,7 @@ bool is_plain(const Gathering& gathering) {
 template <class Multiply>
 void sort_and(const KernelStore& store, const Gathering& gathering, const Axes& sources,
               const kernels::Tiling& tiling, const Rows& out, backend::Call& call,
-              const Multiply& multiply, const kernels::SecondTiles& second = {}) {
+              const Multiply& multiply, const kernels::TileCut& second = {}) {
   const int matrices = gathering.rhs.limit;
   const auto element_bytes = static_cast<i64>(size_of(out.dtype));
   kernels::GatherSortParams params = {
@@ -117,7 +120,7 @@ void sort_and_gemm(const KernelStore& store, Weights weights, GemmOperands opera
     kind.row_map = RowMap::Grouped;
     const Gemm& direct = store.gemm(kind, window, rows);
     if (direct.quantize == nullptr && !direct.plan.splits_k()) {
-      const kernels::SecondTiles tiles =
+      const kernels::TileCut tiles =
           take_second_tiles(call.scratch, rows, window.experts, direct.plan.tiling);
       sort_and(store, gathering, sources, gemm.plan.tiling, operands.out, call, multiply, tiles);
       operands.sorted = {tiles.count, tiles.tiles};

@@ -232,6 +232,8 @@ void launch(const Gemm& gemm, const GemmOperands& operands, const plan::Hardware
   }
   const auto blocks = static_cast<unsigned>(plan::grid_blocks(problem, gemm.plan, hardware));
   params.one_tile_a_matrix = problem.rows <= tiling.tokens * problem.weight.experts;
+  params.without_bands = i64{params.row_blocks} * tiling.band_tiles() * gemm.plan.cluster <=
+                         hardware.sms * tiling.blocks_per_sm;
   params.tile_stride = gemm.plan.splits_k() ? 1U << 31 : blocks;
   cuda::launch(*gemm.kernel,
                {.blocks = blocks,

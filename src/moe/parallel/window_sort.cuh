@@ -170,7 +170,7 @@ class WindowSort {
   /// first record and slot stand in for them all.
   __device__ void leave_harmless_tables() const {
     const SortParams& sort = params_.sort;
-    if (threadIdx.x == 0 && blockIdx.x == 0) *sort.sorted.tile_count = 0;
+    if (threadIdx.x == 0 && blockIdx.x == 0) *sort.sorted.tile_count = *sort.sorted.row_count = 0;
     if (threadIdx.x == 0 && blockIdx.x == gridDim.x - 1) *sort.second.count = 0;
 #pragma unroll 1
     for (int position = threadIdx.x; position < sort.slots; position += kSortThreads) {

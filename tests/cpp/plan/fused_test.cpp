@@ -8,6 +8,7 @@
 #include "backend/cuda/plan/planner.hpp"
 #include "base/fail.hpp"
 #include "moe/moe_data.hpp"
+#include "plan/experts_case.hpp"
 #include "plan/forced.hpp"
 #include "support/buffers.hpp"
 #include "support/checks.hpp"
@@ -17,58 +18,9 @@
 namespace turnout::gpu {
 namespace {
 
-struct FusedCase {
-  FusedCase(const test::WeightKind& first_kind, const test::WeightKind& down_kind, i64 count,
-            i64 hidden, i64 width)
-      : first(random.weight(first_kind, {count, 2 * width, hidden})),
-        down(random.weight(down_kind, {count, hidden, width})),
-        experts(first.pack(kGpu), down.pack(kGpu)) {}
-
-  /// With `sms` of 0, on the whole card.
-  [[nodiscard]] test::Fenced run(const backend::ExpertsOp& op, const Array& x, const Rows& ids,
-                                 const Rows& weights, int sms) const {
-    plan::Hardware hardware = share_of(0);
-    if (sms > 0) hardware.sms = sms;
-    const KernelStore store(0, hardware);
-    const BatchKind batch = {x.dtype(), x.dtype(), x.shape()[0]};
-    EXPECT_EQ(ExpertKernels::sources(store, op, batch).back().name, "turnout_layer");
-    const test::Fenced scratch(
-        DType::UInt8, {static_cast<i64>(experts_scratch_bytes(op, batch.tokens, {}))}, kGpu);
-    test::Fenced out(x.dtype(), x.shape(), kGpu);
-    synchronize(kGpu);
-    ExpertKernels::load(store, op, batch)
-        .run(op, {rows_of(x), rows_of(out), ids, weights}, {nullptr, Arena(scratch.data())});
-    EXPECT_TRUE(out.fence_intact() && scratch.fence_intact());
-    return out;
-  }
-
-  void check(DType dtype, int top_k, const test::Values& chosen, int sms) {
-    const i64 tokens = std::ssize(chosen) / top_k;
-    SCOPED_TRACE(concat(tokens, " tokens, top ", top_k, ", on ", sms, " SMs"));
-    const Array x = random.array(dtype, {tokens, experts.hidden_size()}, kGpu);
-    const Array ids = test::make_array(DType::Int64, {tokens, top_k}, chosen, kGpu);
-    const Array weights = random.array(DType::Float32, {tokens, top_k}, kGpu);
-    const backend::ExpertsOp op = {detail::ExpertsData::of(experts).packed, top_k};
-    EXPECT_TRUE(test::matches_moe(run(op, x, rows_of(ids), rows_of(weights), sms),
-                                  test::reference_experts(x, first, down, ids, weights)));
-  }
-
-  /// Some ids name no expert, and a token may name one twice.
-  void check_random(DType dtype, i64 tokens, int top_k, int sms) {
-    test::Values chosen(tokens * top_k);
-    for (double& id : chosen) id = static_cast<double>(random.integer(-1, experts.num_experts()));
-    check(dtype, top_k, chosen, sms);
-  }
-
-  test::Random random{4};
-  test::PlainWeight first;
-  test::PlainWeight down;
-  Experts experts;
-};
-
 TEST(GpuFused, SmallWithSkippedAndRepeatedIds) {
   TURNOUT_SKIP_WITHOUT_GPU();
-  FusedCase own(test::kNvfp4, test::kNvfp4, 40, 336, 144);
+  ExpertsCase own(test::kNvfp4, test::kNvfp4, 40, 336, 144);
   own.check(DType::BFloat16, 5, {7, 7, 39, 0, 12, -1, 40, -1, -1, -1, 5, 7, -1, 3, 20}, 2);
   own.check(DType::BFloat16, 5, test::Values(15, -1), 2);
   own.check(DType::BFloat16, 2, test::Values(26, 39), 9);
@@ -78,7 +30,7 @@ TEST(GpuFused, SmallWithSkippedAndRepeatedIds) {
 
 TEST(GpuFused, SmallWithWideExperts) {
   TURNOUT_SKIP_WITHOUT_GPU();
-  FusedCase own(test::kW8, test::kNvfp4, 3, 96, 2320);
+  ExpertsCase own(test::kW8, test::kNvfp4, 3, 96, 2320);
   own.check_random(DType::Float16, 1, 2, 7);
   own.check_random(DType::Float16, 11, 2, 7);
 }
@@ -86,7 +38,7 @@ TEST(GpuFused, SmallWithWideExperts) {
 TEST(GpuFused, AnyTokensOnAnyGrid) {
   TURNOUT_SKIP_WITHOUT_GPU();
   for (const i64 width : {48, 704, 2112}) {
-    FusedCase own(test::kNvfp4, test::kNvfp4, 10, 1552 - width / 3 / 16 * 16, width);
+    ExpertsCase own(test::kNvfp4, test::kNvfp4, 10, 1552 - width / 3 / 16 * 16, width);
     for (i64 tokens = 1; tokens <= 16; ++tokens) {
       const auto top_k = static_cast<int>(own.random.integer(1, 4));
       own.check_random(DType::BFloat16, tokens, top_k, tokens % 3 == 0 ? 31 : 0);
@@ -101,7 +53,7 @@ TEST(GpuFused, EveryEncodingIsRight) {
     const test::WeightKind& down = kinds[(turn + 5) % kinds.size()];
     if (kinds[turn].reordered || down.reordered) continue;
     SCOPED_TRACE(kinds[turn].name() + ", " + down.name());
-    FusedCase(kinds[turn], down, 5, 384, 256)
+    ExpertsCase(kinds[turn], down, 5, 384, 256)
         .check_random(turn % 2 == 0 ? DType::BFloat16 : DType::Float16,
                       static_cast<i64>(turn % 4 + 1), 3, 5);
   }
@@ -109,7 +61,7 @@ TEST(GpuFused, EveryEncodingIsRight) {
 
 /// Small whole numbers make exact logits, with few values or with many.
 void check_ties(i64 count, int top_k, const Routing& routing, i64 hidden, i64 tokens) {
-  FusedCase own(test::kNvfp4, test::kNvfp4, count, hidden, 16);
+  ExpertsCase own(test::kNvfp4, test::kNvfp4, count, hidden, 16);
   const auto whole_numbers = [&](i64 rows, i64 columns, double unit) {
     test::Values values(rows * hidden);
     for (i64 i = 0; i < rows * columns; ++i)
@@ -162,7 +114,7 @@ TEST(Logits, TakeTheGemmOnlyForMuchWorkAndAlikeWithinABucket) {
 
 TEST(GpuFused, SmallLayerHasTheBitsOfItsTwoSteps) {
   TURNOUT_SKIP_WITHOUT_GPU();
-  FusedCase own(test::kNvfp4, test::kNvfp4, 20, 1168, 80);
+  ExpertsCase own(test::kNvfp4, test::kNvfp4, 20, 1168, 80);
   const MoE layer(Router(own.random.array(DType::Float32, {20, 1168}, kGpu, 0.03), 3), own.experts);
   for (const i64 tokens : {1, 5, 35}) {
     const Array x = own.random.array(DType::BFloat16, {tokens, 1168}, kGpu);

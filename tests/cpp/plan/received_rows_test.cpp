@@ -92,6 +92,7 @@ TEST_F(GpuSmallReceivedRows, ReturnToTheirSlotsInAWindow) {
       put(count, {2});
       put(tiles, {1, 4, 5, 0, 2, 0, 4, 0});
     }
+    put(sort.sorted.row_count, {9});
     put(sort.sorted.sources, {8, 7, 6, 5, 4, 3, 2, 1, 0});
     put(sort.sorted.slots, {17, 15, 13, 11, 9, 7, 5, 3, 1});
   };

@@ -77,11 +77,12 @@ __device__ __forceinline__ void sort_gathered(const GatherSortParams& params) {
   sort_slots<kMaxMatrices>(params.sort, GatheredSlots<kPlain>{params});
   if (!kPlain || params.votes == nullptr) return;
   if (!params.sort.blocks.ready) return vote_on_order(params);
-  // The thread that wrote a count takes it back.
   if (threadIdx.x < kSortThreads - kWarpThreads) return;
   const bool ordered = is_in_order(params.votes);
   if (threadIdx.x != kSortThreads - 1) return;
-  if (ordered && blockIdx.x == 0) *params.sort.sorted.tile_count = 0;
+  // The block that wrote a count takes it back.
+  const SortedSlots& sorted = params.sort.sorted;
+  if (ordered && blockIdx.x == 0) *sorted.tile_count = *sorted.row_count = 0;
   if (!ordered && blockIdx.x == gridDim.x - 1) *params.sort.second.count = 0;
 }
 

@@ -20,10 +20,11 @@ struct alignas(16) TokenTile {
 /// The slots of an MoE batch in order of expert, as the sort leaves them.
 struct SortedSlots {
   int* tile_count = nullptr;
-  TokenTile* tiles = nullptr;
-  int* sources = nullptr;    ///< The token that each sorted row reads.
-  int* slots = nullptr;      ///< The slot of each sorted row, where that is needed.
-  float* factors = nullptr;  ///< Optional: a factor on each sorted row's input.
+  TokenTile* tiles = nullptr;  ///< The largest first.
+  int* sources = nullptr;      ///< The token that each sorted row reads.
+  int* slots = nullptr;        ///< The slot of each sorted row, where that is needed.
+  float* factors = nullptr;    ///< Optional: a factor on each sorted row's input.
+  int* row_count = nullptr;    ///< The slots that were not skipped.
 };
 
 /// Weight rows, and where their results go.
@@ -65,6 +66,8 @@ struct GemmParams {
   bool borrowed_weights = false;
   /// Whether its rows fit one tile, on average. Weights are then mostly read once.
   bool one_tile_a_matrix = false;
+  /// Whether an expert's tiles go in their own order, since a wave of blocks covers a band anyway.
+  bool without_bands = false;
   /// From a block's work tile to its next. A split-K block reuses its ring for partial
   /// accumulators, so its stride passes any last tile. Without the loop, ptxas schedules the main
   /// loop worse.

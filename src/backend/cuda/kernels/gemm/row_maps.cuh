@@ -91,8 +91,25 @@ class TileScheduler {
 
  private:
   static constexpr u32 kBandTiles = kTiling.band_tiles();
+  /// Smaller tiles differ too little in time to gain by it.
+  static constexpr bool kDealsBackwards = kTiling.tokens >= 96;
+
+  /// Uneven tiles get smaller through a wave, so every second wave is dealt backwards. That
+  /// includes the last whole one, since its first blocks also get what is left over.
+  __device__ u32 dealt_index() const {
+    const u32 blocks = params_.tile_stride;
+    const u32 waves = tiles_ * params_.row_blocks / blocks;
+    const u32 wave = index_ / blocks;
+    return (waves - wave) % 2 == 0 ? index_ : (2 * wave + 1) * blocks - 1 - index_;
+  }
 
   __device__ void fetch() {
+    if (RowMap::kUneven && params_.without_bands) {
+      const u32 index = kDealsBackwards ? dealt_index() : index_;
+      const u32 tile = index / params_.row_blocks;
+      work_ = {RowMap::tile(params_, tile), static_cast<int>(index - tile * params_.row_blocks)};
+      return;
+    }
     const u32 band = index_ / (kBandTiles * params_.row_blocks);
     const u32 band_start = band * kBandTiles;
     const u32 band_tiles = min(kBandTiles, tiles_ - band_start);

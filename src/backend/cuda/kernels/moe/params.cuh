@@ -37,8 +37,8 @@ struct alignas(16) Shortlist {
   u32 length;
 };
 
-/// Tiles for a second GEMM that takes the same rows with another tile N.
-struct SecondTiles {
+/// The sorted rows, cut into tiles for one GEMM.
+struct TileCut {
   int tokens = 0;  ///< 0 if there are none.
   int token_step = 0;
   int* count = nullptr;
@@ -61,7 +61,7 @@ struct SortParams {
   int tile_tokens = 0;
   int token_step = 0;
   SortedSlots sorted = {};
-  SecondTiles second = {};
+  TileCut second = {};       ///< For a GEMM that takes the same rows with another tile N.
   int* positions = nullptr;  ///< Each slot's sorted row, or -1 if it is skipped.
   /// If it is not negative, a skipped slot has this row plus its token's number instead.
   int spare_row = -1;
@@ -91,16 +91,22 @@ struct SelectAndSortParams {
   SortParams sort;
 };
 
+/// Tiles are told apart by their fragments, up to this many.
+inline constexpr int kTileSizes = 32;
+/// For each of the two cuts, and each size from the largest.
+using TileCursors = int[2][kTileSizes];
+
 template <int kMaxExperts>
 struct SortShared {
   int counts[kMaxExperts];
   int cursors[kMaxExperts];
-  u64 warp_totals[kSortThreads / 32];
+  int warp_totals[kSortThreads / 32];
+  TileCursors tile_cursors;
   int ids[kSortThreads];  ///< Holds a small batch's ids, in a block that also selects.
 };
 
 constexpr int sort_shared_bytes(int max_experts) {
-  return max_experts * 8 + kSortThreads / 32 * 8 + kSortThreads * 4;
+  return 4 * (2 * max_experts + kSortThreads / 32 + 2 * kTileSizes + kSortThreads);
 }
 
 struct PermuteParams {

@@ -32,7 +32,8 @@ __device__ __forceinline__ void tile_each_slot(const SortParams& params) {
   const bool sorted = expert < params.experts;
   slots.place(slot, sorted ? slot : -1);
   if (sorted) params.sorted.tiles[slot] = {expert, slot, 1};
-  if (slot + 1 == params.slots) *params.sorted.tile_count = sorted ? slot + 1 : slot;
+  if (slot + 1 == params.slots)
+    *params.sorted.tile_count = *params.sorted.row_count = sorted ? slot + 1 : slot;
 }
 
 /// For few tokens one cluster does both, and saves a launch. Within one block, the sort's first

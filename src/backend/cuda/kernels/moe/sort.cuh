@@ -2,10 +2,12 @@
 //
 // Every block counts all the slots and places only its own. This way blocks share nothing, so one
 // launch does and no memory needs clearing. Only very many slots are counted in a launch before.
-// The order within an expert may vary from run to run: a row's result does not depend on its place.
+// The order of an expert's rows, and of tiles of one size, may vary from run to run: a row's result
+// does not depend on its place.
 #pragma once
 
 #include "backend/cuda/kernels/moe/params.cuh"
+#include "backend/cuda/kernels/moe/tile_lists.cuh"
 #include "backend/cuda/kernels/ptx/shared.cuh"
 #include "base/integers.hpp"
 
@@ -79,47 +81,15 @@ __device__ __forceinline__ void add_block_counts(const SortParams& params, int* 
 }
 
 /// The sum of `value` over the block's earlier threads.
-__device__ __forceinline__ u64 exclusive_sum(u64 value, u64* warp_totals) {
-  const int lane = threadIdx.x % 32;
-  u64 sum = value;
-#pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) {
-    const u64 earlier = __shfl_up_sync(~0U, sum, distance);
-    if (lane >= distance) sum += earlier;
-  }
-  if (lane == 31) warp_totals[threadIdx.x / 32] = sum;
+__device__ __forceinline__ int exclusive_sum(int value, int* warp_totals) {
+  int sum = inclusive_warp_sum(value);
+  if (threadIdx.x % 32 == 31) warp_totals[threadIdx.x / 32] = sum;
   __syncthreads();
 #pragma unroll
   for (int warp = 0; warp < kSortThreads / 32; ++warp) {
     if (warp < threadIdx.x / 32) sum += warp_totals[warp];
   }
   return sum - value;
-}
-
-/// Equal tiles, since a small last one would still cost a whole pass over the weights.
-__device__ __forceinline__ void write_tiles(TokenTile* place, int tiles, int token_step,
-                                            const TokenTile& whole) {
-  const int tile_n = round_up(ceil_div(whole.tokens, tiles), token_step);
-#pragma unroll 1
-  for (int i = 0; i < tiles; ++i) {
-    place[i] = {whole.expert, whole.first + i * tile_n, min(tile_n, whole.tokens - i * tile_n)};
-  }
-}
-
-/// For the whole block. This thread's experts are [begin, end), and their rows start at `row`.
-__device__ __forceinline__ void write_second_tiles(const SecondTiles& second, const int* counts,
-                                                   int begin, int end, int row, u64* warp_totals) {
-  int own = 0;
-#pragma unroll 1
-  for (int e = begin; e < end; ++e) own += ceil_div(counts[e], second.tokens);
-  int tile = static_cast<int>(exclusive_sum(own, warp_totals));
-#pragma unroll 1
-  for (int e = begin; e < end; row += counts[e++]) {
-    const int tiles = ceil_div(counts[e], second.tokens);
-    if (tiles > 0) write_tiles(second.tiles + tile, tiles, second.token_step, {e, row, counts[e]});
-    tile += tiles;
-  }
-  if (threadIdx.x == kSortThreads - 1) *second.count = tile;
 }
 
 /// For `kFew` slots the code is kept short: it runs once, and fetching it takes most of the time.
@@ -132,7 +102,9 @@ __device__ __forceinline__ void sort_slots(const SortParams& params, const Slots
   const int end = begin + min(params.block_slots, params.slots - begin);
   const int first_expert = min(threadIdx.x * kPerThread, params.experts);
   const int end_expert = min(first_expert + kPerThread, params.experts);
+  const TileLists lists(params, shared.tile_cursors);
 
+  lists.clear();
 #pragma unroll 1
   for (int e = first_expert; e < end_expert; ++e) shared.counts[e] = shared.cursors[e] = 0;
   __syncthreads();
@@ -153,40 +125,32 @@ __device__ __forceinline__ void sort_slots(const SortParams& params, const Slots
   }
   __syncthreads();
 
-  // One scan does both: rows in the low word, tiles in the high one.
-  u64 own = 0;
+  int own = 0;
 #pragma unroll 1
   for (int e = first_expert; e < end_expert; ++e) {
-    shared.counts[e] += shared.cursors[e];
-    own += shared.counts[e] + (u64(ceil_div(shared.counts[e], params.tile_tokens)) << 32);
+    own += shared.counts[e] += shared.cursors[e];
+    lists.count(shared.counts[e]);
   }
-  const u64 earlier = exclusive_sum(own, shared.warp_totals);
-  int row = static_cast<int>(earlier);
-  int tile = static_cast<int>(earlier >> 32);
+  const int first_row = exclusive_sum(own, shared.warp_totals);
+  lists.find_starts();
+  int row = first_row;
 #pragma unroll 1
-  for (int e = first_expert; e < end_expert; ++e) {
-    const int rows = shared.counts[e];
-    const int tiles = ceil_div(rows, params.tile_tokens);
-    if (blockIdx.x == 0 && tiles > 0) {
-      write_tiles(params.sorted.tiles + tile, tiles, params.token_step, {e, row, rows});
-    }
+  for (int e = first_expert; e < end_expert; row += shared.counts[e++]) {
     if (params.totals != nullptr && blockIdx.x == 0)
       atomicAdd(reinterpret_cast<unsigned long long*>(params.totals) + e,
-                0ULL + rows);  // It awaits no load.
+                0ULL + shared.counts[e]);  // It awaits no load.
     shared.cursors[e] += row;
-    row += rows;
-    tile += tiles;
   }
-  if (blockIdx.x == 0 && threadIdx.x == kSortThreads - 1) *params.sorted.tile_count = tile;
+  if (blockIdx.x == 0 && threadIdx.x == kSortThreads - 1) *params.sorted.row_count = row;
   __syncthreads();
 
   for_each_slot<1>(params, slots, begin, end, [&](int slot, int expert) {
     slots.place(slot, expert < 0 ? -1 : atomicAdd(&shared.cursors[expert], 1));
   });
-  if (params.second.tokens > 0 && blockIdx.x == gridDim.x - 1) {
-    write_second_tiles(params.second, shared.counts, first_expert, end_expert,
-                       static_cast<int>(earlier), shared.warp_totals);
-  }
+  row = first_row;
+#pragma unroll 1
+  for (int e = first_expert; e < end_expert; row += shared.counts[e++])
+    lists.write({e, row, shared.counts[e]});
 }
 
 }  // namespace turnout::kernels

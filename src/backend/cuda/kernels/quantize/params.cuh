@@ -24,7 +24,7 @@ struct QuantizeParams {
   int rows = 0;
   Fp8Rows out;
 
-  /// With tiles, only the rows that they cover count. With sources, each is read from that row of
+  /// With a count of rows, only those are taken. With sources, each is read from that row of
   /// x. Any factors go into the scales.
   SortedSlots sorted = {};
   /// If it is not null, each row of x goes to the sorted row of each of its token's slots.

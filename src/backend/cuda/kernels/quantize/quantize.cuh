@@ -20,11 +20,7 @@ __device__ __forceinline__ void for_each_row(const QuantizeParams& params, const
   constexpr int kBlockRows = kQuantizeThreads / kRowThreads;
   const SortedSlots& sorted = params.sorted;
   ptx::wait_for_predecessor();
-  int rows = params.rows;
-  if (sorted.tiles != nullptr) {
-    const int last = *sorted.tile_count - 1;
-    rows = last < 0 ? 0 : sorted.tiles[last].first + sorted.tiles[last].tokens;
-  }
+  const int rows = sorted.row_count != nullptr ? *sorted.row_count : params.rows;
 #pragma unroll 1
   for (int first = blockIdx.x * kBlockRows; first < rows; first += gridDim.x * kBlockRows) {
     const int own = first + threadIdx.x / kRowThreads;
